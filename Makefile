@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: help demo test lint test-node generate bench soak
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+demo: $(READY) ## Watch gpuguard work on a local cluster with simulated GPU nodes
+	@$(BIN)/gpuguard sandbox demo
+
+test: $(READY) ## Run the tests, on real API servers
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+lint: $(READY) ## Check style, types and layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-node: $(READY) ## As root: build the image and install the chart on a real kubelet
+	$(BIN)/pytest -m node tests/node

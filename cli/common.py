@@ -1,0 +1,54 @@
+"""What the commands share: kubectl's flags, the settings, and errors as one line."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, NoReturn, TypeVar
+
+import pydantic
+import typer
+
+from kube import errors
+from kube.client import Client
+from policy import settings
+
+T = TypeVar("T")
+
+Kubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", help="The kubeconfig file to use.")]
+KubeContext = Annotated[str | None, typer.Option("--context", help="The kubeconfig context to use.")]
+OwnNamespace = Annotated[
+    str, typer.Option("--namespace", "-n", envvar="POD_NAMESPACE", help="The namespace of gpuguard's own objects.")
+]
+DEFAULT_NAMESPACE = "gpuguard"
+
+
+def fail(message: str, code: int = 1) -> NoReturn:
+    printable = "".join(character if character.isprintable() else " " for character in message)
+    typer.echo(f"error: {printable}", err=True)
+    raise typer.Exit(code)
+
+
+def settings_from_environment() -> settings.Settings:
+    try:
+        return settings.Settings.model_validate_json(os.environ.get(settings.ENVIRONMENT_VARIABLE) or "{}")
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        fail(f"{settings.ENVIRONMENT_VARIABLE}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}", 2)
+
+
+def with_cluster(
+    work: Callable[[Client], Awaitable[T]], kubeconfig: Path | None = None, context: str | None = None
+) -> T:
+    """Connect, run `work`, and turn any trouble with the cluster into one line."""
+
+    async def connected() -> T:
+        async with await Client.connect(kubeconfig, context) as client:
+            return await work(client)
+
+    try:
+        return asyncio.run(connected())
+    except errors.Forbidden as error:
+        fail(f"permission denied: {error}")
+    except errors.KubeError as error:
+        fail(str(error))

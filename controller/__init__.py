@@ -1,0 +1,1 @@
+"""The reconcilers, and the tasks they run on nodes."""

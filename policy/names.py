@@ -1,0 +1,16 @@
+"""The labels and annotations that gpuguard reads and writes. They are public: never rename one."""
+
+# On nodes.
+STAGE = "gpuguard.io/stage"
+JOURNAL = "gpuguard.io/journal"
+SKIP = "gpuguard.io/skip"
+HELD_LABELS = "gpuguard.io/held-labels"
+
+# On vendor objects.
+ALLOW = "gpuguard.io/allow"
+IGNORE = "gpuguard.io/ignore"
+UNDO = "gpuguard.io/undo"  # Names the GPURollout being undone. A write that changes it is a rollback.
+ORIGINAL_STRATEGY = "gpuguard.io/original-strategy"  # A DaemonSet's updateStrategy before OnDelete, as JSON.
+
+# On the short-lived pods that we run on nodes.
+TASK = "gpuguard.io/task"

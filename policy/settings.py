@@ -1,0 +1,108 @@
+"""An installation's settings. The chart passes the Helm values of the same names as JSON."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from policy.durations import Duration
+from policy.model import Model
+
+ENVIRONMENT_VARIABLE = "GPUGUARD_SETTINGS"
+
+Action = Literal["deny", "warn", "audit", "off"]
+
+
+class LabelHold(Model):
+    enabled: bool = True
+    """Keep Node Feature Discovery's GPU labels on a node through a short absence."""
+    grace: Duration = "10m"
+    """How long a dropped label is kept. It then goes as soon as no GPU workload runs on the node."""
+
+
+class Refresh(Model):
+    enabled: bool = True
+    """Replace outdated operand pods. With this off, OnDelete leaves that to you."""
+    max_unavailable: int = Field(default=1, ge=1)
+    """How many nodes have their operands replaced at once."""
+    timeout: Duration = "10m"
+    """How long a replaced pod has to become ready before the refresh stops."""
+
+
+class Cleanup(Model):
+    enabled: bool = True
+    """Delete precompiled driver DaemonSets that no node can need."""
+    grace: Duration = "5m"
+    """How long a DaemonSet must have been unneeded."""
+    max_per_pass: int = Field(default=2, ge=1)
+    """The most DaemonSets deleted in one pass."""
+
+
+class Flapping(Model):
+    settle: Duration = "15s"
+    """How long a changed template must stay the same before anything rolls."""
+    window: Duration = "10m"
+    """The span in which changes count as flapping, and the quiet that ends it."""
+
+
+class Rollouts(Model):
+    history: int = Field(default=10, ge=1)
+    """How many finished GPURollouts are kept for each policy."""
+    retry_blocked: Duration = "30s"
+    """How often a node that could not drain, or a closed gate, is tried again."""
+
+
+class Audit(Model):
+    enabled: bool = True
+    """Judge existing objects by the admission rules, and check that the webhook is being called."""
+    interval: Duration = "5m"
+    """How often the API server is asked, by a dry run, to call the webhook."""
+
+
+class HostTasks(Model):
+    enabled: bool = True
+    """Run short-lived pods on nodes to reboot them and clear readiness files. Without them nothing reboots."""
+
+
+class BuildCache(Model):
+    enabled: bool = False
+    """Keep a compiler cache on each node, so that an unchanged NVIDIA driver builds faster after a reboot."""
+    path: str = "/var/lib/gpuguard/build-cache"
+    """The directory on the host. Only root can enter it."""
+    max_size_mi: int = Field(default=512, ge=64)
+    """The cache's size limit on each node, in MiB."""
+
+
+class Install(Model):
+    """What the chart tells the servers about itself."""
+
+    name: str = "gpuguard"
+    """The webhook configurations and the Lease have this name; the other objects start with it."""
+    image: str = "gpuguard"
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: tuple[str, ...] = ()
+
+
+class Settings(Model):
+    mode: Literal["enforce", "audit"] = "enforce"
+    """`audit` reports what gpuguard would do, and changes and denies nothing."""
+    rules: dict[str, Action] = {}
+    """An action for each rule whose default you want to change."""
+    bookkeeping_keys: tuple[str, ...] = ("helm.sh/chart", "app.kubernetes.io/version", "chart")
+    """Pod labels and annotations whose change alone never justifies a restart."""
+    extra_operands: dict[str, str] = {}
+    """Labels that mark further DaemonSets as GPU operands. A DaemonSet must carry all of them."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe log lines that are written."""
+    label_hold: LabelHold = LabelHold()
+    refresh: Refresh = Refresh()
+    cleanup: Cleanup = Cleanup()
+    flapping: Flapping = Flapping()
+    rollouts: Rollouts = Rollouts()
+    audit: Audit = Audit()
+    host_tasks: HostTasks = HostTasks()
+    build_cache: BuildCache = BuildCache()
+    install: Install = Install()
+
+    @property
+    def enforcing(self) -> bool:
+        return self.mode == "enforce"

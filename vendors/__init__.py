@@ -1,0 +1,1 @@
+"""What gpuguard knows about each GPU vendor."""

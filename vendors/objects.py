@@ -1,0 +1,96 @@
+"""Reading Kubernetes objects as raw JSON, where any field may be absent."""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+Obj = dict[str, Any]
+
+
+def dig(value: Any, *path: str, default: Any = None) -> Any:
+    """The value at `path`, or `default` if it or any parent is absent, null or not an object."""
+    for step in path:
+        value = value.get(step) if isinstance(value, dict) else None
+    return default if value is None else value
+
+
+def name(obj: Obj) -> str:
+    return str(dig(obj, "metadata", "name", default=""))
+
+
+def namespace(obj: Obj) -> str:
+    return str(dig(obj, "metadata", "namespace", default=""))
+
+
+def uid(obj: Obj) -> str:
+    return str(dig(obj, "metadata", "uid", default=""))
+
+
+def key(obj: Obj) -> str:
+    """`namespace/name`, or just the name of a cluster-scoped object."""
+    return f"{namespace(obj)}/{name(obj)}" if namespace(obj) else name(obj)
+
+
+def labels(obj: Obj) -> Mapping[str, str]:
+    found: Mapping[str, str] = dig(obj, "metadata", "labels", default={})
+    return found
+
+
+def annotations(obj: Obj) -> Mapping[str, str]:
+    found: Mapping[str, str] = dig(obj, "metadata", "annotations", default={})
+    return found
+
+
+def controller(obj: Obj) -> Obj | None:
+    """The ownerReference of the object's controller."""
+    references: list[Obj] = dig(obj, "metadata", "ownerReferences", default=[])
+    return next((reference for reference in references if reference.get("controller")), None)
+
+
+def is_deleting(obj: Obj) -> bool:
+    return dig(obj, "metadata", "deletionTimestamp") is not None
+
+
+def is_ready(obj: Obj) -> bool:
+    """Whether a node's or a pod's Ready condition is true."""
+    conditions = dig(obj, "status", "conditions", default=[])
+    return any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)
+
+
+def node_selector(daemon_set: Obj) -> Mapping[str, str]:
+    found: Mapping[str, str] = dig(daemon_set, "spec", "template", "spec", "nodeSelector", default={})
+    return found
+
+
+def containers(pod_spec: Obj) -> list[Obj]:
+    """Init containers, then the others."""
+    return [*(pod_spec.get("initContainers") or ()), *(pod_spec.get("containers") or ())]
+
+
+def taints(node: Obj) -> list[Obj]:
+    found: list[Obj] = dig(node, "spec", "taints", default=[])
+    return found
+
+
+def tolerates(tolerations: Iterable[Obj], taint: Obj) -> bool:
+    return any(
+        toleration.get("effect") in (None, "", taint["effect"])
+        and toleration.get("key") in (None, "", taint["key"])
+        and (toleration.get("operator") == "Exists" or (toleration.get("value") or "") == (taint.get("value") or ""))
+        for toleration in tolerations
+    )
+
+
+def seconds(timestamp: str | None) -> float | None:
+    """An RFC 3339 timestamp as seconds since the epoch."""
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
+
+
+def timestamp(epoch_seconds: float) -> str:
+    return datetime.fromtimestamp(epoch_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def kubectl_name(obj: Obj) -> str:
+    """The object as kubectl arguments: `deviceconfig/default -n kube-amd-gpu`."""
+    target = f"{str(obj.get('kind', '')).lower()}/{name(obj)}"
+    return f"{target} -n {namespace(obj)}" if namespace(obj) else target

@@ -1,0 +1,1 @@
+"""The admission webhook: a review in, a patch or a verdict out."""
