@@ -1,0 +1,5 @@
+"""The rules for this vendor's resources."""
+
+from vendors.rules import Rule
+
+RULES: tuple[Rule, ...] = ()
