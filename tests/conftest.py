@@ -1,0 +1,48 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from sandbox.cluster import Cluster
+from sandbox.control_plane import ControlPlane
+from tests.support import wipe
+
+UPSTREAM = Path(__file__).resolve().parents[2] / "shared" / "upstream"
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    """Recordings of the real operators, for the conformance cases."""
+    if not UPSTREAM.is_dir():
+        pytest.skip(f"no recordings of the real operators at {UPSTREAM}")
+    return UPSTREAM
+
+
+@pytest.fixture(scope="session")
+def control_plane():
+    with ControlPlane() as plane:
+        with ThreadPoolExecutor(1) as thread:  # This thread's event loop is pytest-asyncio's.
+            thread.submit(asyncio.run, plane.start()).result()
+        yield plane
+
+
+@pytest.fixture
+async def cluster(control_plane):
+    """An empty cluster on a real API server."""
+    async with Cluster.connect(control_plane) as cluster:
+        yield cluster
+    await control_plane.start_api_server()
+    async with Cluster.connect(control_plane) as cluster:
+        await wipe.wipe(cluster.client)
+    for log in control_plane.workspace.logs.glob("gpuguard-*.log"):
+        log.unlink()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (plane := getattr(item, "funcargs", {}).get("control_plane")):
+        for log in sorted(plane.workspace.logs.glob("gpuguard-*.log")):
+            report.sections.append((log.name, "\n".join(log.read_text(errors="replace").splitlines()[-40:])))
+    return report

@@ -1,0 +1,109 @@
+"""Empty a cluster in a fraction of the time that starting a new one takes."""
+
+import asyncio
+import contextlib
+
+from kube import errors, resources
+from kube.resources import Resource
+
+SYSTEM_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease"}
+RBAC = "rbac.authorization.k8s.io/v1"
+ADMISSION = "admissionregistration.k8s.io/v1"
+
+GATEKEEPERS = [
+    resources.MUTATING_WEBHOOKS,
+    resources.VALIDATING_WEBHOOKS,
+    Resource(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", False),
+    Resource(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", False),
+]
+OWNERS = [
+    resources.DAEMON_SETS,
+    resources.DEPLOYMENTS,
+    Resource("apps/v1", "ReplicaSet", "replicasets", True),
+    Resource("apps/v1", "StatefulSet", "statefulsets", True),
+    Resource("batch/v1", "Job", "jobs", True),
+]
+THE_REST = [
+    resources.PODS,
+    resources.NODES,
+    resources.CONTROLLER_REVISIONS,
+    resources.DISRUPTION_BUDGETS,
+    resources.RESOURCE_CLAIMS,
+    resources.RESOURCE_SLICES,
+    resources.EVENTS,
+    resources.LEASES,
+    resources.SECRETS,
+    resources.CONFIG_MAPS,
+    resources.SERVICE_ACCOUNTS,
+    Resource("v1", "Service", "services", True),
+    Resource("v1", "ResourceQuota", "resourcequotas", True),
+    Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True),
+    Resource("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", False),
+    Resource("resource.k8s.io/v1", "DeviceClass", "deviceclasses", False),
+    Resource("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True),
+    Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False),
+    Resource(RBAC, "Role", "roles", True),
+    Resource(RBAC, "RoleBinding", "rolebindings", True),
+    Resource(RBAC, "ClusterRole", "clusterroles", False),
+    Resource(RBAC, "ClusterRoleBinding", "clusterrolebindings", False),
+]
+NOT_BUILT_IN = "!kubernetes.io/bootstrapping,provider!=kubernetes,!apiserver.kubernetes.io/identity"
+
+
+async def wipe(client):
+    """CRDs stay, because a new one holds up its first writes for seconds. Their objects go."""
+    await _sweep(client, GATEKEEPERS)
+    namespaces = [ns for ns in await client.list(resources.NAMESPACES) if _name(ns) not in SYSTEM_NAMESPACES]
+    for namespace in namespaces:  # Nothing can be created in a terminating namespace.
+        with contextlib.suppress(errors.Conflict):
+            await client.delete(resources.NAMESPACES, _name(namespace))
+    await _sweep(client, OWNERS + [_custom(crd) for crd in await client.list(resources.CRDS)])
+    kinds = THE_REST
+    while await _sweep(client, kinds):  # Controllers may still have had a write under way.
+        kinds = [resources.PODS, resources.CONTROLLER_REVISIONS, resources.EVENTS, *OWNERS]
+    for namespace in namespaces:  # The namespace controller would take five seconds to agree that it is empty.
+        with contextlib.suppress(errors.NotFound):
+            emptied = {"metadata": {"name": _name(namespace)}, "spec": {"finalizers": []}}
+            await client.replace(resources.NAMESPACES, emptied, subresource="finalize")
+
+
+async def _sweep(client, kinds):
+    return any(await asyncio.gather(*(_remove_all(client, kind) for kind in kinds)))
+
+
+async def _remove_all(client, kind):
+    try:
+        found = [obj for obj in await client.list(kind, labels=NOT_BUILT_IN) if not _is_the_planes(obj)]
+    except errors.NotFound:  # This version of Kubernetes does not serve the kind.
+        return False
+    if kind == resources.EVENTS:
+        for namespace in {obj["metadata"]["namespace"] for obj in found}:
+            await client.request("DELETE", kind.path(namespace))
+    else:
+        await asyncio.gather(*(_remove(client, kind, obj["metadata"]) for obj in found))
+    return bool(found)
+
+
+async def _remove(client, kind, metadata):
+    name, namespace = metadata["name"], metadata.get("namespace")
+    await client.delete(kind, name, namespace, grace_seconds=0)
+    if metadata.get("finalizers"):
+        with contextlib.suppress(errors.NotFound):
+            await client.patch(kind, name, {"metadata": {"finalizers": None}}, namespace)
+
+
+def _is_the_planes(obj):
+    if obj["kind"] in ("ServiceAccount", "ConfigMap"):
+        return obj["metadata"]["namespace"] == "kube-system"
+    return obj["kind"] == "PriorityClass" and _name(obj).startswith("system-")
+
+
+def _custom(crd):
+    spec = crd["spec"]
+    version = next(version["name"] for version in spec["versions"] if version["storage"])
+    names = spec["names"]
+    return Resource(f"{spec['group']}/{version}", names["kind"], names["plural"], spec["scope"] == "Namespaced")
+
+
+def _name(obj):
+    return obj["metadata"]["name"]
