@@ -1,0 +1,49 @@
+{{- define "gpuguard.configurationMetadata" -}}
+name: {{ include "gpuguard.name" . }}
+labels:
+  {{- include "gpuguard.labels" (list . "webhook") | nindent 2 }}
+{{- if .Values.certManager.enabled }}
+annotations:
+  cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "gpuguard.name" . }}-serving
+{{- end }}
+{{- end -}}
+
+{{/*
+What every hook shares. Takes (list $ PATH).
+There is no caBundle: the webhook or cert-manager writes it, and a field that is never rendered is never reset.
+*/}}
+{{- define "gpuguard.hook" -}}
+{{- $ := first . -}}
+admissionReviewVersions: [v1]
+sideEffects: NoneOnDryRun
+matchPolicy: Equivalent
+timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
+clientConfig:
+  {{- if $.Values.webhook.url }}
+  url: {{ printf "%s%s" (trimSuffix "/" $.Values.webhook.url) (last .) | quote }}
+  {{- else }}
+  service:
+    name: {{ include "gpuguard.name" $ }}-webhook
+    namespace: {{ $.Release.Namespace | quote }}
+    path: {{ last . }}
+    port: 443
+  {{- end }}
+{{- end -}}
+
+{{/* Audit mode denies nothing, not even by being down. */}}
+{{- define "gpuguard.failurePolicy" -}}
+{{- ternary "Ignore" .Values.webhook.failurePolicy (eq .Values.mode "audit") -}}
+{{- end -}}
+
+{{/* CEL: a vendor's resource controls the object. Takes "object" or "oldObject". */}}
+{{- define "gpuguard.ownedByVendor" -}}
+{{ . }}.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false) && (
+  owner.apiVersion.startsWith('nvidia.com/') && owner.kind in ['ClusterPolicy', 'NVIDIADriver', 'GPUCluster'] ||
+  owner.apiVersion.startsWith('amd.com/') && owner.kind == 'DeviceConfig'))
+{{- end -}}
+
+{{/* So that finalizers can always be removed, whatever the failure policy. */}}
+{{- define "gpuguard.notBeingDeleted" -}}
+- name: not-being-deleted
+  expression: "!has(object.metadata.deletionTimestamp)"
+{{- end -}}

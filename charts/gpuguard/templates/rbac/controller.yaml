@@ -1,0 +1,33 @@
+{{- define "gpuguard.controller.clusterRules" }}
+{{ include "gpuguard.readFleet" . }}
+{{ include "gpuguard.writeEvents" . }}
+{{ include "gpuguard.ownConfigurations" (list . "get") }}
+- {apiGroups: [""], resources: [nodes], verbs: [patch]}
+- {apiGroups: [""], resources: [pods], verbs: [patch, delete]}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [patch, delete]}
+# To undo a rollout.
+- {apiGroups: [nvidia.com], resources: [clusterpolicies, nvidiadrivers, gpuclusters], verbs: [patch]}
+- {apiGroups: [amd.com], resources: [deviceconfigs], verbs: [patch]}
+- {apiGroups: [gpuguard.io], resources: [gpurollouts], verbs: [create, update, patch, delete]}
+- {apiGroups: [gpuguard.io], resources: [gpurollouts/status, gpurolloutpolicies/status], verbs: [update, patch]}
+{{- if .Values.audit.enabled }}
+# Only ever as a dry run, to learn whether the API server calls the webhook.
+- {apiGroups: [gpuguard.io], resources: [gpurolloutpolicies], verbs: [create]}
+- apiGroups: [wgpolicyk8s.io]
+  resources: [policyreports, clusterpolicyreports]
+  verbs: [get, list, watch, create, update, patch, delete]
+{{- end }}
+{{- end }}
+
+{{- define "gpuguard.controller.ownRules" }}
+- {apiGroups: [""], resources: [pods], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "gpuguard.name" . }}], verbs: [get, update, patch]}
+{{- /* An empty list of names would mean every Secret. */}}
+{{- with .Values.controller.readableSecrets }}
+- {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [get]}
+{{- end }}
+{{- end }}
+
+{{- include "gpuguard.account" (list . "controller") }}

@@ -1,0 +1,20 @@
+{{- define "gpuguard.release.clusterRules" }}
+{{ include "gpuguard.readFleet" . }}
+{{ include "gpuguard.writeEvents" . }}
+{{ include "gpuguard.ownConfigurations" (list . "get, delete") }}
+- {apiGroups: [""], resources: [nodes, pods], verbs: [patch]}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [patch]}
+- {apiGroups: [gpuguard.io], resources: [gpurollouts/status], verbs: [patch]}
+{{- end }}
+
+{{- define "gpuguard.release.ownRules" }}
+{{- $name := include "gpuguard.name" . }}
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
+- {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $name }}-webhook, {{ $name }}-controller], verbs: [get]}
+- {apiGroups: [apps], resources: [deployments/scale], resourceNames: [{{ $name }}-webhook, {{ $name }}-controller], verbs: [get, patch]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, delete]}
+{{- end }}
+
+{{- if .Values.uninstallHook.enabled }}
+{{- include "gpuguard.account" (list . "release") }}
+{{- end }}

@@ -1,0 +1,15 @@
+# What `gpuguard status`, `why` and `doctor` read. Bound to nobody: bind it to whoever is on call.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "gpuguard.name" . }}-viewer
+  labels:
+    {{- include "gpuguard.labels" (list . "viewer") | nindent 4 }}
+rules:
+  {{- include "gpuguard.readFleet" . | nindent 2 }}
+  {{- include "gpuguard.ownConfigurations" (list . "get") | nindent 2 }}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [get, list, watch]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "gpuguard.name" . }}], verbs: [get]}
+  - {apiGroups: [wgpolicyk8s.io], resources: [policyreports, clusterpolicyreports], verbs: [get, list]}

@@ -1,0 +1,35 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  {{- include "gpuguard.configurationMetadata" . | nindent 2 }}
+webhooks:
+  - name: rules.gpuguard.io
+    {{- include "gpuguard.hook" (list . "/validate") | nindent 4 }}
+    failurePolicy: {{ include "gpuguard.failurePolicy" . }}
+    rules:
+      - apiGroups: [nvidia.com]
+        apiVersions: ["*"]
+        resources: [clusterpolicies, nvidiadrivers, gpuclusters]
+        operations: [CREATE, UPDATE]
+        scope: "*"
+      - {apiGroups: [amd.com], apiVersions: ["*"], resources: [deviceconfigs], operations: [CREATE, UPDATE], scope: "*"}
+      - {apiGroups: [gpuguard.io], apiVersions: ["*"], resources: [gpurolloutpolicies], operations: [CREATE, UPDATE], scope: "*"}
+    matchConditions:
+      {{- include "gpuguard.notBeingDeleted" . | nindent 6 }}
+  - name: deletions.gpuguard.io
+    {{- include "gpuguard.hook" (list . "/validate") | nindent 4 }}
+    failurePolicy: {{ include "gpuguard.failurePolicy" . }}
+    rules:
+      - {apiGroups: [apps], apiVersions: [v1], resources: [daemonsets], operations: [DELETE], scope: Namespaced}
+    matchConditions:
+      - name: not-garbage-collection
+        expression: |-
+          !(request.userInfo.username in [
+            'system:kube-controller-manager',
+            'system:serviceaccount:kube-system:generic-garbage-collector',
+            'system:serviceaccount:kube-system:namespace-controller'])
+      - name: precompiled-driver
+        expression: |-
+          {{- include "gpuguard.ownedByVendor" "oldObject" | nindent 10 }} && (
+            oldObject.metadata.?labels[?'nvidia.com/precompiled'].orValue('') == 'true' ||
+            oldObject.spec.template.spec.?nodeSelector[?'feature.node.kubernetes.io/kernel-version.full'].hasValue())

@@ -1,0 +1,151 @@
+image:
+  # Where you pushed the image built from the Dockerfile.
+  repository: gpuguard
+  # Empty means the chart's appVersion.
+  tag: ""
+  # A digest, `sha256:...`, which wins over the tag.
+  digest: ""
+  # When the kubelet pulls the image.
+  pullPolicy: IfNotPresent
+# Secrets for pulling the image, each as `{name: NAME}`.
+imagePullSecrets: []
+
+# `audit` reports what gpuguard would do, and changes and denies nothing.
+mode: enforce
+# An action (`deny`, `warn`, `audit` or `off`) for each rule whose default you want to change.
+# `gpuguard rules` lists them.
+rules: {}
+# Pod labels and annotations whose change alone never justifies a restart.
+bookkeepingKeys:
+  - helm.sh/chart
+  - app.kubernetes.io/version
+  - chart
+# Labels that mark further DaemonSets as GPU operands. A DaemonSet must carry all of them.
+extraOperands: {}
+# The least severe log lines that are written.
+logLevel: info
+
+labelHold:
+  # Keep Node Feature Discovery's GPU labels on a node through a short absence.
+  enabled: true
+  # How long a dropped label is kept. It then goes as soon as no GPU workload runs on the node.
+  grace: 10m
+
+refresh:
+  # Replace outdated operand pods. With this off, OnDelete leaves that to you.
+  enabled: true
+  # How many nodes have their operands replaced at once.
+  maxUnavailable: 1
+  # How long a replaced pod has to become ready before the refresh stops.
+  timeout: 10m
+
+cleanup:
+  # Delete precompiled driver DaemonSets that no node can need.
+  enabled: true
+  # How long a DaemonSet must have been unneeded.
+  grace: 5m
+  # The most DaemonSets deleted in one pass.
+  maxPerPass: 2
+
+flapping:
+  # How long a changed template must stay the same before anything rolls.
+  settle: 15s
+  # The span in which changes count as flapping, and the quiet that ends it.
+  window: 10m
+
+rollouts:
+  # How many finished GPURollouts are kept for each policy.
+  history: 10
+  # How often a node that could not drain, or a closed gate, is tried again.
+  retryBlocked: 30s
+
+audit:
+  # Judge existing objects by the admission rules, and check that the webhook is being called.
+  enabled: true
+  # How often the API server is asked, by a dry run, to call the webhook.
+  interval: 5m
+
+hostTasks:
+  # Run short-lived pods on nodes to reboot them and clear readiness files. Without them nothing reboots.
+  # They run as root and reach into the host, so gpuguard's namespace needs the Pod Security level
+  # `privileged`. With this off, `restricted` is enough.
+  enabled: true
+
+buildCache:
+  # Keep a compiler cache on each node, so that an unchanged NVIDIA driver builds faster after a reboot.
+  # Needs `hostTasks.enabled`.
+  enabled: false
+  # The directory on the host. Only root can enter it.
+  path: /var/lib/gpuguard/build-cache
+  # The cache's size limit on each node, in MiB.
+  maxSizeMi: 512
+
+webhook:
+  # Two keep admission answering through a drain or an upgrade.
+  replicas: 2
+  # The pods' TLS port. Private GKE clusters let the control plane reach 10250 without a firewall rule.
+  port: 10250
+  # What the API server does when it cannot reach the webhook. `Ignore` lets every write pass. `Fail` refuses
+  # writes to GPU operands and vendor resources meanwhile. Node updates always pass.
+  failurePolicy: Ignore
+  # How long the API server waits for an answer.
+  timeoutSeconds: 5
+  # How long a stopping pod keeps answering, while the API server still holds connections to it.
+  shutdownDelaySeconds: 5
+  # Have the API server call this address, such as `https://192.0.2.7:8443`, instead of the Service.
+  url: ""
+  # Requests and limits. A CPU limit would slow every guarded write.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  # Where the pods may run.
+  nodeSelector: {}
+  # Taints that the pods tolerate.
+  tolerations: []
+  # Replaces the default, which prefers nodes without GPUs.
+  affinity: {}
+  # Replaces the default, which spreads the pods over nodes and zones where it can.
+  topologySpreadConstraints: []
+
+controller:
+  # One leads; any others stand by.
+  replicas: 1
+  # The plain HTTP port for probes and metrics.
+  port: 8080
+  # How long a dead leader is waited for.
+  leaseSeconds: 15
+  # The Secrets in gpuguard's namespace that a GPURolloutPolicy may name. The controller can read no others.
+  readableSecrets:
+    - gpuguard-notifications
+    - gpuguard-prometheus
+  # Further environment variables, such as `HTTPS_PROXY` for notifications.
+  env: []
+  # Requests and limits.
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  # Where the controller and the uninstall hook may run.
+  nodeSelector: {}
+  # Further taints that they tolerate. They always tolerate a cordon and a rollout's taints.
+  tolerations: []
+  # Replaces the default, which prefers nodes without GPUs.
+  affinity: {}
+
+certManager:
+  # Have cert-manager issue the webhook's certificate, instead of gpuguard itself.
+  enabled: false
+  # Your issuer, as `{kind: ClusterIssuer, name: NAME}`. It must fill in `ca.crt`. Empty creates a private CA.
+  issuerRef: {}
+
+uninstallHook:
+  # Run `gpuguard release` before an uninstall, so that nodes and DaemonSets are handed back as they were.
+  enabled: true
+  # How long it may take.
+  timeoutSeconds: 280
+
+# The priority class of the webhook, the controller and the uninstall hook.
+priorityClassName: ""
+# Further labels on their pods.
+podLabels: {}
+# Further annotations on their pods.
+podAnnotations: {}
