@@ -60,3 +60,8 @@ def missing_tolerations(template: Obj) -> list[Obj]:
     """Those of our tolerations whose taint the template does not tolerate yet."""
     present = tolerations(template)
     return [dict(ours) for ours in TOLERATIONS if not objects.tolerates(present, ours)]
+
+
+def of_revision(revision: Obj) -> Obj:
+    """A ControllerRevision's template, as the DaemonSet had it."""
+    return {field: value for field, value in revision["data"]["spec"]["template"].items() if field != "$patch"}

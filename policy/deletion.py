@@ -1,0 +1,34 @@
+"""Whether an operator is about to delete a precompiled driver that is still needed.
+
+The operator takes "no pod desired" for "stale", which is also true of a DaemonSet whose nodes are only tainted. A
+denial can abort its whole sync, so anything short of proof passes.
+"""
+
+from policy import operands
+from policy.settings import Settings
+from vendors import VENDORS, objects
+from vendors.base import Resources
+from vendors.objects import Obj
+from vendors.rules import Violation
+
+
+def violation(daemon_set: Obj, cluster: Resources, settings: Settings) -> Violation | None:
+    operand = operands.recognise(daemon_set, settings)
+    if not operand or not operand.kernel or objects.is_deleting(daemon_set):
+        return None
+    vendor = VENDORS[operand.vendor]
+    owner = vendor.owner_of(daemon_set, cluster)
+    if not owner or not vendor.still_wants(owner, daemon_set):
+        return None
+    selector = objects.node_selector(daemon_set).items()
+    nodes = [name for name, node in cluster.get("Node", {}).items() if selector <= objects.labels(node).items()]
+    if not nodes:
+        return None
+    first = min(nodes)
+    who = f"node {first} still needs" if len(nodes) == 1 else f"node {first} and {len(nodes) - 1} more still need"
+    return Violation(
+        ("metadata", "name"),
+        objects.name(daemon_set),
+        consequence=f"{who} this driver for kernel {operand.kernel}, and the operator would only create it again",
+        fix=f"see what keeps the driver's pod away: kubectl describe node {first}",
+    )
