@@ -1,5 +1,6 @@
 """Reading Kubernetes objects as raw JSON, where any field may be absent."""
 
+import json
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -12,6 +13,10 @@ def dig(value: Any, *path: str, default: Any = None) -> Any:
     for step in path:
         value = value.get(step) if isinstance(value, dict) else None
     return default if value is None else value
+
+
+def without(fields: Obj, *keys: str) -> Obj:
+    return {field: value for field, value in fields.items() if field not in keys}
 
 
 def name(obj: Obj) -> str:
@@ -67,6 +72,10 @@ def containers(pod_spec: Obj) -> list[Obj]:
     return [*(pod_spec.get("initContainers") or ()), *(pod_spec.get("containers") or ())]
 
 
+def host_paths(pod_spec: Obj) -> list[str]:
+    return [volume["hostPath"]["path"] for volume in pod_spec.get("volumes") or () if "hostPath" in volume]
+
+
 def taints(node: Obj) -> list[Obj]:
     found: list[Obj] = dig(node, "spec", "taints", default=[])
     return found
@@ -79,6 +88,14 @@ def tolerates(tolerations: Iterable[Obj], taint: Obj) -> bool:
         and (toleration.get("operator") == "Exists" or (toleration.get("value") or "") == (taint.get("value") or ""))
         for toleration in tolerations
     )
+
+
+def count(quantity: str | int) -> int:
+    """An amount of an extended resource. Those are whole, but the API server writes 2000 as `2k`."""
+    text = str(quantity)
+    thousands = text.endswith("k")
+    digits = text.removesuffix("k")
+    return int(digits) * (1000 if thousands else 1) if digits.isdecimal() else 1
 
 
 def seconds(timestamp: str | None) -> float | None:
@@ -94,3 +111,7 @@ def kubectl_name(obj: Obj) -> str:
     """The object as kubectl arguments: `deviceconfig/default -n kube-amd-gpu`."""
     target = f"{str(obj.get('kind', '')).lower()}/{name(obj)}"
     return f"{target} -n {namespace(obj)}" if namespace(obj) else target
+
+
+def patch_command(obj: Obj, spec: Obj) -> str:
+    return f"kubectl patch {kubectl_name(obj)} --type merge -p '{json.dumps({'spec': spec}, separators=(',', ':'))}'"

@@ -1,0 +1,83 @@
+"""The AMD GPU Operator."""
+
+from vendors import objects
+from vendors.amd import kmm, names
+from vendors.base import Module, Operand, Resources, Role, Vendor
+from vendors.objects import Obj
+
+# Each DaemonSet is named <DeviceConfig>-<operand>.
+_ROLES = {"device-plugin": Role.DEVICE_PLUGIN, "dra-driver": Role.DRA_PLUGIN}
+_NETWORK_RESOURCES = ("amd.com/nic", "amd.com/vnic")
+
+
+class Amd(Vendor):
+    name = "amd"
+    title = "AMD"
+    owner_kinds = (names.DEVICE_CONFIG,)
+    support_kinds = (names.MODULE,)
+    node_kinds = (names.NODE_MODULES,)
+    presence_labels = names.PRESENCE_LABELS
+    dra_driver = "gpu.amd.com"
+    cordons = False  # KMM unloads the driver from a cordoned node.
+    taint = names.UPGRADE_TAINT
+
+    def is_present(self, node: Obj) -> bool:
+        # A DeviceConfig may select nodes by any label; the version label follows on those it does.
+        return super().is_present(node) or any(self.may_write(label) for label in objects.labels(node))
+
+    def operand(self, daemon_set: Obj) -> Operand | None:
+        owner = objects.controller(daemon_set) or {}
+        if not self.owner_kind(owner):
+            return None
+        name = objects.name(daemon_set).removeprefix(f"{owner.get('name')}-")
+        return Operand(self.name, name, _ROLES.get(name, Role.OTHER))
+
+    def is_gpu_resource(self, resource: str) -> bool:
+        return resource.startswith("amd.com/") and resource not in _NETWORK_RESOURCES
+
+    def reaches_gpu(self, pod: Obj) -> bool:
+        return any(path.startswith(("/dev/dri", "/dev/kfd")) for path in objects.host_paths(pod["spec"]))
+
+    def model(self, node: Obj) -> str:
+        labels = objects.labels(node)
+        return next((labels[label] for label in names.PRODUCT_LABELS if label in labels), "")
+
+    def activity(self, node: Obj, resources: Resources) -> str | None:
+        causes = {names.REMEDIATION_TAINT_KEY: "AMD's remediation", names.PARTITION_TAINT_KEY: "GPU partitioning"}
+        for config in self.owners(resources):
+            state = objects.dig(config, "status", "nodeModuleStatus", objects.name(node), "status")
+            if state in names.UPGRADING_STATES and self.upgrader_off_command(config, resources):
+                return f"AMD's upgrader has it in {state}"
+            own_taints = objects.dig(config, "spec", "remediationWorkflow", "nodeRemediationTaints", default=[])
+            causes |= {taint.get("key"): "AMD's remediation" for taint in own_taints}
+        keys = (taint["key"] for taint in objects.taints(node))
+        return next((f"it is in {causes[key]} (taint {key})" for key in keys if key in causes), None)
+
+    def fault(self, node: Obj) -> str | None:
+        states = objects.labels(node).items()
+        unhealthy = (key for key, state in states if state == "unhealthy" and key.startswith(names.HEALTH_PREFIX))
+        return next((f"{key} is unhealthy" for key in unhealthy), None)
+
+    def upgrader_off_command(self, owner: Obj, resources: Resources) -> str | None:
+        driver = objects.dig(owner, "spec", "driver", default={})
+        # A policy without `enable` is on, whatever AMD's documentation says.
+        on = driver.get("enable") and "upgradePolicy" in driver and driver["upgradePolicy"].get("enable", True)
+        return objects.patch_command(owner, {"driver": {"upgradePolicy": {"enable": False}}}) if on else None
+
+    def driver_settings(self, owner: Obj) -> Obj:
+        return {"driver": objects.without(objects.dig(owner, "spec", "driver", default={}), "upgradePolicy")}
+
+    def settings_for(self, owner: Obj, version: str) -> Obj:
+        return {"driver": {"version": version}}
+
+    def helm_values(self, owner: Obj, settings: Obj) -> Obj:
+        return {"deviceConfig": {"spec": settings}}
+
+    def module(self, node: Obj, resources: Resources) -> Module | None:
+        return next(filter(None, (kmm.module(node, config, resources) for config in self.owners(resources))), None)
+
+    def wants_reboot(self, owner: Obj) -> bool:
+        return bool(objects.dig(owner, "spec", "driver", "upgradePolicy", "rebootRequired", default=True))
+
+    def may_write(self, label: str) -> bool:
+        return label.startswith(names.VERSION_PREFIX)

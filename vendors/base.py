@@ -1,0 +1,184 @@
+"""The interface behind which each vendor's labels, fields and habits stay."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from vendors import objects
+from vendors.objects import Obj
+
+Resources = Mapping[str, Mapping[str, Obj]]
+"""Cluster objects by kind, then by `objects.key`. A kind may be absent."""
+
+
+class Kind(NamedTuple):
+    api_version: str
+    kind: str
+    plural: str
+    namespaced: bool
+
+
+class Role(StrEnum):
+    DRIVER = "driver"
+    DEVICE_MANAGER = "device-manager"  # No driver, but restarting it takes GPUs from their users.
+    TOOLKIT = "toolkit"
+    VALIDATOR = "validator"
+    DEVICE_PLUGIN = "device-plugin"
+    DRA_PLUGIN = "dra-plugin"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What a DaemonSet is to its vendor."""
+
+    vendor: str
+    name: str
+    role: Role
+    switch: str | None = None
+    """The node label that keeps this operand on a node."""
+    kernel: str | None = None
+    """The one kernel that a precompiled driver serves."""
+    builds_in: str | None = None
+    """The container that compiles the driver at each start."""
+
+    @property
+    def is_disruptive(self) -> bool:
+        return self.role in (Role.DRIVER, Role.DEVICE_MANAGER)
+
+
+@dataclass(frozen=True)
+class Module:
+    """A node's driver when a node label, not a DaemonSet, chooses its version."""
+
+    owner: Obj
+    label: str
+    requested: str
+    """The label's value. Empty asks for no driver at all."""
+    target: str
+    image: str | None
+    """The target's image for this node. None until the operator has passed the target on."""
+    ready: bool
+    loaded_image: str | None
+    unloaded: bool
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.requested != self.target
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the requested version runs, on this boot."""
+        return self.ready and bool(self.requested) and (self.loaded_image or "").endswith(f"-{self.requested}")
+
+
+@dataclass(frozen=True)
+class ReadinessFiles:
+    """Files through which operands on a host tell each other that they may start."""
+
+    directory: str
+    of_operands: tuple[str, ...]
+    """Removable once the validator and toolkit pods are gone."""
+    of_driver: tuple[str, ...]
+    """Removable when older than the current driver container."""
+
+
+class Vendor(ABC):
+    name: str
+    title: str
+    owner_kinds: tuple[Kind, ...]
+    """The custom resources that own operands."""
+    support_kinds: tuple[Kind, ...] = ()
+    """Further kinds that tell of the driver."""
+    node_kinds: tuple[Kind, ...] = ()
+    """Kinds with one object a node, named after it."""
+    presence_labels: tuple[str, ...]
+    """Node Feature Discovery's labels for this vendor's GPUs."""
+    dra_driver: str
+    cordons: bool
+    """Whether a node is isolated by a cordon. If not, by `taint`."""
+    taint: Obj
+    """Keeps off the operands that have no switch."""
+    readiness_files: ReadinessFiles | None = None
+    manager_container: str | None = None
+    """An init container that edits the node's switches. Leave them alone while it runs."""
+
+    def owner_kind(self, obj: Obj) -> Kind | None:
+        """The kind of a custom resource, or of an ownerReference, if it is one of this vendor's."""
+        group = str(obj.get("apiVersion")).partition("/")[0]
+        matches = (k for k in self.owner_kinds if k.kind == obj.get("kind") and k.api_version.startswith(f"{group}/"))
+        return next(matches, None)
+
+    def owners(self, resources: Resources) -> Iterator[Obj]:
+        for kind in self.owner_kinds:
+            yield from resources.get(kind.kind, {}).values()
+
+    def owner_of(self, daemon_set: Obj, resources: Resources) -> Obj | None:
+        reference = objects.controller(daemon_set) or {}
+        return next((owner for owner in self.owners(resources) if objects.uid(owner) == reference.get("uid")), None)
+
+    def is_present(self, node: Obj) -> bool:
+        labels = objects.labels(node)
+        return any(labels.get(label) == "true" for label in self.presence_labels)
+
+    @abstractmethod
+    def operand(self, daemon_set: Obj) -> Operand | None: ...
+
+    @abstractmethod
+    def is_gpu_resource(self, resource: str) -> bool: ...
+
+    @abstractmethod
+    def reaches_gpu(self, pod: Obj) -> bool:
+        """Whether a pod gets at a GPU without asking for a resource or a claim."""
+
+    @abstractmethod
+    def model(self, node: Obj) -> str: ...
+
+    @abstractmethod
+    def activity(self, node: Obj, resources: Resources) -> str | None:
+        """What the vendor's own machinery is doing to the node, if anything."""
+
+    @abstractmethod
+    def fault(self, node: Obj) -> str | None:
+        """What the vendor reports as wrong with the node's GPUs, if anything."""
+
+    @abstractmethod
+    def upgrader_off_command(self, owner: Obj, resources: Resources) -> str | None:
+        """The command that turns the vendor's upgrader off. None when it is off."""
+
+    @abstractmethod
+    def driver_settings(self, owner: Obj) -> Obj:
+        """The part of the owner's spec that decides which driver runs."""
+
+    @abstractmethod
+    def settings_for(self, owner: Obj, version: str) -> Obj:
+        """The least driver settings that ask for `version`."""
+
+    @abstractmethod
+    def helm_values(self, owner: Obj, settings: Obj) -> Obj:
+        """Driver settings as values of the vendor's chart."""
+
+    def driver_version(self, template: Obj) -> str:
+        """The version that a driver's pod template installs."""
+        image = str(template["spec"]["containers"][0].get("image", ""))
+        return image.partition("@")[2] or image.rpartition(":")[2]
+
+    def module(self, node: Obj, resources: Resources) -> Module | None:
+        return None
+
+    def wants_reboot(self, owner: Obj) -> bool:
+        return False
+
+    def still_wants(self, owner: Obj, daemon_set: Obj) -> bool:
+        """Whether the owner still asks for precompiled drivers such as this one."""
+        return False
+
+    def is_switch(self, label: str) -> bool:
+        """Whether setting this node label to "false" is a safe way to stop the pods that select on it."""
+        return False
+
+    def may_write(self, label: str) -> bool:
+        """Whether a rollout ever writes this node label. A journal that names any other is refused."""
+        return self.is_switch(label)

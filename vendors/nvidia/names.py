@@ -1,0 +1,24 @@
+"""The NVIDIA GPU Operator's kinds, labels and files."""
+
+from vendors import nfd
+from vendors.base import Kind
+
+CLUSTER_POLICY = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies", False)
+NVIDIA_DRIVER = Kind("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers", False)
+GPU_CLUSTER = Kind("nvidia.com/v1alpha1", "GPUCluster", "gpuclusters", False)
+
+PCI_LABELS = tuple(f"{nfd.PREFIX}pci-{device}.present" for device in ("10de", "0300_10de", "0302_10de"))
+PRESENT = "nvidia.com/gpu.present"
+PRODUCT = "nvidia.com/gpu.product"
+DEPLOY = "nvidia.com/gpu.deploy."
+PAUSED = "paused-for-"
+UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
+MIG_STATE = "nvidia.com/mig.config.state"
+DRIVER_OWNER = "nvidia.com/gpu-operator.driver.owner"
+
+PRECOMPILED = "nvidia.com/precompiled"
+DRIVER_TOOLKIT = "openshift.driver-toolkit"
+DRA_CHARTS = ("nvidia-dra-driver-gpu", "dra-driver-nvidia-gpu")
+
+DRIVER_CONTAINER = "nvidia-driver-ctr"
+MANAGER_CONTAINER = "k8s-driver-manager"

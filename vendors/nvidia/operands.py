@@ -1,0 +1,61 @@
+"""Which NVIDIA operand a DaemonSet is.
+
+The deploy label in its nodeSelector decides, because users can overwrite the DaemonSet's own labels.
+"""
+
+from vendors import nfd, objects
+from vendors.base import Operand, Role
+from vendors.nvidia import names
+from vendors.objects import Obj
+
+ROLES = {
+    "driver": Role.DRIVER,
+    "vgpu-manager": Role.DRIVER,
+    "vgpu-device-manager": Role.DEVICE_MANAGER,
+    "vfio-manager": Role.DEVICE_MANAGER,
+    "cc-manager": Role.DEVICE_MANAGER,
+    "mps-control-daemon": Role.DEVICE_MANAGER,
+    "container-toolkit": Role.TOOLKIT,
+    "operator-validator": Role.VALIDATOR,
+    "sandbox-validator": Role.VALIDATOR,
+    "dra-validator": Role.VALIDATOR,
+    "device-plugin": Role.DEVICE_PLUGIN,
+    "sandbox-device-plugin": Role.DEVICE_PLUGIN,
+    "kata-sandbox-device-plugin": Role.DEVICE_PLUGIN,
+    "dra-driver": Role.DRA_PLUGIN,
+}
+
+
+def of_operator(daemon_set: Obj) -> Operand:
+    selector = objects.node_selector(daemon_set)
+    switch = _switch(daemon_set)
+    name = switch.removeprefix(names.DEPLOY) if switch else objects.name(daemon_set)
+    if name == "device-plugin" and "nvidia.com/mps.capable" in selector:
+        name = "mps-control-daemon"
+    if name != "driver":
+        return Operand("nvidia", name, ROLES.get(name, Role.OTHER), switch)
+    labels = objects.labels(daemon_set)
+    precompiled = labels.get(names.PRECOMPILED) == "true"
+    builds = not precompiled and labels.get(names.DRIVER_TOOLKIT) != "true"
+    return Operand(
+        "nvidia",
+        name,
+        Role.DRIVER,
+        switch,
+        kernel=selector.get(nfd.KERNEL) if precompiled else None,
+        builds_in=names.DRIVER_CONTAINER if builds else None,
+    )
+
+
+def of_dra_chart(daemon_set: Obj) -> Operand | None:
+    # The chart's controller also makes a DaemonSet for each compute domain. Those belong to jobs.
+    is_chart = objects.labels(daemon_set).get("app.kubernetes.io/name") in names.DRA_CHARTS
+    if not is_chart or objects.controller(daemon_set):
+        return None
+    return Operand("nvidia", "dra-driver", Role.DRA_PLUGIN, _switch(daemon_set))
+
+
+def _switch(daemon_set: Obj) -> str | None:
+    """The most specific deploy label: users may add the driver's or the catch-all to any selector."""
+    switches = [label for label in objects.node_selector(daemon_set) if label.startswith(names.DEPLOY)]
+    return min(switches, key=lambda label: (label.endswith(".operands"), label.endswith(".driver")), default=None)
