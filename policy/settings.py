@@ -1,15 +1,17 @@
 """An installation's settings. The chart passes the Helm values of the same names as JSON."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from policy.durations import Duration
 from policy.model import Model
+from vendors.rules import Action
 
 ENVIRONMENT_VARIABLE = "GPUGUARD_SETTINGS"
 
-Action = Literal["deny", "warn", "audit", "off"]
+# Helm reads a bare `off` as false.
+_Action = Annotated[Action, BeforeValidator(lambda action: "off" if action is False else action)]
 
 
 class LabelHold(Model):
@@ -85,7 +87,7 @@ class Install(Model):
 class Settings(Model):
     mode: Literal["enforce", "audit"] = "enforce"
     """`audit` reports what gpuguard would do, and changes and denies nothing."""
-    rules: dict[str, Action] = {}
+    rules: dict[str, _Action] = {}
     """An action for each rule whose default you want to change."""
     bookkeeping_keys: tuple[str, ...] = ("helm.sh/chart", "app.kubernetes.io/version", "chart")
     """Pod labels and annotations whose change alone never justifies a restart."""

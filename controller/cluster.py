@@ -1,0 +1,85 @@
+"""The watches that keep a Snapshot current."""
+
+import asyncio
+from collections.abc import Callable
+
+from kube import resources
+from kube.cache import WATCH_SECONDS, Store
+from kube.client import Client
+from kube.resources import Obj, Resource
+from policy import daemons, trim
+from policy.pods import Pod
+from policy.snapshot import Changes, Snapshot
+from vendors import VENDORS
+
+VENDOR_RESOURCES = {
+    kind.kind: Resource(*kind)
+    for vendor in VENDORS.values()
+    for kind in (*vendor.owner_kinds, *vendor.support_kinds, *vendor.node_kinds)
+}
+_BUILT_IN = (resources.NODES, resources.DAEMON_SETS, resources.CONTROLLER_REVISIONS, resources.PODS)
+_OPTIONAL = (
+    resources.RESOURCE_CLAIMS,
+    resources.RESOURCE_SLICES,
+    resources.POLICIES,
+    resources.ROLLOUTS,
+    *VENDOR_RESOURCES.values(),
+)
+
+
+class Cluster:
+    def __init__(self, client: Client, snapshot: Snapshot, watch_seconds: int = WATCH_SECONDS) -> None:
+        self.snapshot = snapshot
+        self._listeners: list[Callable[[Changes], None]] = []
+        self._stores = {
+            resource.kind: Store(
+                client,
+                resource,
+                trim.kept,
+                on_change=self._on_change,
+                labels=daemons.REVISION_LABEL if resource == resources.CONTROLLER_REVISIONS else None,
+                optional=resource in _OPTIONAL,
+                watch_seconds=watch_seconds,
+            )
+            for resource in (*_BUILT_IN, *_OPTIONAL)
+        }
+
+    @property
+    def is_current(self) -> bool:
+        """Whether every kind has been listed in full and its watch works."""
+        return all(store.is_current for store in self._stores.values())
+
+    def listen(self, listener: Callable[[Changes], None]) -> None:
+        self._listeners.append(listener)
+
+    def announce(self, changes: Changes) -> None:
+        if changes:
+            for listener in self._listeners:
+                listener(changes)
+
+    def observe(self, obj: Obj) -> Obj:
+        """Take in what a write or a direct read returned, so that the next decision sees it."""
+        self._stores[obj["kind"]].observe(obj)
+        return obj
+
+    def apply(self, event: str, obj: Obj) -> None:
+        self._stores[obj["kind"]].apply(event, obj)
+
+    async def load(self) -> None:
+        """List everything once, for a command that needs no watch."""
+        results = await asyncio.gather(*(store.load() for store in self._stores.values()), return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for store in self._stores.values():
+                tasks.create_task(store.run())
+
+    async def synced(self) -> None:
+        for store in self._stores.values():
+            await store.synced.wait()
+
+    def _on_change(self, old: Obj | Pod | None, new: Obj | Pod | None) -> None:
+        self.announce(self.snapshot.update(old, new))

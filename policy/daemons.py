@@ -1,0 +1,93 @@
+"""An operand DaemonSet with its revisions, and what separates a pod from the current one."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+import orjson
+
+from policy import diff, templates
+from policy.pods import Pod
+from vendors import objects
+from vendors.base import Operand
+from vendors.objects import Obj
+
+REVISION_LABEL = "controller-revision-hash"
+
+
+class Change(StrEnum):
+    NONE = "none"
+    COSMETIC = "cosmetic"
+    OPERAND = "operand"
+    DISRUPTIVE = "disruptive"
+
+
+@dataclass(frozen=True, eq=False)
+class Daemon:
+    obj: Obj
+    operand: Operand
+    ignored: bool
+    """It opted out. Its pods are still operands, but we never change it or replace them for being outdated."""
+    revisions: Mapping[str, Obj]
+    """Its ControllerRevisions, by the hash that pods carry."""
+    bookkeeping_keys: tuple[str, ...]
+
+    @cached_property
+    def key(self) -> str:
+        return objects.key(self.obj)
+
+    @property
+    def name(self) -> str:
+        return objects.name(self.obj)
+
+    @property
+    def template(self) -> Obj:
+        template: Obj = self.obj["spec"]["template"]
+        return template
+
+    @cached_property
+    def current(self) -> str | None:
+        """The hash that new pods get. None until the DaemonSet controller has caught up with the template."""
+        matching = (hash_ for hash_ in self.revisions if _exact(self.template_at(hash_)) == _exact(self.template))
+        return max(matching, key=lambda hash_: self.revisions[hash_]["revision"], default=None)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for templates that differ only cosmetically."""
+        return self._fingerprint(self.template)
+
+    @cached_property
+    def fingerprints(self) -> Mapping[str, str]:
+        return {hash_: self._fingerprint(self.template_at(hash_)) for hash_ in self.revisions}
+
+    def template_at(self, revision: str) -> Obj:
+        return objects.without(objects.dig(self.revisions[revision], "data", "spec", "template", default={}), "$patch")
+
+    def is_met_by(self, pod: Pod) -> bool:
+        """Whether the pod is known to be as good as a new one."""
+        return self.fingerprints.get(pod.revision) == self.fingerprint
+
+    def change_for(self, pod: Pod) -> Change:
+        # A revision that we have not seen may be newer than our copy of the DaemonSet, so it is not outdated.
+        if self.ignored or self.current in (None, pod.revision) or pod.revision not in self.revisions:
+            return Change.NONE
+        if self.is_met_by(pod):
+            return Change.COSMETIC
+        return Change.DISRUPTIVE if self.operand.is_disruptive else Change.OPERAND
+
+    def changes_since(self, revision: str) -> list[diff.Change]:
+        """The real differences from a revision to the template, images first."""
+        changes = diff.between(self._essence(self.template_at(revision)), self._essence(self.template))
+        return sorted(changes, key=lambda change: not change.path.endswith(".image"))
+
+    def _essence(self, template: Obj) -> Obj:
+        return templates.essence(template, templates.bookkeeping_of(self.obj, self.bookkeeping_keys))
+
+    def _fingerprint(self, template: Obj) -> str:
+        return hashlib.sha256(orjson.dumps(self._essence(template), option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]
+
+
+def _exact(template: Obj) -> tuple[Obj, Obj]:
+    return objects.without(template.get("metadata", {}), "creationTimestamp"), template.get("spec", {})

@@ -1,0 +1,192 @@
+"""One node at one moment: its operands, its GPU users, and whether it is in service."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from policy import names, selectors
+from policy.daemons import Change, Daemon
+from policy.pods import Pod
+from vendors import VENDORS, objects
+from vendors.base import Module, Resources, Role, Vendor
+from vendors.objects import Obj
+
+_OWNER_KINDS = {kind.kind for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.node_kinds)}
+
+
+class OperandPod(NamedTuple):
+    daemon: Daemon
+    pod: Pod
+
+    @property
+    def role(self) -> Role:
+        return self.daemon.operand.role
+
+    @property
+    def vendor(self) -> str:
+        return self.daemon.operand.vendor
+
+    @property
+    def change(self) -> Change:
+        return self.daemon.change_for(self.pod)
+
+
+@dataclass(frozen=True, eq=False)
+class NodeView:
+    obj: Obj
+    pods: tuple[Pod, ...]
+    resources: Resources
+    daemons: Mapping[str, Daemon]
+    """Every operand DaemonSet in the cluster, by UID."""
+    published: Collection[str] = ()
+    """The DRA drivers that publish devices for this node."""
+
+    @cached_property
+    def name(self) -> str:
+        return objects.name(self.obj)
+
+    @property
+    def uid(self) -> str:
+        return objects.uid(self.obj)
+
+    @cached_property
+    def labels(self) -> Mapping[str, str]:
+        return objects.labels(self.obj)
+
+    @cached_property
+    def ready(self) -> bool:
+        return objects.is_ready(self.obj)
+
+    @property
+    def cordoned(self) -> bool:
+        return bool(objects.dig(self.obj, "spec", "unschedulable"))
+
+    @property
+    def boot_id(self) -> str:
+        return str(objects.dig(self.obj, "status", "nodeInfo", "bootID", default=""))
+
+    @property
+    def kernel(self) -> str:
+        return str(objects.dig(self.obj, "status", "nodeInfo", "kernelVersion", default=""))
+
+    @cached_property
+    def in_flight(self) -> bool:
+        """Whether one of our rollouts holds the node, or failed on it."""
+        return names.STAGE in self.labels or names.JOURNAL in objects.annotations(self.obj)
+
+    @property
+    def skipped(self) -> bool:
+        return self.labels.get(names.SKIP) == "true"
+
+    @cached_property
+    def vendors(self) -> tuple[Vendor, ...]:
+        running = {operand.vendor for operand in self.operands}
+        return tuple(vendor for vendor in VENDORS.values() if vendor.name in running or vendor.is_present(self.obj))
+
+    @cached_property
+    def wanted(self) -> tuple[Daemon, ...]:
+        """The operand DaemonSets that select this node."""
+        return tuple(daemon for daemon in self.daemons.values() if selectors.daemon_set_matches(daemon.obj, self.obj))
+
+    @cached_property
+    def operands(self) -> tuple[OperandPod, ...]:
+        """The operand pods here, terminating ones included."""
+        owned = ((self.daemons.get(pod.owner.uid), pod) for pod in self.pods if pod.owner and not pod.finished)
+        return tuple(OperandPod(daemon, pod) for daemon, pod in owned if daemon)
+
+    def pod_of(self, daemon: Daemon) -> Pod | None:
+        """The DaemonSet's pod here, unless it is on its way out."""
+        return next((pod for owner, pod in self.operands if owner is daemon and not pod.terminating), None)
+
+    @cached_property
+    def workloads(self) -> tuple[Pod, ...]:
+        """Live pods that are neither operands, nor the operators' helpers, nor our tasks."""
+        return tuple(
+            pod
+            for pod in self.pods
+            if not pod.finished
+            and not (pod.owner and (pod.owner.uid in self.daemons or pod.owner.kind in _OWNER_KINDS))
+            and not (pod.task and pod.owner and pod.owner.kind == "Node")
+        )
+
+    @cached_property
+    def gpu_users(self) -> tuple[Pod, ...]:
+        return tuple(pod for pod in self.workloads if any(self.uses(pod, vendor) for vendor in self.vendors))
+
+    def uses(self, pod: Pod, vendor: Vendor) -> bool:
+        return vendor.name in pod.gpu_vendors or self.claimed(pod, vendor) > 0
+
+    def claimed(self, pod: Pod, vendor: Vendor) -> int:
+        """How many of the vendor's devices the pod holds through DRA. A claim we cannot read counts as one."""
+        known = self.resources.get("ResourceClaim", {})
+        claims = [known.get(f"{pod.namespace}/{name}") for name in pod.claims]
+        return claims.count(None) + sum(
+            result["driver"] == vendor.dra_driver
+            for claim in claims
+            for result in objects.dig(claim, "status", "allocation", "devices", "results", default=[])
+        )
+
+    def gpus_held(self, pod: Pod) -> int:
+        return pod.gpus + sum(self.claimed(pod, vendor) for vendor in self.vendors)
+
+    def allocatable(self, vendor: Vendor) -> int:
+        amounts = objects.dig(self.obj, "status", "allocatable", default={})
+        return sum(objects.count(amount) for resource, amount in amounts.items() if vendor.is_gpu_resource(resource))
+
+    @cached_property
+    def modules(self) -> Mapping[str, Module]:
+        """By vendor, the drivers whose version a node label chooses."""
+        found = ((vendor.name, vendor.module(self.obj, self.resources)) for vendor in self.vendors)
+        return {vendor: module for vendor, module in found if module}
+
+    @cached_property
+    def outdated(self) -> tuple[OperandPod, ...]:
+        """The pods that only a disruptive restart brings up to date."""
+        return tuple(
+            operand
+            for operand in self.operands
+            if operand.change == Change.DISRUPTIVE and not operand.pod.terminating and operand.daemon in self.wanted
+        )
+
+    @cached_property
+    def activity(self) -> str | None:
+        """What a vendor's own machinery is doing here. While it does, the node is not ours to touch."""
+        for vendor in self.vendors:
+            if activity := vendor.activity(self.obj, self.resources):
+                return activity
+            if not self.in_flight and self.has_taint(vendor.taint):
+                return f"another upgrader tainted it {vendor.taint['key']}"
+        return None
+
+    @cached_property
+    def manager_running(self) -> bool:
+        """Whether a driver manager runs or is about to. It writes back the labels that it saw at its start."""
+        managers = {vendor.manager_container for vendor in self.vendors}
+        return any(pod.running_init in managers and not pod.terminating for _, pod in self.operands)
+
+    @cached_property
+    def driver_trouble(self) -> str | None:
+        """Why a driver that should run here does not."""
+        for daemon in self.wanted:
+            if daemon.operand.role == Role.DRIVER:
+                pod = self.pod_of(daemon)
+                if pod is None:
+                    return f"{daemon.name} has no pod there"
+                if not pod.ready:
+                    return f"driver pod {pod.key} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
+        return next((f"driver {m.requested} is not loaded" for m in self.modules.values() if not m.ready), None)
+
+    @cached_property
+    def outage(self) -> str | None:
+        """Why the node takes no GPU work now, whoever's doing that is."""
+        if self.in_flight:
+            return f"it is in stage {self.labels.get(names.STAGE, 'unknown')}"
+        if not self.ready:
+            return "it is not ready"
+        if self.cordoned:
+            return "it is cordoned"
+        return self.activity or self.driver_trouble
+
+    def has_taint(self, taint: Obj) -> bool:
+        return any((own["key"], own["effect"]) == (taint["key"], taint["effect"]) for own in objects.taints(self.obj))

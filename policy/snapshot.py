@@ -1,0 +1,152 @@
+"""The cluster as decisions see it. The controller keeps one current; the commands build one from lists."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from policy import daemons, operands, trim
+from policy.daemons import Daemon
+from policy.nodes import NodeView
+from policy.pods import Pod
+from policy.settings import Settings
+from vendors import VENDORS, objects
+from vendors.objects import Obj
+
+POLICY = "GPURolloutPolicy"
+ROLLOUT = "GPURollout"
+
+_NODE_KINDS = {"Node", *(kind.kind for vendor in VENDORS.values() for kind in vendor.node_kinds)}
+
+
+@dataclass
+class Changes:
+    """What changed since a reconciler last looked."""
+
+    kinds: set[str] = field(default_factory=set)
+    nodes: set[str] = field(default_factory=set)
+    """The GPU nodes whose view changed, or that were deleted."""
+    everything: bool = False
+    """Any node's view may have changed."""
+
+    def add(self, other: Self) -> None:
+        self.kinds |= other.kinds
+        self.nodes |= other.nodes
+        self.everything |= other.everything
+
+    def __bool__(self) -> bool:
+        return self.everything or bool(self.kinds)
+
+
+class Snapshot:
+    """Objects are trimmed by `trim.kept`. Views are built on demand and kept until their node changes."""
+
+    def __init__(self, settings: Settings, namespace: str) -> None:
+        self.settings = settings
+        self.namespace = namespace
+        self.resources: dict[str, dict[str, Obj]] = defaultdict(dict)
+        self.unsettled: dict[str, str] = {}
+        """Why nothing may roll yet, by the key of a DaemonSet or of a vendor's resource."""
+        self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)
+        self._slices: dict[str, dict[str, Obj]] = defaultdict(dict)
+        self._views: dict[str, NodeView] = {}
+        self._daemons: dict[str, Daemon] | None = None
+
+    @classmethod
+    def of(cls, items: Iterable[Obj], settings: Settings | None = None, namespace: str = "gpuguard") -> Self:
+        snapshot = cls(settings or Settings(), namespace)
+        for item in items:
+            snapshot.put(item)
+        return snapshot
+
+    @property
+    def daemons(self) -> Mapping[str, Daemon]:
+        """The operand DaemonSets, by UID."""
+        if self._daemons is None:
+            revisions: dict[str, dict[str, Obj]] = defaultdict(dict)
+            for revision in self.resources["ControllerRevision"].values():
+                revisions[_owner_uid(revision)][objects.labels(revision).get(daemons.REVISION_LABEL, "")] = revision
+            keys = self.settings.bookkeeping_keys
+            self._daemons = {
+                objects.uid(obj): Daemon(obj, operand, operands.is_ignored(obj), revisions[objects.uid(obj)], keys)
+                for _, obj in sorted(self.resources["DaemonSet"].items())
+                if (operand := operands.identify(obj, self.settings))
+            }
+        return self._daemons
+
+    def node(self, name: str) -> NodeView | None:
+        if name not in self._views and (obj := self.resources["Node"].get(name)):
+            pods = tuple(self._pods.get(name, {}).values())
+            published = {s["spec"]["driver"] for s in self._slices.get(name, {}).values() if s["spec"]["any"]}
+            self._views[name] = NodeView(obj, pods, self.resources, self.daemons, published)
+        return self._views.get(name)
+
+    def nodes(self) -> list[NodeView]:
+        return [view for name in self.resources["Node"] if (view := self.node(name))]
+
+    def gpu_nodes(self) -> list[NodeView]:
+        return [view for view in self.nodes() if view.vendors or view.in_flight]
+
+    def changed(self, changes: Changes) -> list[NodeView]:
+        """The views that a reconciler needs to look at again."""
+        return self.gpu_nodes() if changes.everything else list(filter(None, map(self.node, sorted(changes.nodes))))
+
+    def put(self, obj: Obj) -> Changes:
+        """Add or replace an object as the API server returned it."""
+        new = trim.kept(obj)
+        return self.update(None if isinstance(new, Pod) else self.resources[new["kind"]].get(objects.key(new)), new)
+
+    def update(self, old: Obj | Pod | None, new: Obj | Pod | None) -> Changes:
+        """Take in one change to a trimmed object, in time that does not grow with the cluster."""
+        item = new or old
+        if isinstance(item, Pod):
+            if isinstance(old, Pod):
+                self._pods[old.node].pop(old.key, None)
+            if isinstance(new, Pod):
+                self._pods[new.node][new.key] = new
+            return self._touch("Pod", {pod.node for pod in (old, new) if isinstance(pod, Pod)})
+        assert item is not None
+        kind, key = item["kind"], objects.key(item)
+        _store(self.resources[kind], key, new and item)
+        versions = [obj for obj in (old, new) if isinstance(obj, dict)]
+        if kind in _NODE_KINDS:
+            self._views.pop(key, None)
+            return Changes({kind}, {key})
+        if kind == "ResourceSlice":
+            _store(self._slices[item["spec"]["nodeName"]], key, new and item)
+            return self._touch(kind, {item["spec"]["nodeName"]})
+        if kind == "ResourceClaim":  # Both vendors name their pools after the node.
+            results = (result for claim in versions for result in claim["status"]["allocation"]["devices"]["results"])
+            return self._touch(kind, {result["pool"] for result in results})
+        if kind in (POLICY, ROLLOUT):
+            return Changes({kind})
+        if not any(self._concerns_operands(obj) for obj in versions):
+            return Changes()
+        self._views.clear()
+        self._daemons = None
+        return Changes({kind}, everything=True)
+
+    def _concerns_operands(self, obj: Obj) -> bool:
+        if obj["kind"] == "ControllerRevision":
+            return _owner_uid(obj) in self.daemons
+        return obj["kind"] != "DaemonSet" or operands.identify(obj, self.settings) is not None
+
+    def _touch(self, kind: str, nodes: set[str]) -> Changes:
+        relevant = set()
+        for name in nodes:
+            before = self._views.pop(name, None)
+            view = before or self.node(name)
+            if view and (view.vendors or view.in_flight):
+                relevant.add(name)
+        return Changes({kind} if relevant else set(), relevant)
+
+
+def _owner_uid(obj: Obj) -> str:
+    return str((objects.controller(obj) or {}).get("uid"))
+
+
+def _store(items: dict[str, Obj], key: str, obj: Obj | None) -> None:
+    if obj:
+        items[key] = obj
+    else:
+        items.pop(key, None)

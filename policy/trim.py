@@ -1,0 +1,56 @@
+"""What we keep of each object. Leaving out heartbeats and counters also keeps them from waking anything."""
+
+import sys
+
+from policy import pods
+from policy.pods import Pod
+from vendors import objects
+from vendors.objects import Obj
+
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def kept(obj: Obj) -> Obj | Pod:
+    return pods.of(obj) if obj["kind"] == "Pod" else trimmed(obj)
+
+
+def trimmed(obj: Obj) -> Obj:
+    metadata = objects.without(obj["metadata"], "managedFields")
+    if _LAST_APPLIED in objects.annotations(obj):
+        metadata["annotations"] = objects.without(metadata["annotations"], _LAST_APPLIED)
+    obj = obj | {"metadata": metadata}
+    match obj["kind"]:
+        case "Node":
+            return _node(obj)
+        case "DaemonSet":
+            return _unversioned(obj, spec=obj["spec"])
+        case "ResourceSlice":
+            spec = obj["spec"]
+            summary = {"driver": spec["driver"], "nodeName": spec.get("nodeName"), "any": bool(spec.get("devices"))}
+            return _unversioned(obj, spec=summary)
+        case "ResourceClaim":
+            results = objects.dig(obj, "status", "allocation", "devices", "results", default=[])
+            devices = [{"driver": result["driver"], "pool": result["pool"]} for result in results]
+            return _unversioned(obj, status={"allocation": {"devices": {"results": devices}}})
+    return obj
+
+
+def _node(node: Obj) -> Obj:
+    status = node.get("status", {})
+    info = status.get("nodeInfo", {})
+    node["metadata"]["labels"] = {sys.intern(key): sys.intern(value) for key, value in objects.labels(node).items()}
+    node["metadata"]["annotations"] = {key: sys.intern(value) for key, value in objects.annotations(node).items()}
+    return _unversioned(
+        node,
+        spec=node.get("spec", {}),
+        status={
+            "allocatable": {name: amount for name, amount in status.get("allocatable", {}).items() if "/" in name},
+            "conditions": [{"type": "Ready", "status": str(objects.is_ready(node))}],
+            "nodeInfo": {field: info.get(field, "") for field in ("bootID", "kernelVersion", "osImage")},
+        },
+    )
+
+
+def _unversioned(obj: Obj, **fields: Obj) -> Obj:
+    metadata = objects.without(obj["metadata"], "resourceVersion")
+    return {"apiVersion": obj["apiVersion"], "kind": obj["kind"], "metadata": metadata, **fields}
