@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cryptography import exceptions, x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509 import oid
 
 BACKDATE = 3600  # The API server's clock may be behind ours.
 
@@ -39,7 +40,7 @@ def serving(ca: Pair, hosts: Iterable[str], now: float, lifetime: float) -> Pair
         _builder(_name("gpuguard-webhook"), issuer.subject, key, now, min(now + lifetime, expiry(issuer)))
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(_key_usage(signs_certificates=False), critical=True)
-        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([oid.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.SubjectAlternativeName(map(general_name, sorted(set(hosts)))), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), critical=False)
         .sign(issuer_key, hashes.SHA256())

@@ -1,0 +1,63 @@
+"""`gpuguard node-task`: what the controller's short-lived pods run on a node."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli import build_cache_task, common
+from controller.host import files, machine, pods, reboot
+
+app = typer.Typer(help="Work on a node's host. The controller runs these in short-lived pods.", no_args_is_help=True)
+
+# No default: run by accident on a workstation, a task must not find a host to act on.
+HostRoot = Annotated[Path, typer.Option(envvar=pods.HOST_ROOT_VARIABLE, help="Where the host's files are mounted.")]
+
+
+def _moment(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        moment = None
+    if moment is None or moment.tzinfo is None:
+        raise typer.BadParameter("write a time with its zone, such as 2026-01-31T08:00:00Z")
+    return moment.timestamp()
+
+
+@app.command(pods.REBOOT)
+def reboot_host(
+    node: Annotated[str, typer.Option(help="The node that this host is.")],
+    boot_id: Annotated[str, typer.Option(help="Do nothing unless this is still the host's boot ID.")],
+    host_root: HostRoot,
+    pod_uid: Annotated[
+        str | None, typer.Option(envvar=pods.POD_UID_VARIABLE, help="Give up if this pod is deleted.")
+    ] = None,
+) -> None:
+    """Wait until no pod on the node is starting, sync the disks, and ask the init system to reboot."""
+    host = machine.Machine(host_root)
+    try:
+        common.with_cluster(lambda client: reboot.run(client, host, node, boot_id, pod_uid, typer.echo))
+    except machine.HostError as error:
+        common.fail(str(error))
+
+
+@app.command(pods.CLEAR_FILES)
+def clear_files(
+    directory: Annotated[str, typer.Option(help="The readiness files' directory on the host.")],
+    host_root: HostRoot,
+    name: Annotated[list[str] | None, typer.Option(help="A file to remove.")] = None,
+    stale_name: Annotated[list[str] | None, typer.Option(help="A file to remove if older than --before.")] = None,
+    before: Annotated[float | None, typer.Option(parser=_moment, metavar="TIME", help="An RFC 3339 time.")] = None,
+) -> None:
+    """Remove readiness files that their writers left behind."""
+    if stale_name and before is None:
+        common.fail("--stale-name needs --before", 2)
+    try:
+        removed = files.clear(host_root, directory, name or (), stale_name or (), before)
+    except machine.HostError as error:
+        common.fail(str(error))
+    typer.echo(f"removed {', '.join(removed) or 'nothing'} from {directory}")
+
+
+app.command("build-cache")(build_cache_task.command)

@@ -1,0 +1,1 @@
+"""Work on a node itself: the short-lived pods, and what runs in them."""

@@ -1,0 +1,53 @@
+"""The reboot task. A reboot that cuts an image's unpacking short leaves it corrupt, so wait for quiet and sync."""
+
+import asyncio
+from collections.abc import Callable
+
+from controller.host import machine
+from controller.host.pods import REBOOT
+from kube import errors
+from kube.client import Client
+from kube.resources import PODS
+from policy import pods
+
+POLL_SECONDS = 1.0
+
+
+async def run(
+    client: Client, host: machine.Machine, node: str, boot_id: str, own_uid: str | None, say: Callable[[str], None]
+) -> None:
+    if (current := host.boot_id()) != boot_id:
+        say(f"not rebooting: {node} has boot ID {current}, not {boot_id}, so it has rebooted already")
+        return
+    synced: set[tuple[str, str]] | None = None
+    reported = ""
+    while True:
+        try:
+            here = [pods.of(pod) for pod in await client.list(PODS, fields=f"spec.nodeName={node}")]
+        except errors.Forbidden:
+            raise
+        except errors.KubeError as error:
+            obstacle = str(error)
+        else:
+            if own_uid and not any(pod.uid == own_uid and not pod.terminating for pod in here):
+                say("not rebooting: this task was withdrawn")
+                return
+            # Our own status may lag behind the fact that we run.
+            others = [pod for pod in here if pod.task != REBOOT]
+            starting = sorted(pod.key for pod in others if pod.starting)
+            if not starting:
+                # A sync can take minutes. If a pod came up meanwhile, its image may not be on disk yet.
+                state = {(pod.uid, pod.phase) for pod in others}
+                if synced is not None and state <= synced:
+                    break
+                say("syncing disks")
+                host.sync()
+                synced = state
+                continue
+            obstacle = f"still starting: {', '.join(starting)}"
+        if obstacle != reported:
+            say(f"waiting: {obstacle}; see `kubectl get pods -A --field-selector spec.nodeName={node}`")
+        synced, reported = None, obstacle
+        await asyncio.sleep(POLL_SECONDS)
+    say(f"rebooting {node}")
+    host.reboot()
