@@ -1,30 +1,43 @@
 """What a rule is. Each vendor lists its own; `policy.rules` decides what follows from breaking one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from vendors.base import Kind, Resources
+from vendors.fields import Field, Path
 from vendors.objects import Obj
 
 Action = Literal["deny", "warn", "audit", "off"]
-Path = tuple[str | int, ...]
-Cluster = Mapping[str, Mapping[str, Obj]]  # Kind, then key, then the raw object.
 
 
 class Subject(NamedTuple):
     """What a rule looks at."""
 
     obj: Obj
-    old: Obj | None = None
-    cluster: Cluster | None = None  # None offline. A rule then judges by the object alone.
+    old: Obj
+    """Empty when the object is new, or is judged as it stands."""
+    cluster: Resources
+    """A kind that is absent is unknown. Offline, all are."""
+
+    @property
+    def spec(self) -> Field:
+        return Field((), self.obj)["spec"]
+
+    @property
+    def old_spec(self) -> Field:
+        return Field((), self.old)["spec"]
 
 
 class Violation(NamedTuple):
     path: Path
-    value: Any  # None if the field is unset.
-    fix: str = ""  # These two replace the rule's own words where the case allows better ones.
+    value: Any
+    """None if the field is unset."""
+    fix: str = ""
     consequence: str = ""
-    extent: float = 0  # How bad it is. A write that raises it makes the violation worse.
+    """These two replace the rule's own words where the case allows better ones."""
+    value_matters: bool = True
+    """Whether another offending value in this field is a new violation, or the same one still."""
 
 
 Check = Callable[[Subject], Iterable[Violation]]
@@ -34,27 +47,36 @@ Check = Callable[[Subject], Iterable[Violation]]
 class Rule:
     name: str
     action: Action
-    kinds: tuple[str, ...]
+    kinds: tuple[Kind, ...]
     finds: str
     consequence: str
     fix: str
     check: Check
-    on_change: bool = False  # It judges a change rather than a state, so it needs the old object.
+    on_change: bool = False
+    """It judges a change rather than a state, so it needs the old object."""
+
+
+class Rendered(NamedTuple):
+    """As much of the object that a chart makes from its values as the rules read."""
+
+    obj: Obj
+    source: Callable[[Path], Path]
+    """Where in the values a field of the object comes from."""
+
+
+class Rulebook(NamedTuple):
+    rules: tuple[Rule, ...]
+    owns_values: Callable[[Obj], bool]
+    """Whether Helm values look like this vendor's."""
+    render: Callable[[Obj], list[Rendered]]
+    is_rollback: Callable[[Subject], bool] = lambda subject: False
 
 
 def rule(
-    name: str,
-    action: Action,
-    kinds: tuple[str, ...],
-    *,
-    finds: str,
-    consequence: str,
-    fix: str,
-    on_change: bool = False,
+    name: str, action: Action, *kinds: Kind, finds: str, consequence: str, fix: str, on_change: bool = False
 ) -> Callable[[Check], Rule]:
     return lambda check: Rule(name, action, kinds, finds, consequence, fix, check, on_change)
 
 
-def dotted(path: Path) -> str:
-    """A path as kubectl writes it: `spec.driver.manager.env[2].value`."""
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+def at(field: Field, *, fix: str = "", consequence: str = "", value_matters: bool = True) -> Violation:
+    return Violation(field.path, field.value, fix, consequence, value_matters)

@@ -1,0 +1,1 @@
+"""The one set of rules that the webhook, the audit and `gpuguard check` share."""

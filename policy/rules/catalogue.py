@@ -1,0 +1,65 @@
+"""Every rule by name: the vendors', and gpuguard's own. The names are public: never rename one."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from vendors import objects
+from vendors.base import Kind
+from vendors.rulebooks import RULEBOOKS
+from vendors.rules import Rule, Subject, Violation, rule
+
+_POLICY = Kind("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
+_DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", True)
+
+
+@rule(
+    "invalid-rollout-policy",
+    "deny",
+    _POLICY,
+    finds="A GPURolloutPolicy has a value that cannot work, such as an unknown time zone or a budget of 0",
+    consequence="nothing rolls under this policy",
+    fix="correct the field as the message says",
+)
+def _invalid_rollout_policy(subject: Subject) -> Iterator[Violation]:
+    from policy.rollout import spec
+
+    subject.spec.mapping()
+    for problem in spec.problems(subject.obj):
+        steps = re.findall(r"[^.\[\]]+", problem.field)
+        path = tuple(int(step) if re.fullmatch("[0-9]{1,9}", step) else step for step in steps)
+        yield Violation(path, problem.value, fix=problem.message)
+
+
+NEEDED_DRIVER_DELETED = Rule(
+    "needed-driver-deleted",
+    "deny",
+    (_DAEMON_SET,),
+    finds="An operator deletes a precompiled driver DaemonSet that its owner still wants and a node still matches",
+    consequence="nodes lose their driver, and the operator deletes and recreates the DaemonSet in a loop",
+    fix="bring back or delete the nodes that are not ready, or delete the DaemonSet yourself",
+    check=lambda subject: (),  # It depends on who deletes, so the deletion guard finds it.
+    on_change=True,
+)
+
+_OF_OBJECTS = (*(rule for book in RULEBOOKS for rule in book.rules), _invalid_rollout_policy)
+RULES = {rule.name: rule for rule in (*_OF_OBJECTS, NEEDED_DRIVER_DELETED)}
+KINDS = tuple(dict.fromkeys(kind for rule in _OF_OBJECTS for kind in rule.kinds))
+
+
+def kind_of(obj: Any) -> Kind | None:
+    """The object's kind, if there are rules for it. The group counts: Kyverno has a ClusterPolicy too."""
+    api_version, name = objects.dig(obj, "apiVersion"), objects.dig(obj, "kind")
+    group = api_version.partition("/")[0] if isinstance(api_version, str) else ""
+    return next((kind for kind in KINDS if kind.kind == name and kind.api_version.startswith(f"{group}/")), None)
+
+
+def unknown(names: Iterable[str]) -> list[str]:
+    """A sentence for each name that is no rule's."""
+    sentences = []
+    for name in (name[:64] for name in names if name not in RULES):
+        close = difflib.get_close_matches(name, RULES, n=1)
+        hint = f"did you mean {close[0]}?" if close else "`gpuguard rules` lists them"
+        sentences.append(f"there is no rule {name!r}; {hint}")
+    return sentences

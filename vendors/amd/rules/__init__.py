@@ -1,0 +1,7 @@
+"""The rules for DeviceConfig."""
+
+from vendors.amd.rules import changes, fleet, settings, values
+from vendors.rules import Rulebook
+
+RULES = (*changes.RULES, *settings.RULES)
+RULEBOOK = Rulebook(RULES, values.owns, values.render, fleet.is_rollback)

@@ -1,0 +1,149 @@
+"""Changes that race a reboot against an image pull, or take many nodes' drivers down together."""
+
+from collections.abc import Iterator
+
+from vendors import objects
+from vendors.amd.names import DEVICE_CONFIG
+from vendors.amd.rules import config, fleet
+from vendors.fields import Field
+from vendors.rules import Subject, Violation, at, rule
+
+_CORRUPTION = "a node can reboot while it unpacks an operand's image, which then fails with `exec format error`"
+
+
+def _version_changes(subject: Subject) -> bool:
+    return config.manages_driver(subject.old_spec) and config.version(subject.spec) != config.version(subject.old_spec)
+
+
+def _pulls(subject: Subject) -> list[Field]:
+    """The changed fields that start new operand pods at once."""
+    old, new = subject.old_spec, subject.spec
+    found = []
+    for operand in config.OPERANDS:
+        section = new[operand.section]
+        if operand.is_on(new) and not operand.is_on(old):
+            found.append(Field(section[operand.switch].path, True))
+        elif operand.is_on(new) and operand.rolls(new):
+            repaired = operand.tolerates_upgrade(old) and not operand.tolerates_upgrade(new)
+            changed = operand.template_changes(old, new)
+            found += [field for field in changed if not (repaired and field.path[-1] == operand.tolerations)]
+    return found
+
+
+def _watch_upgrade(subject: Subject) -> str:
+    return f"`kubectl get {objects.kubectl_name(subject.obj)} -o jsonpath='{{.status.nodeModuleStatus}}'`"
+
+
+def _some(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+@rule(
+    "amd-driver-and-operands-changed",
+    "deny",
+    DEVICE_CONFIG,
+    finds="One write changes the driver version and an operand, while AMD's upgrader reboots nodes",
+    consequence=f"the driver version changes in the same write, so {_CORRUPTION}",
+    fix="change the operands first, wait until their pods are ready, then change the driver version",
+    on_change=True,
+)
+def driver_and_operands_changed(subject: Subject) -> Iterator[Violation]:
+    old, new = subject.old_spec, subject.spec
+    if _version_changes(subject) and config.upgrader_reboots(new):
+        yield from map(at, _pulls(subject))
+        for operand in config.OPERANDS:
+            if operand.is_on(old) and not operand.is_on(new):
+                consequence = "the driver version changes in the same write, so operand changes race the reboots"
+                yield at(new[operand.section][operand.switch], consequence=consequence)
+
+
+@rule(
+    "amd-operands-changed-mid-upgrade",
+    "deny",
+    DEVICE_CONFIG,
+    finds="An operand changes while AMD's upgrader is rebooting nodes",
+    consequence=_CORRUPTION,
+    fix="wait until every node is Upgrade-Complete",
+    on_change=True,
+)
+def operands_changed_mid_upgrade(subject: Subject) -> Iterator[Violation]:
+    if not _version_changes(subject) and config.upgrader_reboots(subject.old_spec):
+        pulls = _pulls(subject)
+        if pulls and (nodes := fleet.upgrading(subject)):
+            consequence = f"AMD's upgrader is at work on {_some(nodes)}, so {_CORRUPTION}"
+            fix = f"wait until {_watch_upgrade(subject)} shows every node as Upgrade-Complete"
+            yield from (at(field, consequence=consequence, fix=fix) for field in pulls)
+
+
+@rule(
+    "amd-version-changed-mid-rollout",
+    "deny",
+    DEVICE_CONFIG,
+    finds="The driver version changes while an operand's pods are still starting, and AMD's upgrader reboots nodes",
+    consequence=_CORRUPTION,
+    fix="wait until the operands' pods are ready",
+    on_change=True,
+)
+def version_changed_mid_rollout(subject: Subject) -> Iterator[Violation]:
+    if not (_version_changes(subject) and config.upgrader_reboots(subject.spec)):
+        return
+    if rolling := [objects.name(daemon_set) for daemon_set in fleet.rolling(subject)]:
+        watch = f"kubectl get daemonsets -n {objects.namespace(subject.obj)}"
+        yield at(
+            subject.spec["driver"]["version"],
+            consequence=f"pods of {_some(rolling)} are still starting, so {_CORRUPTION}",
+            fix=f"wait until `{watch}` shows them up to date and available",
+        )
+
+
+@rule(
+    "amd-version-changed-mid-upgrade",
+    "deny",
+    DEVICE_CONFIG,
+    finds="The driver version changes while AMD's upgrader is at work, and not back to one that nodes still run",
+    consequence="the upgrader forgets the nodes it has in flight and takes more, past its budget",
+    fix="wait until every node is Upgrade-Complete, or go back to a version that nodes still run",
+    on_change=True,
+)
+def version_changed_mid_upgrade(subject: Subject) -> Iterator[Violation]:
+    if _version_changes(subject) and config.upgrade_policy(subject.spec).is_set and (nodes := fleet.upgrading(subject)):
+        yield at(
+            subject.spec["driver"]["version"],
+            consequence=f"AMD's upgrader forgets that it is at work on {_some(nodes)}, and exceeds its budget",
+            fix=f"wait until {_watch_upgrade(subject)} shows every node as Upgrade-Complete, "
+            "or go back to a version that nodes still run",
+        )
+
+
+@rule(
+    "amd-driver-reloaded-everywhere",
+    "deny",
+    DEVICE_CONFIG,
+    finds="`driver.image` or `driver.kernelModuleConfig` changes at the same version, while nodes run that version",
+    consequence="KMM reloads the driver on all nodes at once, with no drain",
+    fix="change it together with driver.version, so that nodes take it in turn",
+    on_change=True,
+)
+def driver_reloaded_everywhere(subject: Subject) -> Iterator[Violation]:
+    old, new = subject.old_spec, subject.spec
+    if not (config.manages_driver(old) and config.manages_driver(new)) or _version_changes(subject):
+        return
+    for key in ("image", "kernelModuleConfig"):
+        if config.essence(old["driver"][key]) != config.essence(new["driver"][key]) and _version_may_run(subject):
+            yield at(new["driver"][key])
+
+
+def _version_may_run(subject: Subject) -> bool:
+    """False only when the cluster shows that no node has this version loaded. The change is then a repair."""
+    nodes, version = fleet.nodes(subject), config.version(subject.spec)
+    loaded = {fleet.loaded_version(node, subject.obj) for node in nodes or ()} - {None}
+    return nodes is None or (version in loaded if version else bool(loaded))
+
+
+RULES = (
+    driver_and_operands_changed,
+    operands_changed_mid_upgrade,
+    version_changed_mid_rollout,
+    version_changed_mid_upgrade,
+    driver_reloaded_everywhere,
+)

@@ -1,0 +1,48 @@
+"""What AMD's chart, as of v1.5.1, makes of its values, as far as the rules read it."""
+
+from vendors import helm
+from vendors.amd.names import DEVICE_CONFIG
+from vendors.fields import Field
+from vendors.objects import Obj
+from vendors.rules import Rendered
+
+_PULL = "IfNotPresent"
+
+
+def _operand(image: str, *, enable: bool = False) -> Obj:
+    return {"enable": enable, "image": f"docker.io/rocm/{image}:latest", "imagePullPolicy": _PULL}
+
+
+_DEFAULT_SPEC = {
+    "driver": {
+        "enable": False,
+        "image": "docker.io/myUserName/driverImage",
+        "version": "30.20.1",
+        "upgradePolicy": {"enable": False, "maxParallelUpgrades": 3, "nodeDrainPolicy": {}, "podDeletionPolicy": {}},
+    },
+    "commonConfig": {"initContainerImage": "busybox:1.36"},
+    "devicePlugin": {
+        "devicePluginImage": "rocm/k8s-device-plugin:latest",
+        "devicePluginImagePullPolicy": _PULL,
+        "nodeLabellerImage": "rocm/k8s-device-plugin:labeller-latest",
+        "nodeLabellerImagePullPolicy": _PULL,
+    },
+    "metricsExporter": _operand("device-metrics-exporter", enable=True)
+    | {"rbacConfig": {"image": "quay.io/brancz/kube-rbac-proxy:v0.18.1"}},
+    "testRunner": _operand("test-runner"),
+    "configManager": _operand("device-config-manager"),
+    "draDriver": _operand("k8s-gpu-dra-driver"),
+}
+
+
+def owns(values: Obj) -> bool:
+    return isinstance(values.get("deviceConfig"), dict) or "installdefaultNFDRule" in values
+
+
+def render(given: Obj) -> list[Rendered]:
+    values = Field((), helm.over({"deviceConfig": {"spec": _DEFAULT_SPEC}}, given))
+    spec, wanted = values["deviceConfig"]["spec"], values["crds"]["defaultCR"]
+    if not spec.is_set or not (wanted["install"].flag(True) or wanted["upgrade"].flag()):
+        return []
+    obj = {"apiVersion": DEVICE_CONFIG.api_version, "kind": DEVICE_CONFIG.kind, "metadata": {"name": "default"}}
+    return [Rendered(obj | {"spec": spec.value}, lambda path: ("deviceConfig", *path))]

@@ -1,0 +1,130 @@
+"""Settings that take the driver down, or keep it from starting, whichever upgrader is in charge."""
+
+import re
+from collections.abc import Iterator
+
+from vendors import objects, syntax
+from vendors.fields import Field
+from vendors.nvidia.names import CLUSTER_POLICY, DEPLOY, GPU_CLUSTER, NVIDIA_DRIVER
+from vendors.objects import Obj
+from vendors.rules import Subject, Violation, at, rule
+
+_FIRST_GO_MANAGER = (0, 9)
+
+
+def _own_driver(obj: Obj) -> Field | None:
+    """The settings of the driver whose DaemonSets this object owns."""
+    spec = Field((), obj)["spec"]
+    if obj["kind"] == NVIDIA_DRIVER.kind:
+        return spec
+    driver = spec["driver"]
+    return driver if driver["enabled"].flag(True) and not driver["useNvidiaDriverCRD"].flag() else None
+
+
+def _driver_may_run(subject: Subject) -> bool:
+    """False only when the cluster shows that no driver is up. Replacing it is then a repair."""
+    if "DaemonSet" not in subject.cluster:
+        return True
+    return any(
+        not status.get("observedGeneration") or status.get("numberReady") or status.get("numberMisscheduled")
+        for daemon_set in subject.cluster["DaemonSet"].values()
+        if objects.dig(objects.controller(daemon_set), "uid") == objects.uid(subject.old)
+        and f"{DEPLOY}driver" in objects.node_selector(daemon_set)
+        for status in [daemon_set.get("status") or {}]
+    )
+
+
+def _managers(subject: Subject) -> list[Field]:
+    spec = subject.spec
+    if subject.obj["kind"] == NVIDIA_DRIVER.kind:
+        return [spec["manager"]]
+    return [spec["driver"]["manager"], spec["vgpuManager"]["driverManager"], spec["vfioManager"]["driverManager"]]
+
+
+def _variable(manager: Field, name: str) -> Field:
+    """The variable's value. Of two with one name, the last counts."""
+    values = [entry["value"] for entry in manager["env"].items() if entry["name"].text() == name]
+    return values[-1] if values else Field((), None)
+
+
+@rule(
+    "nvidia-precompiled-switched",
+    "deny",
+    CLUSTER_POLICY,
+    NVIDIA_DRIVER,
+    finds="`usePrecompiled` is switched while a driver runs",
+    consequence="the operator deletes the driver on all nodes at once, under running jobs and past any upgrade policy",
+    fix="keep the old value, or move GPU workloads off every node and accept the risk",
+    on_change=True,
+)
+def precompiled_switched(subject: Subject) -> Iterator[Violation]:
+    old, new = _own_driver(subject.old), _own_driver(subject.obj)
+    if old and new and old["usePrecompiled"].flag() != new["usePrecompiled"].flag() and _driver_may_run(subject):
+        yield Violation(new["usePrecompiled"].path, new["usePrecompiled"].flag())
+
+
+@rule(
+    "nvidia-driver-disabled",
+    "deny",
+    CLUSTER_POLICY,
+    finds="`driver.enabled` becomes false while a driver runs",
+    consequence="the operator deletes the driver on all nodes at once, under running jobs and past any upgrade policy",
+    fix="keep it true, or move GPU workloads off every node and accept the risk",
+    on_change=True,
+)
+def driver_disabled(subject: Subject) -> Iterator[Violation]:
+    enabled = subject.spec["driver"]["enabled"]
+    if _own_driver(subject.old) and not enabled.flag(True) and _driver_may_run(subject):
+        yield at(enabled)
+
+
+@rule(
+    "nvidia-drain-timeout-invalid",
+    "deny",
+    CLUSTER_POLICY,
+    NVIDIA_DRIVER,
+    finds='The driver manager\'s `DRAIN_TIMEOUT_SECONDS` is not a duration, such as `"300"` with no unit',
+    consequence="DRAIN_TIMEOUT_SECONDS is not a duration, so the driver manager fails and no driver starts",
+    fix="give it a unit, such as 300s",
+)
+def drain_timeout_invalid(subject: Subject) -> Iterator[Violation]:
+    for manager in _managers(subject):
+        timeout = _variable(manager, "DRAIN_TIMEOUT_SECONDS")
+        # Kubernetes expands $(NAME) when the container starts, to something we cannot know.
+        if (text := timeout.text()) and "$(" not in text and not syntax.is_duration(text):
+            yield at(timeout)
+
+
+@rule(
+    "nvidia-auto-drain-can-fail",
+    "warn",
+    CLUSTER_POLICY,
+    NVIDIA_DRIVER,
+    finds="Driver manager 0.9.0 or later has `ENABLE_AUTO_DRAIN=true` and no `DRAIN_POD_SELECTOR_LABEL`",
+    consequence="ENABLE_AUTO_DRAIN does not skip DaemonSet pods, so its drain fails",
+    fix="set it to false, or leave them out with DRAIN_POD_SELECTOR_LABEL",
+)
+def auto_drain_can_fail(subject: Subject) -> Iterator[Violation]:
+    for manager in _managers(subject):
+        version = re.match(r"v?([0-9]{1,6})\.([0-9]{1,6})", manager["version"].text())
+        affected = version and (int(version[1]), int(version[2])) >= _FIRST_GO_MANAGER
+        drain = _variable(manager, "ENABLE_AUTO_DRAIN")
+        if affected and syntax.is_true(drain.text()) and not _variable(manager, "DRAIN_POD_SELECTOR_LABEL").text():
+            yield at(drain)
+
+
+@rule(
+    "nvidia-update-strategy-ignored",
+    "warn",
+    GPU_CLUSTER,
+    finds="A GPUCluster asks for `updateStrategy: OnDelete`",
+    consequence="a GPUCluster ignores it, so only gpuguard's webhook holds its operands back",
+    fix="remove it, and change operands only while the webhook is up",
+)
+def update_strategy_ignored(subject: Subject) -> Iterator[Violation]:
+    strategy = subject.spec["daemonsets"]["updateStrategy"]
+    if strategy.text() == "OnDelete":
+        yield at(strategy)
+
+
+RULES = (precompiled_switched, driver_disabled, drain_timeout_invalid, auto_drain_can_fail, update_strategy_ignored)

@@ -1,0 +1,214 @@
+"""Upgrade policies under which NVIDIA's own upgrader stalls or does harm. They apply while it is on."""
+
+from collections.abc import Iterator
+
+from vendors import syntax
+from vendors.fields import Field
+from vendors.nvidia.names import CLUSTER_POLICY, NVIDIA_DRIVER
+from vendors.rules import Subject, Violation, at, rule
+
+_BOTH = (CLUSTER_POLICY, NVIDIA_DRIVER)
+_DEFAULT_BUDGET = "25%"
+_DEFAULT_TIMEOUT = 300
+
+
+def _requested(subject: Subject) -> Field | None:
+    """The upgrade policy, if it asks for automatic upgrades of a driver that the operator manages."""
+    if subject.obj["kind"] == NVIDIA_DRIVER.kind:
+        policy = subject.spec["upgradePolicy"]
+        return policy if policy["autoUpgrade"].flag(True) else None
+    driver = subject.spec["driver"]
+    managed = driver["enabled"].flag(True) or driver["useNvidiaDriverCRD"].flag()
+    return driver["upgradePolicy"] if managed and driver["upgradePolicy"]["autoUpgrade"].flag() else None
+
+
+def _is_ignored(subject: Subject) -> bool:
+    sandboxed = subject.spec["sandboxWorkloads"]["enabled"].flag()
+    return sandboxed and not subject.spec["driver"]["useNvidiaDriverCRD"].flag()
+
+
+def _policy(subject: Subject) -> Field:
+    """The policy in force. With none, an empty one, which is safe."""
+    policy = _requested(subject)
+    return policy if policy and not _is_ignored(subject) else Field((), None)
+
+
+def _evictions(subject: Subject) -> list[Field]:
+    """The ways in which pods leave a node: GPU pods are deleted, and a drain is the fallback."""
+    policy = _policy(subject)
+    return [policy["podDeletion"], *([policy["drain"]] if policy["drain"]["enable"].flag() else [])]
+
+
+@rule(
+    "nvidia-pod-deletion-missing",
+    "deny",
+    CLUSTER_POLICY,
+    finds="`autoUpgrade` is on and `podDeletion` is absent",
+    consequence="the first node stays cordoned and the upgrade stops for all",
+    fix="add `podDeletion: {}` to the upgrade policy",
+)
+def pod_deletion_missing(subject: Subject) -> Iterator[Violation]:
+    policy = _policy(subject)
+    if policy.is_set and not policy["podDeletion"].is_set:
+        yield at(policy["podDeletion"])
+
+
+@rule(
+    "nvidia-max-unavailable-zero",
+    "deny",
+    *_BOTH,
+    finds="`maxUnavailable` is 0, `0%` or negative",
+    consequence="no node gets a slot, so the upgrade never starts",
+    fix="set it to 1 or more, or to a percentage; to hold upgrades, set `autoUpgrade: false`",
+)
+def max_unavailable_zero(subject: Subject) -> Iterator[Violation]:
+    field = _policy(subject)["maxUnavailable"]
+    if (budget := syntax.budget(field, _DEFAULT_BUDGET)) and budget.amount <= 0:
+        yield at(field)
+
+
+@rule(
+    "nvidia-max-unavailable-invalid",
+    "deny",
+    *_BOTH,
+    finds='`maxUnavailable` is neither a whole number nor a percentage, such as `"2"` in quotes',
+    consequence="the operator cannot read it, so every upgrade pass fails",
+    fix="write a number without quotes, such as 2, or a whole percentage, such as 25%",
+)
+def max_unavailable_invalid(subject: Subject) -> Iterator[Violation]:
+    field = _policy(subject)["maxUnavailable"]
+    if syntax.budget(field, _DEFAULT_BUDGET) is None:
+        yield at(field)
+
+
+@rule(
+    "nvidia-whole-fleet-at-once",
+    "deny",
+    *_BOTH,
+    finds="`maxParallelUpgrades` is 0 and `maxUnavailable` is 100% or more",
+    consequence="with maxUnavailable at 100% nothing limits the upgrade, so all GPU nodes go down together",
+    fix="set maxParallelUpgrades to 1 or more, or lower maxUnavailable",
+)
+def whole_fleet_at_once(subject: Subject) -> Iterator[Violation]:
+    policy = _policy(subject)
+    budget = syntax.budget(policy["maxUnavailable"], _DEFAULT_BUDGET)
+    if policy["maxParallelUpgrades"].number(1) == 0 and budget and budget.is_percent and budget.amount >= 100:
+        yield at(policy["maxParallelUpgrades"])
+
+
+_SELECTOR_FIX = "write a selector as `kubectl -l` takes it, such as `app=train,tier in (a,b)`"
+
+
+@rule(
+    "nvidia-wait-selector-invalid",
+    "deny",
+    *_BOTH,
+    finds="`waitForCompletion.podSelector` is not a label selector",
+    consequence="every upgrade pass fails, with a node left cordoned",
+    fix=_SELECTOR_FIX,
+)
+def wait_selector_invalid(subject: Subject) -> Iterator[Violation]:
+    selector = _policy(subject)["waitForCompletion"]["podSelector"]
+    if not syntax.is_selector(selector.text()):
+        yield at(selector)
+
+
+@rule(
+    "nvidia-drain-selector-invalid",
+    "deny",
+    *_BOTH,
+    finds="The drain is enabled and `drain.podSelector` is not a label selector",
+    consequence="every drain fails and leaves its node in upgrade-failed",
+    fix=_SELECTOR_FIX,
+)
+def drain_selector_invalid(subject: Subject) -> Iterator[Violation]:
+    drain = _policy(subject)["drain"]
+    # The operator appends a requirement of its own, so a selector of only spaces fails too.
+    if drain["enable"].flag() and (text := drain["podSelector"].text()) and not syntax.is_selector(f"{text},more"):
+        yield at(drain["podSelector"])
+
+
+@rule(
+    "nvidia-wait-never-times-out",
+    "warn",
+    *_BOTH,
+    finds="`waitForCompletion` has a selector and a timeout of 0",
+    consequence="a matching pod that never ends keeps its node cordoned for good",
+    fix="set a timeout, unless all such pods are batch jobs",
+)
+def wait_never_times_out(subject: Subject) -> Iterator[Violation]:
+    wait = _policy(subject)["waitForCompletion"]
+    if wait["podSelector"].text() and wait["timeoutSeconds"].number(0) == 0:
+        yield Violation(wait["timeoutSeconds"].path, 0)
+
+
+@rule(
+    "nvidia-eviction-never-times-out",
+    "warn",
+    *_BOTH,
+    finds="`podDeletion` or an enabled `drain` has a timeout of 0",
+    consequence="a PodDisruptionBudget can hold the node's slot for good",
+    fix="set a timeout, such as 300",
+)
+def eviction_never_times_out(subject: Subject) -> Iterator[Violation]:
+    for eviction in _evictions(subject):
+        if eviction["timeoutSeconds"].number(_DEFAULT_TIMEOUT) == 0:
+            yield at(eviction["timeoutSeconds"])
+
+
+@rule(
+    "nvidia-drain-can-fail",
+    "warn",
+    *_BOTH,
+    finds="The drain is enabled without `deleteEmptyDir` or without `force`",
+    consequence="any pod with an emptyDir, or with no owner, fails the drain",
+    fix="turn the drain off, or set it to true if such pods may be lost",
+)
+def drain_can_fail(subject: Subject) -> Iterator[Violation]:
+    drain = _policy(subject)["drain"]
+    for consent, pod in (("deleteEmptyDir", "an emptyDir"), ("force", "no owner")):
+        if drain["enable"].flag() and not drain[consent].flag():
+            yield Violation(drain[consent].path, False, consequence=f"any pod with {pod} fails the drain")
+
+
+@rule(
+    "nvidia-eviction-loses-data",
+    "warn",
+    *_BOTH,
+    finds="`force` or `deleteEmptyDir` is true in `podDeletion` or an enabled `drain`",
+    consequence="an upgrade deletes pods that nothing recreates, or their emptyDir data",
+    fix="set it to false, unless that loss is fine",
+)
+def eviction_loses_data(subject: Subject) -> Iterator[Violation]:
+    for eviction in _evictions(subject):
+        for consent, loss in (("deleteEmptyDir", "pods' emptyDir data"), ("force", "pods that nothing recreates")):
+            if eviction[consent].flag():
+                yield at(eviction[consent], consequence=f"an upgrade deletes {loss}")
+
+
+@rule(
+    "nvidia-upgrade-policy-ignored",
+    "warn",
+    CLUSTER_POLICY,
+    finds="`autoUpgrade` is on together with `sandboxWorkloads.enabled`",
+    consequence="the operator ignores the upgrade policy, so no driver change rolls",
+    fix="set `autoUpgrade: false` and create a GPURolloutPolicy",
+)
+def upgrade_policy_ignored(subject: Subject) -> Iterator[Violation]:
+    if _requested(subject) and _is_ignored(subject):
+        yield at(subject.spec["sandboxWorkloads"]["enabled"])
+
+
+RULES = (
+    pod_deletion_missing,
+    max_unavailable_zero,
+    max_unavailable_invalid,
+    whole_fleet_at_once,
+    wait_selector_invalid,
+    drain_selector_invalid,
+    wait_never_times_out,
+    eviction_never_times_out,
+    drain_can_fail,
+    eviction_loses_data,
+    upgrade_policy_ignored,
+)

@@ -1,0 +1,78 @@
+"""What the gpu-operator chart, as of v26.7.0, makes of its values, as far as the rules read it."""
+
+from vendors import helm
+from vendors.base import Kind
+from vendors.fields import Field, Path
+from vendors.nvidia import names
+from vendors.objects import Obj
+from vendors.rules import Rendered
+
+_MANAGER = {"version": "v0.12.0"}
+_DEFAULTS = {
+    "driver": {
+        "manager": _MANAGER,
+        "upgradePolicy": {"autoUpgrade": True, "maxParallelUpgrades": 1},
+    },
+    "vgpuManager": {"driverManager": _MANAGER},
+    "vfioManager": {"driverManager": _MANAGER},
+}
+_DRIVER_KEYS = {"enabled", "version", "usePrecompiled", "upgradePolicy", "manager", "nvidiaDriverCRD"}
+_OWN_KEYS = {"sandboxWorkloads", "vgpuManager", "vfioManager", "gpuCluster", "dcgmExporter", "migManager"}
+
+
+def owns(values: Obj) -> bool:
+    driver = values.get("driver")
+    return bool(_OWN_KEYS & values.keys() or (isinstance(driver, dict) and _DRIVER_KEYS & driver.keys()))
+
+
+def render(given: Obj) -> list[Rendered]:
+    values = Field((), helm.over(_DEFAULTS, given))
+    driver = values["driver"]
+    enabled, delegated = _flag(driver["enabled"], True), _flag(driver["nvidiaDriverCRD"]["enabled"], False)
+    own = {"usePrecompiled": _flag(driver["usePrecompiled"], False), "manager": driver["manager"].value}
+    policy = {"upgradePolicy": _upgrade_policy(driver["upgradePolicy"])}
+    rendered = []
+    if _flag(values["clusterPolicy"]["deployCR"], True):
+        spec = {
+            "driver": {"enabled": enabled, "useNvidiaDriverCRD": delegated} | policy | ({} if delegated else own),
+            "sandboxWorkloads": {"enabled": _flag(values["sandboxWorkloads"]["enabled"], False)},
+            "vgpuManager": values["vgpuManager"].value,
+            "vfioManager": values["vfioManager"].value,
+        }
+        rendered.append(_rendered(names.CLUSTER_POLICY, "cluster-policy", spec))
+    if enabled and delegated and _flag(driver["nvidiaDriverCRD"]["deployDefaultCR"], True):
+        rendered.append(_rendered(names.NVIDIA_DRIVER, "default", own | policy, under=("driver",)))
+    if _flag(values["gpuCluster"]["deployCR"], False):
+        rendered.append(_rendered(names.GPU_CLUSTER, "gpu-cluster", {"daemonsets": values["daemonsets"].value}))
+    return rendered
+
+
+def _upgrade_policy(policy: Field) -> Obj | None:
+    if not policy.value:
+        return None
+    # Helm's `default` also replaces a 0, so `maxUnavailable: 0` is 25% and a null limit is no limit.
+    return {
+        "autoUpgrade": _flag(policy["autoUpgrade"], False),
+        "maxParallelUpgrades": helm.unquoted(policy["maxParallelUpgrades"].value or 0),
+        "maxUnavailable": helm.unquoted(policy["maxUnavailable"].value or "25%"),
+        "waitForCompletion": _unquoted(policy["waitForCompletion"]),
+        "podDeletion": _unquoted(policy["gpuPodDeletion"]),
+        "drain": _unquoted(policy["drain"]),
+    }
+
+
+def _unquoted(section: Field) -> Obj:
+    return {key: helm.unquoted(value) for key, value in section.mapping().items()}
+
+
+def _flag(field: Field, default: bool) -> bool:
+    return Field(field.path, helm.unquoted(field.value)).flag(default)
+
+
+def _rendered(kind: Kind, name: str, spec: Obj, under: Path = ()) -> Rendered:
+    def source(path: Path) -> Path:
+        return (*under, *("gpuPodDeletion" if step == "podDeletion" else step for step in path[1:]))
+
+    return Rendered(
+        {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": name}, "spec": spec}, source
+    )
