@@ -55,7 +55,13 @@ def stripped(template: Obj) -> Obj:
 
 def is_mounted(template: Obj) -> bool:
     """Whether a template, or a pod, has the cache."""
-    return any(volume.get("name") == VOLUME for volume in objects.dig(template, "spec", "volumes", default=[]))
+    return host_path(template) is not None
+
+
+def host_path(template: Obj) -> str | None:
+    volumes = objects.dig(template, "spec", "volumes", default=[])
+    ours = (volume for volume in volumes if volume.get("name") == VOLUME)
+    return next((str(objects.dig(volume, "hostPath", "path", default="")) for volume in ours), None)
 
 
 def _with(parent: Obj, field: str, item: Obj) -> Obj:

@@ -9,6 +9,7 @@ enter the directory, and whatever anyone else may have put there is thrown away.
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import shutil
 import stat
@@ -42,6 +43,12 @@ class Report(Model):
     hits: int = Field(ge=0)
     misses: int = Field(ge=0)
     size_kib: int = Field(ge=0)
+
+
+def version(*settings: object) -> str:
+    """Changes with the kit's scripts, and with any of `settings`."""
+    parts = (sorted(_read_tree(SCRIPTS).items()), CONFIGURATION, settings)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def install(directory: Path, bundle: Path, max_size_mi: int) -> Report:
