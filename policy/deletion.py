@@ -4,7 +4,7 @@ The operator takes "no pod desired" for "stale", which is also true of a DaemonS
 denial can abort its whole sync, so anything short of proof passes.
 """
 
-from policy import operands
+from policy import operands, selectors
 from policy.settings import Settings
 from vendors import VENDORS, objects
 from vendors.base import Resources
@@ -20,8 +20,7 @@ def violation(daemon_set: Obj, cluster: Resources, settings: Settings) -> Violat
     owner = vendor.owner_of(daemon_set, cluster)
     if not owner or not vendor.still_wants(owner, daemon_set):
         return None
-    selector = objects.node_selector(daemon_set).items()
-    nodes = [name for name, node in cluster.get("Node", {}).items() if selector <= objects.labels(node).items()]
+    nodes = [name for name, node in cluster.get("Node", {}).items() if selectors.daemon_set_matches(daemon_set, node)]
     if not nodes:
         return None
     first = min(nodes)

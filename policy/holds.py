@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import orjson
 
-from policy import names, operands, patches
+from policy import names, operands, patches, selectors
 from vendors import VENDORS, nfd, objects
 from vendors.objects import Obj
 
@@ -49,7 +49,7 @@ def held(node: Obj) -> dict[str, float]:
 
 
 def asserted(node: Obj) -> set[str]:
-    return {_qualified(name) for listed in _lists(node).values() for name in listed}
+    return {_qualified(name) for entries in _lists(node).values() for name in entries}
 
 
 def needed(node: Obj, daemon_sets: Iterable[Obj] | None) -> set[str]:
@@ -65,7 +65,7 @@ def needed(node: Obj, daemon_sets: Iterable[Obj] | None) -> set[str]:
         if all(
             labels.get(key) == value for key, value in selector.items() if key.startswith(nfd.PREFIX) or not has_gpu
         ):
-            keys.update(selector, _affinity_keys(daemon_set))
+            keys.update(selector, _affinity_keys(daemon_set, labels))
     return {key for key in keys if key.startswith(nfd.PREFIX) and key in labels}
 
 
@@ -82,8 +82,8 @@ def hold(new: Obj, old: Obj, daemon_sets: Iterable[Obj] | None, now: float) -> H
     fresh = asserted(old)
     record |= {key: now for key in kept if key not in record or key in fresh}
     annotations: Obj = {names.HELD_LABELS: _record(record)}
-    for annotation, listed in _lists(new).items():
-        annotations[annotation] = ",".join(name for name in listed if _qualified(name) not in kept) or None
+    for annotation, entries in _lists(new).items():
+        annotations[annotation] = ",".join(name for name in entries if _qualified(name) not in kept) or None
     return Hold(patches.with_entries(patches.with_entries(new, "labels", kept), "annotations", annotations), list(kept))
 
 
@@ -97,7 +97,7 @@ def settle(node: Obj, grace: float, now: float, *, busy: bool) -> Settlement:
     staying = {key: since for key, since in waiting.items() if key not in removed}
     patch = None
     if staying != record:
-        patch = _patch(node, {"labels": dict.fromkeys(removed), "annotations": {names.HELD_LABELS: _record(staying)}})
+        patch = {"metadata": {"labels": dict.fromkeys(removed), "annotations": {names.HELD_LABELS: _record(staying)}}}
     return Settlement(
         patch,
         [key for key in record if key in labels and key in back],
@@ -116,14 +116,14 @@ def release_patch(node: Obj) -> Obj | None:
         return None
     annotations: Obj = {names.HELD_LABELS: None}
     if orphans := (held(node).keys() & objects.labels(node).keys()) - asserted(node):
-        listed = {*_lists(node).get(nfd.OWNED_LABELS, ()), *(key.removeprefix(nfd.PREFIX) for key in orphans)}
-        annotations[nfd.OWNED_LABELS] = ",".join(sorted(listed))
-    return _patch(node, {"annotations": annotations})
+        entries = {*_lists(node).get(nfd.OWNED_LABELS, ()), *(key.removeprefix(nfd.PREFIX) for key in orphans)}
+        annotations[nfd.OWNED_LABELS] = ",".join(sorted(entries))
+    return {"metadata": {"annotations": annotations, "resourceVersion": node["metadata"]["resourceVersion"]}}
 
 
-def _patch(node: Obj, metadata: Obj) -> Obj:
-    changes = {field: entries for field, entries in metadata.items() if entries}
-    return {"metadata": changes | {"resourceVersion": node["metadata"]["resourceVersion"]}}
+def listed(labels: Iterable[str]) -> str:
+    """Labels for a message, without NFD's long prefix."""
+    return ", ".join(label.removeprefix(nfd.PREFIX) for label in labels)
 
 
 def _record(entries: Mapping[str, float]) -> str | None:
@@ -141,11 +141,16 @@ def _qualified(name: str) -> str:
     return name if "/" in name else nfd.PREFIX + name
 
 
-def _affinity_keys(daemon_set: Obj) -> list[str]:
-    affinity = objects.dig(daemon_set, "spec", "template", "spec", "affinity", "nodeAffinity")
-    terms = objects.dig(affinity, "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms", default=[])
-    expressions = (expression for term in terms for expression in term.get("matchExpressions") or ())
-    return [expression["key"] for expression in expressions if expression["operator"] not in ("NotIn", "DoesNotExist")]
+def _affinity_keys(daemon_set: Obj, labels: Mapping[str, str]) -> list[str]:
+    """The labels by which a node meets a DaemonSet's required affinity."""
+    terms = selectors.required_terms(objects.dig(daemon_set, "spec", "template", "spec"))
+    met = (term for term in terms if selectors.matches(term, labels))
+    return [
+        expression["key"]
+        for term in met
+        for expression in term.get("matchExpressions") or ()
+        if expression["operator"] != "NotIn"
+    ]
 
 
 def _agrees_with_kernel(key: str, value: str, node: Obj) -> bool:

@@ -7,7 +7,7 @@ fleet. So we add to a template only when it is changing anyway, and otherwise ke
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from policy import diff, names, operands, strategy, templates
+from policy import build_cache, diff, names, operands, strategy, templates
 from policy.settings import Settings
 from vendors import objects
 from vendors.base import Operand
@@ -62,6 +62,9 @@ def mutate(
         template = _tolerating(asked, templates.missing_tolerations(asked))
         if template is not asked and (not old or templates.missing_tolerations(_template(old))):
             news.append("added tolerations for unreachable and not-ready nodes")
+        template = build_cache.added(template, operand, settings.build_cache)
+        if build_cache.is_mounted(template) and not build_cache.is_mounted(_template(old or new)):
+            news.append("mounted the compiler cache")
     return Mutation(result | {"spec": result["spec"] | {"template": template}}, tuple(news), spared)
 
 

@@ -6,6 +6,7 @@ Nothing here changes its arguments. Results share their unchanged parts with the
 import re
 from collections.abc import Collection
 
+from policy import build_cache
 from vendors import objects
 from vendors.objects import Obj
 
@@ -28,7 +29,7 @@ def essence(template: Obj, bookkeeping_keys: Collection[str]) -> Obj:
             for key, value in (metadata.get(field) or {}).items()
             if key not in bookkeeping_keys or _NEVER_BOOKKEEPING.search(key)
         }
-    spec = dict(template.get("spec") or {})
+    spec = dict(build_cache.stripped(template).get("spec") or {})
     spec["tolerations"] = [toleration for toleration in tolerations(template) if toleration not in TOLERATIONS]
     if not spec["tolerations"]:
         del spec["tolerations"]
@@ -64,4 +65,4 @@ def missing_tolerations(template: Obj) -> list[Obj]:
 
 def of_revision(revision: Obj) -> Obj:
     """A ControllerRevision's template, as the DaemonSet had it."""
-    return {field: value for field, value in revision["data"]["spec"]["template"].items() if field != "$patch"}
+    return objects.without(revision["data"]["spec"]["template"], "$patch")

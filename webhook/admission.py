@@ -1,0 +1,143 @@
+"""A review in, an answer out: gathers what the decisions in `policy` need, and reports what they decided."""
+
+import time
+from collections.abc import Callable
+
+from prometheus_client import Counter
+
+from policy import deletion, holds, mutation, names, operands, patches, templates, writers
+from policy.rules import canary, catalogue, engine
+from policy.settings import Settings
+from vendors import objects
+from vendors.objects import Obj
+from webhook.reports import Report, Reporter
+from webhook.reviews import Answer, Review
+from webhook.state import State
+
+KINDS = frozenset({"DaemonSet", "Node", *catalogue.KINDS})
+
+VIOLATIONS = Counter("gpuguard_violations", "Rule violations in writes, by the action taken.", ["rule", "action"])
+RESTARTS_AVOIDED = Counter(
+    "gpuguard_admission_restarts_avoided",
+    "Pods not outdated by a bookkeeping change, and nodes that kept their operands through a label's absence.",
+    ["cause"],
+)
+
+
+class UnknownShape(Exception):
+    pass
+
+
+class Admission:
+    """Without a `state` it serves standalone, judging each review by itself."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        namespace: str,
+        reporter: Reporter,
+        state: State | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._settings = settings
+        self._namespace = namespace
+        self._reporter = reporter
+        self._state = state
+        self._clock = clock
+
+    async def mutate(self, review: Review) -> Answer:
+        if _is_checked(review) and review.operation != "DELETE":
+            if review.kind == "DaemonSet":
+                return await self._mutate_daemon_set(review)
+            if review.kind == "Node" and review.old and self._settings.label_hold.enabled:
+                return self._hold_labels(review)
+        return Answer()
+
+    async def validate(self, review: Review) -> Answer:
+        if review.dry_run and canary.is_probe(review.new):
+            return Answer(denial=canary.ANSWER)
+        if not _is_checked(review):
+            return Answer()
+        if review.operation == "DELETE":
+            return self._guard_deletion(review)
+        cluster = self._state.resources() if self._state else None
+        return self._follow(review, engine.judge(review.new, review.old or None, self._settings, cluster))
+
+    async def _mutate_daemon_set(self, review: Review) -> Answer:
+        new, old, settings = review.new, review.old or None, self._settings
+        if not isinstance(objects.dig(new, "spec", "template", "spec"), dict):
+            raise UnknownShape("it has no pod template")
+        if not (operand := operands.identify(new, settings)):
+            return Answer()
+        earlier = await self._earlier_template(new, old) if old else None
+        by_operator = writers.is_operator(review.username, new, settings, self._namespace)
+        result = mutation.mutate(new, old, operand, settings, earlier=earlier, by_operator=by_operator)
+        if result.news:
+            note = f"{'; '.join(result.news)}. See: gpuguard why {objects.name(new)}"
+            self._report_mutation(review, "Mutated", note, "bookkeeping", result.spared_pods)
+        return Answer(patch=patches.between(new, result.daemon_set) if settings.enforcing else ())
+
+    async def _earlier_template(self, new: Obj, old: Obj) -> Obj | None:
+        if self._state and (alike := self._state.revisions_like(new["spec"]["template"], old)):
+            targets = mutation.rollback_targets(new, old, alike, self._settings)
+            if targets and (revision := await self._state.first_running(targets)):
+                return templates.of_revision(revision)
+        return None
+
+    def _hold_labels(self, review: Review) -> Answer:
+        known = self._state.resources().get("DaemonSet") if self._state else None
+        guarded = None if known is None else [each for each in known.values() if not operands.is_ignored(each)]
+        node, kept = holds.hold(review.new, review.old, guarded, self._clock())
+        if not kept:
+            return Answer()
+        remedy = f"kubectl annotate node {objects.name(node)} {names.IGNORE}=true"
+        note = (
+            f"held the labels {holds.listed(kept)}, whose loss would stop the node's GPU operands. "
+            f"Unless Node Feature Discovery asserts them again, they go after {self._settings.label_hold.grace}, "
+            f"once no GPU workload runs here. To remove them sooner, first run: {remedy}"
+        )
+        self._report_mutation(review, "LabelsHeld", note, "label-hold", 1)
+        if not self._settings.enforcing:
+            return Answer()
+        warning = f"gpuguard holds this node's GPU labels for now. To remove them at once, first run: {remedy}"
+        return Answer(patch=patches.between(review.new, node), warnings=[warning])
+
+    def _report_mutation(self, review: Review, reason: str, note: str, cause: str, avoided: int) -> None:
+        if not self._settings.enforcing:
+            self._reporter.report(review, [Report("WouldMutate", f"In audit mode. Otherwise would have {note}")])
+        elif self._reporter.report(review, [Report(reason, note[0].upper() + note[1:])]) and avoided:
+            RESTARTS_AVOIDED.labels(cause).inc(avoided)
+
+    def _guard_deletion(self, review: Review) -> Answer:
+        daemon_set, settings = review.old, self._settings
+        if (
+            review.kind == "DaemonSet"
+            and self._state
+            and writers.is_operator(review.username, daemon_set, settings, self._namespace)
+            and (violation := deletion.violation(daemon_set, self._state.resources(), settings))
+        ):
+            return self._follow(review, engine.decide(catalogue.NEEDED_DRIVER_DELETED, violation, daemon_set, settings))
+        return Answer()
+
+    def _follow(self, review: Review, verdict: engine.Verdict) -> Answer:
+        introduced = [
+            finding for finding in verdict.findings if finding.excuse != "existing"
+        ]  # The audit has the rest.
+        if not review.dry_run:
+            for finding in introduced:
+                VIOLATIONS.labels(finding.rule, finding.action).inc()
+        reports = [Report("PolicyViolation", finding.message, warning=True) for finding in introduced]
+        self._reporter.report(review, reports, denied=not verdict.allowed)
+        return Answer(denial=verdict.denial, warnings=verdict.warnings)
+
+
+def _is_checked(review: Review) -> bool:
+    """Whether this is a write to an object itself. Raises if the review lacks what its operation needs."""
+    if review.subresource:
+        return False
+    if review.kind not in KINDS:
+        raise UnknownShape("its kind is not one that gpuguard knows")
+    needed = {"CREATE": [review.new], "UPDATE": [review.new, review.old], "DELETE": [review.old]}.get(review.operation)
+    if not needed or not all(isinstance(obj.get("metadata"), dict) for obj in needed):
+        raise UnknownShape("the review lacks its operation or its object")
+    return True
