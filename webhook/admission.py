@@ -14,7 +14,7 @@ from webhook.reports import Report, Reporter
 from webhook.reviews import Answer, Review
 from webhook.state import State
 
-KINDS = frozenset({"DaemonSet", "Node", *catalogue.KINDS})
+KINDS = frozenset({"DaemonSet", "Node", *(kind.kind for kind in catalogue.KINDS)})
 
 VIOLATIONS = Counter("gpuguard_violations", "Rule violations in writes, by the action taken.", ["rule", "action"])
 RESTARTS_AVOIDED = Counter(
