@@ -136,8 +136,8 @@ def test_probes_and_other_programs_bypass_the_cache(driver, counts):
 
 
 def test_a_second_build_in_one_container_reads_its_own_sources(driver):
-    second = """cp -r $PWD $TMPDIR/selfgz7; cd $TMPDIR/selfgz7; echo '#define ANSWER "second"' > include/answer.h"""
-    assert b"second" in driver.build(f"{COMPILE}\n{second}\n{COMPILE}", "../../selfgz7/answer.o")
+    unpack = "cp -r .. $TMPDIR/selfgz7; cd $TMPDIR/selfgz7/kernel; sed -i s/first/second/ include/answer.h"
+    assert b"second answer" in driver.build(f"{COMPILE}\n{unpack}\n{COMPILE}", "../../selfgz7/kernel/answer.o")
 
 
 def test_a_compile_error_still_fails_the_build(driver):
