@@ -19,11 +19,15 @@ demo: $(READY) ## Watch gpuguard work on a local cluster with simulated GPU node
 test: $(READY) ## Run the tests, on real API servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
-lint: $(READY) ## Check style, types and layers
+lint: $(READY) ## Check style, types, layers and generated files
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m scripts.generate --check
+
+generate: $(READY) ## Rewrite the CRDs, the values schema and the reference pages from the code
+	$(BIN)/python -m scripts.generate
 
 test-node: $(READY) ## As root: build the image and install the chart on a real kubelet
 	$(BIN)/pytest -m node tests/node

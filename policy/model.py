@@ -1,5 +1,7 @@
 """The base of every model that is read from or written as Kubernetes-style JSON."""
 
+from typing import Any, Self
+
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
@@ -14,6 +16,9 @@ class Model(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    def but(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
 
     def as_json(self) -> Obj:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

@@ -5,6 +5,8 @@ STAGE = "gpuguard.io/stage"
 JOURNAL = "gpuguard.io/journal"
 SKIP = "gpuguard.io/skip"
 HELD_LABELS = "gpuguard.io/held-labels"
+BUILD_CACHE = "gpuguard.io/build-cache"
+STEERING_TAINT = {"key": "gpuguard.io/upgrade-pending", "effect": "PreferNoSchedule"}
 
 # On vendor objects.
 ALLOW = "gpuguard.io/allow"

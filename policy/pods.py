@@ -24,6 +24,10 @@ _GANG_KEYS = (
     "ray.io/cluster",
 )
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+_ISOLATION = (
+    {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"},
+    *(vendor.taint for vendor in VENDORS.values()),
+)
 _STARTING_REASONS = ("ContainerCreating", "PodInitializing")
 
 
@@ -67,6 +71,8 @@ class Pod:
     """The job that dies if this pod does, when that job has ranks."""
     protected: bool
     """Whether it is marked not to be disrupted."""
+    tolerates_isolation: bool
+    """Whether it could be scheduled to a node that a rollout has cordoned or tainted."""
     disk_scratch: bool
     mirror: bool
 
@@ -131,6 +137,7 @@ def of(pod: Obj) -> Pod:
         ),
         gang=_gang(metadata["namespace"], {**annotations, **labels}, owner),
         protected=annotations.get(_DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
+        tolerates_isolation=any(objects.tolerates(spec.get("tolerations", ()), taint) for taint in _ISOLATION),
         disk_scratch=any(
             "emptyDir" in volume and objects.dig(volume, "emptyDir", "medium", default="") == ""
             for volume in spec.get("volumes", ())

@@ -68,7 +68,7 @@ class HostTasks(Model):
 class BuildCache(Model):
     enabled: bool = False
     """Keep a compiler cache on each node, so that an unchanged NVIDIA driver builds faster after a reboot."""
-    path: str = "/var/lib/gpuguard/build-cache"
+    path: str = Field(default="/var/lib/gpuguard/build-cache", pattern=r"^(/[A-Za-z0-9_][A-Za-z0-9._-]*){2,}$")
     """The directory on the host. Only root can enter it."""
     max_size_mi: int = Field(default=512, ge=64)
     """The cache's size limit on each node, in MiB."""

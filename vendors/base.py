@@ -60,6 +60,7 @@ class Module:
     target: str
     image: str | None
     """The target's image for this node. None until the operator has passed the target on."""
+    pull_secret: str | None
     ready: bool
     loaded_image: str | None
     unloaded: bool

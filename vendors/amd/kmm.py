@@ -30,6 +30,7 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
         requested=labels[label],
         target=target,
         image=_image(loader, info.get("kernelVersion", "")) if loader.get("version") == target else None,
+        pull_secret=objects.dig(declared, "spec", "imageRepoSecret", "name"),
         ready=ready,
         loaded_image=objects.dig(entry, "config", "containerImage") if this_boot else None,
         unloaded=not ready and entry is None,

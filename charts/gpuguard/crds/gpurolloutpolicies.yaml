@@ -1,0 +1,406 @@
+# Generated from policy/rollout/ by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpurolloutpolicies.gpuguard.io
+spec:
+  group: gpuguard.io
+  scope: Cluster
+  names:
+    kind: GPURolloutPolicy
+    plural: gpurolloutpolicies
+    shortNames:
+    - grp
+    categories:
+    - gpuguard
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Nodes
+      type: integer
+      jsonPath: .status.nodes
+    - name: Outdated
+      type: integer
+      jsonPath: .status.outdated
+    - name: Budget
+      type: string
+      jsonPath: .spec.maxUnavailable
+    - name: Paused
+      type: boolean
+      jsonPath: .spec.paused
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: How, and on which nodes, gpuguard rolls out driver changes and reboots. An empty spec is safe.
+        properties:
+          spec:
+            type: object
+            properties:
+              nodeSelector:
+                description: The GPU nodes that this policy governs. All of them if absent.
+                type: object
+                properties:
+                  matchLabels:
+                    description: Labels that must all be present.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  matchExpressions:
+                    description: Requirements that must all hold.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - key
+                      - operator
+                      properties:
+                        key:
+                          description: The label.
+                          type: string
+                        operator:
+                          description: How it is compared.
+                          type: string
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                        values:
+                          description: The values for In and NotIn.
+                          type: array
+                          items:
+                            type: string
+              maxUnavailable:
+                description: The most nodes out at once, for any reason. A percentage rounds down, to at least 1.
+                x-kubernetes-int-or-string: true
+                default: 1
+              reboot:
+                description: Whether a driver change reboots the node. Auto follows the vendor's resource.
+                type: string
+                enum:
+                - Auto
+                - Always
+                - Never
+                default: Auto
+              paused:
+                description: Start no node, and evict nothing more.
+                type: boolean
+                default: false
+              approval:
+                description: With Manual, a driver rollout waits for `gpuguard rollout approve`.
+                type: string
+                enum:
+                - Automatic
+                - Manual
+              imageCheck:
+                description: Pull a kernel module's new image before unloading the old module, where the vendor cannot reload
+                  the old.
+                type: boolean
+              drain:
+                description: What may be evicted, and what is waited for.
+                type: object
+                properties:
+                  deleteEmptyDirData:
+                    description: Evict pods with a disk-backed emptyDir, losing its contents. A memory-backed one never blocks.
+                    type: boolean
+                  evictOwnerless:
+                    description: Evict pods that no controller will recreate.
+                    type: boolean
+                  evictMultiNodeJobs:
+                    description: Evict a rank of a job that spans nodes, which restarts or ends the whole job.
+                    type: boolean
+                  timeout:
+                    description: How long evictions may take. The node is then given back and passed over.
+                    type: string
+                  waitFor:
+                    description: Pods to let finish before evicting any. Pods marked not to be disrupted are always waited
+                      for.
+                    type: object
+                    properties:
+                      matchLabels:
+                        description: Labels that must all be present.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      matchExpressions:
+                        description: Requirements that must all hold.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - key
+                          - operator
+                          properties:
+                            key:
+                              description: The label.
+                              type: string
+                            operator:
+                              description: How it is compared.
+                              type: string
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                            values:
+                              description: The values for In and NotIn.
+                              type: array
+                              items:
+                                type: string
+                  waitTimeout:
+                    description: How long an isolated node waits for them.
+                    type: string
+                  onTimeout:
+                    description: 'What happens then: pass the node over, evict them, or count the node as failed.'
+                    type: string
+                    enum:
+                    - Skip
+                    - Evict
+                    - Fail
+                  ignore:
+                    description: Pods that look like GPU users but hold no device, such as a monitoring agent's.
+                    type: object
+                    properties:
+                      matchLabels:
+                        description: Labels that must all be present.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      matchExpressions:
+                        description: Requirements that must all hold.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - key
+                          - operator
+                          properties:
+                            key:
+                              description: The label.
+                              type: string
+                            operator:
+                              description: How it is compared.
+                              type: string
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                            values:
+                              description: The values for In and NotIn.
+                              type: array
+                              items:
+                                type: string
+                  steer:
+                    description: Put a PreferNoSchedule taint on nodes still to come, so that evicted pods move only once.
+                    type: boolean
+              canary:
+                description: Try a few nodes first.
+                type: object
+                properties:
+                  nodes:
+                    description: The fewest canaries. There is also one for each pairing of GPU model and kernel.
+                    type: integer
+                  soak:
+                    description: How long they must stay healthy before other nodes start.
+                    type: string
+              topology:
+                description: Limits for failure domains.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - key
+                  properties:
+                    key:
+                      description: The node label whose values are the failure domains.
+                      type: string
+                    maxUnavailable:
+                      description: The most nodes of one domain that may be out at once.
+                      x-kubernetes-int-or-string: true
+                    together:
+                      description: Start all nodes of a domain at once. The policy's maxUnavailable must have room for them.
+                      type: boolean
+              windows:
+                description: When nodes may start and reboot. Always, if there are none.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    days:
+                      description: The days on which it opens. Every day if absent.
+                      type: array
+                      items:
+                        type: string
+                        enum:
+                        - Mon
+                        - Tue
+                        - Wed
+                        - Thu
+                        - Fri
+                        - Sat
+                        - Sun
+                    start:
+                      description: When it opens.
+                      type: string
+                    end:
+                      description: 'When it closes: on the next day, if this is before start.'
+                      type: string
+                    timeZone:
+                      description: An IANA time zone.
+                      type: string
+              gates:
+                description: Prometheus conditions under which no node starts.
+                type: object
+                required:
+                - prometheus
+                properties:
+                  prometheus:
+                    description: The server to ask. While it does not answer, no node starts.
+                    type: string
+                  tokenSecret:
+                    description: A Secret in gpuguard's namespace with a bearer `token`, a `ca.crt`, or both.
+                    type: string
+                  alerts:
+                    description: No node starts while an alert of one of these names fires. `*` stands for any text.
+                    type: array
+                    items:
+                      type: string
+                  queries:
+                    description: No node starts while one of these PromQL queries returns results.
+                    type: array
+                    items:
+                      type: string
+              verify:
+                description: Your own test of each node.
+                type: object
+                required:
+                - template
+                properties:
+                  template:
+                    description: A pod template, such as a CUDA or ROCm smoke test, that must succeed on the node before its
+                      release.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+              failures:
+                description: When a node has failed, and what follows.
+                type: object
+                properties:
+                  limit:
+                    description: Halt once this many nodes have failed. A failed canary always halts.
+                    type: integer
+                  undo:
+                    description: On a halt, write the previous driver settings back to the vendor's resource.
+                    type: boolean
+                  timeouts:
+                    description: How long each stage may take before the node has failed.
+                    type: object
+                    properties:
+                      stopOperands:
+                        description: For operand pods to go.
+                        type: string
+                      unload:
+                        description: For the old driver to go.
+                        type: string
+                      reboot:
+                        description: For the node to come back.
+                        type: string
+                      load:
+                        description: For the new driver to build and load.
+                        type: string
+                      verify:
+                        description: For operands to be ready and the smoke test to pass.
+                        type: string
+              notifications:
+                description: Post each rollout's start, halt and finish.
+                type: object
+                properties:
+                  secret:
+                    description: A Secret in gpuguard's namespace whose `url` is a Slack-compatible webhook.
+                    type: string
+            default: {}
+          status:
+            type: object
+            properties:
+              nodes:
+                description: The GPU nodes that it selects.
+                type: integer
+              outdated:
+                type: integer
+              message:
+                type: string
+              history:
+                type: array
+                items:
+                  description: Driver settings and what they produced, kept so that a later rollout can be undone.
+                  type: object
+                  required:
+                  - owner
+                  - targets
+                  - settings
+                  properties:
+                    owner:
+                      type: object
+                      required:
+                      - apiVersion
+                      - kind
+                      - name
+                      properties:
+                        apiVersion:
+                          type: string
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                    targets:
+                      type: object
+                      additionalProperties:
+                        type: string
+                    settings:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+              observedGeneration:
+                type: integer
+              conditions:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                    observedGeneration:
+                      type: integer
+        required:
+        - spec

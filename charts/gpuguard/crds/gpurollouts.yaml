@@ -1,0 +1,309 @@
+# Generated from policy/rollout/ by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpurollouts.gpuguard.io
+spec:
+  group: gpuguard.io
+  scope: Cluster
+  names:
+    kind: GPURollout
+    plural: gpurollouts
+    shortNames:
+    - gro
+    categories:
+    - gpuguard
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Type
+      type: string
+      jsonPath: .spec.type
+    - name: From
+      type: string
+      jsonPath: .spec.fromVersion
+    - name: To
+      type: string
+      jsonPath: .spec.toVersion
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Nodes
+      type: string
+      jsonPath: .status.progress
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: gpuguard's record of one staged driver rollout or reboot.
+        properties:
+          spec:
+            type: object
+            required:
+            - policy
+            properties:
+              type:
+                type: string
+                enum:
+                - Driver
+                - Reboot
+              policy:
+                description: The GPURolloutPolicy under which it runs.
+                type: string
+              vendor:
+                type: string
+              owner:
+                description: The vendor's resource whose change is being rolled out.
+                type: object
+                required:
+                - apiVersion
+                - kind
+                - name
+                properties:
+                  apiVersion:
+                    type: string
+                  kind:
+                    type: string
+                  name:
+                    type: string
+                  namespace:
+                    type: string
+              targets:
+                description: A fingerprint of each DaemonSet's template, or the version of a kernel module.
+                type: object
+                additionalProperties:
+                  type: string
+              fromVersion:
+                type: string
+              toVersion:
+                type: string
+              changes:
+                description: What differs from what most nodes ran. Secret-looking values are masked.
+                type: array
+                items:
+                  type: string
+              previousTarget:
+                description: The fingerprint or version that most nodes ran.
+                type: string
+              previousSettings:
+                description: The driver settings that an undo writes back. Secret-looking values are masked.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              reboots:
+                description: The nodes of a Reboot.
+                type: array
+                items:
+                  description: A node that is to reboot, unless it has since this boot.
+                  type: object
+                  required:
+                  - node
+                  - bootID
+                  properties:
+                    node:
+                      type: string
+                    bootID:
+                      type: string
+              supersedes:
+                type: string
+              undoes:
+                type: string
+              repeats:
+                description: An undone rollout to this same target. Such a repeat always needs approval.
+                type: string
+              approved:
+                description: Set by `gpuguard rollout approve`.
+                type: boolean
+              retries:
+                description: Raised by `gpuguard rollout retry`.
+                type: integer
+              undo:
+                description: Set by `gpuguard rollout undo`.
+                type: boolean
+          status:
+            type: object
+            properties:
+              phase:
+                type: string
+                enum:
+                - Pending
+                - AwaitingApproval
+                - Progressing
+                - Waiting
+                - Blocked
+                - Paused
+                - Halted
+                - Complete
+                - Superseded
+                - Undone
+                - Cancelled
+              message:
+                description: What it is doing or waiting for, and the command to run.
+                type: string
+              progress:
+                type: string
+              total:
+                type: integer
+              updated:
+                type: integer
+              failed:
+                type: integer
+              startedAt:
+                type: string
+              finishedAt:
+                type: string
+              secondsPerNode:
+                description: The mean time for which finished nodes were out.
+                type: integer
+              inFlight:
+                type: array
+                items:
+                  description: A node's place in the budget, and the authority for what is done to it. A node can write its
+                    own annotations, so its journal alone never justifies an eviction or a reboot.
+                  type: object
+                  required:
+                  - node
+                  - uid
+                  - startedAt
+                  properties:
+                    node:
+                      type: string
+                    uid:
+                      type: string
+                    attempt:
+                      type: integer
+                    reboot:
+                      type: boolean
+                    bootID:
+                      type: string
+                    inherited:
+                      description: Begun for an earlier target.
+                      type: boolean
+                    startedAt:
+                      type: string
+                    stage:
+                      type: string
+                      enum:
+                      - Preflight
+                      - Isolate
+                      - Evict
+                      - StopOperands
+                      - Unload
+                      - Reboot
+                      - Load
+                      - StartOperands
+                      - Verify
+                      - Release
+                      - Failed
+                    since:
+                      type: string
+                    message:
+                      type: string
+              blocked:
+                description: Some of the nodes that cannot start. They are tried again.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - node
+                  - reason
+                  properties:
+                    node:
+                      type: string
+                    reason:
+                      type: string
+              blockedCount:
+                type: integer
+              passedOver:
+                description: Nodes given back after a timeout. They are tried again once idle, or on a retry.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - node
+                  - reason
+                  properties:
+                    node:
+                      type: string
+                    reason:
+                      type: string
+              canaries:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - node
+                  - group
+                  properties:
+                    node:
+                      type: string
+                    group:
+                      type: string
+                    finishedAt:
+                      type: string
+                    driver:
+                      description: Identifies the driver's run, so that a restart during the soak shows.
+                      type: string
+                    soaked:
+                      type: boolean
+              owedReboots:
+                description: Nodes that got the new driver but whose window closed before the reboot.
+                type: array
+                items:
+                  description: A node that is to reboot, unless it has since this boot.
+                  type: object
+                  required:
+                  - node
+                  - bootID
+                  properties:
+                    node:
+                      type: string
+                    bootID:
+                      type: string
+              images:
+                description: Kernel module images that are known to exist.
+                type: array
+                items:
+                  type: string
+              halt:
+                type: string
+              retries:
+                type: integer
+              observedGeneration:
+                type: integer
+              conditions:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                    observedGeneration:
+                      type: integer
+        required:
+        - spec

@@ -1,0 +1,150 @@
+"""Which pods must leave a node, which are waited for, and what keeps the node from being drained at all."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from policy import selectors
+from policy.daemons import Daemon
+from policy.nodes import NodeView
+from policy.pods import Pod
+from policy.rollout.spec import Drain, Selector
+from vendors import objects
+from vendors.base import Role, Vendor
+from vendors.objects import Obj
+
+_EDIT_POLICY = "in the policy (kubectl edit gpurolloutpolicy)"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a drain needs to know of the cluster around the node."""
+
+    own_namespace: str = ""
+    only_node: bool = False
+    spanning_jobs: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The emptying of one node, for a driver change by these vendors or for a reboot."""
+
+    node: NodeView
+    vendors: Sequence[Vendor]
+    reboot: bool
+    rules: Drain
+    site: Site
+    isolated_at: float | None = None
+
+    @cached_property
+    def gpu_users(self) -> list[Pod]:
+        return [
+            pod
+            for pod in self.node.gpu_users
+            if any(self.node.uses(pod, vendor) for vendor in self.vendors)
+            and not (pod.is_daemon and pod.switches)  # Stopped with the operands.
+            and not _selected(self.rules.ignore, pod)
+        ]
+
+    @cached_property
+    def leaving(self) -> list[Pod]:
+        """The pods that must be gone before anything is stopped."""
+        others = (pod for pod in self.node.workloads if self.reboot and self._goes_before_reboot(pod))
+        return [*self.gpu_users, *(pod for pod in others if pod not in self.gpu_users)]
+
+    @cached_property
+    def awaited(self) -> list[Pod]:
+        """The pods to let finish. A node that is not rebooting waits for a marked pod only if it would evict it."""
+        marked = (pod for pod in self.leaving if pod.protected)
+        chosen = (pod for pod in self.node.workloads if _selected(self.rules.wait_for, pod) and not pod.is_daemon)
+        return [pod for pod in {pod.uid: pod for pod in (*marked, *chosen)}.values() if not pod.terminating]
+
+    @cached_property
+    def evictable(self) -> list[Pod]:
+        """The pods that will be evicted, as opposed to waited for."""
+        spared = self.awaited if self.rules.on_timeout != "Evict" else []
+        return [pod for pod in self.leaving if not pod.terminating and pod not in spared]
+
+    @cached_property
+    def blockers(self) -> list[str]:
+        return [*filter(None, map(self._objection, self.evictable)), *self._operand_blockers()]
+
+    @cached_property
+    def operands(self) -> list[tuple[Daemon | None, Pod]]:
+        """What has to be stopped: every operand but the driver, and other DaemonSets' pods that heed a switch."""
+        concerned = {"", *(vendor.name for vendor in self.vendors)}
+        own = [each for each in self.node.operands if each.vendor in concerned and each.role != Role.DRIVER]
+        return [*own, *((None, pod) for pod in self.node.workloads if pod.is_daemon and self.is_switched(pod))]
+
+    def is_switched(self, pod: Pod) -> bool:
+        return any(vendor.is_switch(label) for vendor in self.vendors for label in pod.switches)
+
+    def fence(self, daemon: Daemon) -> Obj:
+        """The taint that keeps an operand without a switch from coming back."""
+        return next((v for v in self.vendors if v.name == daemon.operand.vendor), self.vendors[0]).taint
+
+    def _goes_before_reboot(self, pod: Pod) -> bool:
+        if pod.is_daemon or pod.mirror:
+            return False
+        if pod.tolerates_isolation and self.isolated_at is not None and pod.created >= int(self.isolated_at):
+            return False  # It came after the isolation, and would again.
+        ours = pod.namespace == self.site.own_namespace and pod.labels.get("app.kubernetes.io/name") == "gpuguard"
+        if ours and pod.labels.get("app.kubernetes.io/component") == "controller":
+            return False  # It would come straight back; the kubelet restarts it after the reboot.
+        # With nowhere else to go, the operators that bring the node back have to stay.
+        operators = {objects.namespace(daemon.obj) for daemon in self.node.daemons.values()}
+        return not (self.site.only_node and (ours or pod.namespace in operators))
+
+    def _objection(self, pod: Pod) -> str | None:
+        if pod.is_daemon or pod.mirror:
+            kind = "static pod" if pod.mirror else "DaemonSet pod"
+            return f"{kind} {pod.key} uses a GPU and cannot be evicted; stop it, or set drain.ignore {_EDIT_POLICY}"
+        if pod.owner is None and not self.rules.evict_ownerless:
+            return f"nothing would recreate pod {pod.key}; delete it, or set drain.evictOwnerless {_EDIT_POLICY}"
+        if pod.disk_scratch and not self.rules.delete_empty_dir_data:
+            return f"pod {pod.key} would lose its emptyDir; delete it, or set drain.deleteEmptyDirData {_EDIT_POLICY}"
+        if pod.gang in self.site.spanning_jobs and not self.rules.evict_multi_node_jobs:
+            return (
+                f"evicting pod {pod.key} would kill the multi-node job {pod.gang}; "
+                f"let it finish, or set drain.evictMultiNodeJobs {_EDIT_POLICY}"
+            )
+        return None
+
+    def _operand_blockers(self) -> Iterator[str]:
+        for daemon, pod in self.operands:
+            if daemon and not self.is_switched(pod) and _tolerates(daemon, fence := self.fence(daemon)):
+                yield (
+                    f"{daemon.name} tolerates the taint {fence['key']}, so it cannot be kept off the node; "
+                    f"remove that toleration (kubectl get {objects.kubectl_name(daemon.obj)} -o yaml)"
+                )
+        concerned = {vendor.name for vendor in self.vendors}
+        for daemon, _ in self.node.operands:
+            if daemon.operand.vendor in concerned and (taint := repelling_taint(daemon, self.node, self.vendors)):
+                yield (
+                    f"{daemon.name} would not come back past the taint {taint}; "
+                    f"tolerate it, or run: kubectl taint node {self.node.name} {taint}-"
+                )
+
+
+def repelling_taint(daemon: Daemon, node: NodeView, vendors: Iterable[Vendor]) -> str | None:
+    """The key of someone else's taint that keeps this DaemonSet from making a pod on the node."""
+    ours = {vendor.taint["key"] for vendor in vendors}
+    for taint in objects.taints(node.obj):
+        # Kubernetes' own taints either are tolerated by every DaemonSet, or pass with the node's condition.
+        foreign = taint["key"] not in ours and not taint["key"].startswith("node.kubernetes.io/")
+        if foreign and taint["effect"] != "PreferNoSchedule" and not _tolerates(daemon, taint):
+            return str(taint["key"])
+    return None
+
+
+def listed(pods: Sequence[Pod]) -> str:
+    keys = sorted(pod.key for pod in pods)
+    return ", ".join(keys[:2]) + (f" and {len(keys) - 2} more" if len(keys) > 2 else "")
+
+
+def _tolerates(daemon: Daemon, taint: Obj) -> bool:
+    return objects.tolerates(daemon.template["spec"].get("tolerations", ()), taint)
+
+
+def _selected(selector: Selector | None, pod: Pod) -> bool:
+    return selector is not None and selectors.matches(selector.as_json(), pod.labels)

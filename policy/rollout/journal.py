@@ -1,0 +1,175 @@
+"""A node's journal: its stage, and every value that we overwrote. It travels in the same patch as each change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import orjson
+import pydantic
+from pydantic import Field
+
+from policy import names
+from policy.model import Model
+from policy.nodes import NodeView
+from policy.rollout.record import Stage
+from vendors import VENDORS, objects
+from vendors.base import Vendor
+from vendors.objects import Obj
+
+MAX_BYTES = 16384
+
+# Keep Cluster Autoscaler and Karpenter from removing or repairing a node that we emptied.
+SHIELDS = (
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+    "karpenter.sh/do-not-disrupt",
+    "karpenter.sh/do-not-repair",
+)
+
+_Time = pydantic.Field(ge=0, lt=2**34)
+
+
+class Journal(Model):
+    version: Literal[1]
+    node_uid: str = Field(alias="nodeUID")
+    stage: Stage
+    started: float = _Time
+    since: float = _Time
+    """When this stage began."""
+    attempt: int
+    target: str = ""
+    boot_id: str = Field(default="", alias="bootID")
+    vendors: tuple[str, ...]
+    cordoned: bool = False
+    """Whether the cordon is ours."""
+    taints: tuple[str, ...] = ()
+    """The keys of the taints that are ours."""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str | None] = {}
+    evicting_since: float | None = None
+    stopped: bool = False
+    """Whether any operand was stopped. If not, giving the node back needs no checks."""
+    drivers: dict[str, int] = {}
+    """The restart count of each driver pod, by UID, when this attempt began."""
+    fault: str = ""
+    """What was wrong with the GPUs before we came."""
+    reason: str = ""
+    """Why the node failed, or is being given back."""
+    passed_over: bool = False
+
+    @property
+    def involved(self) -> list[Vendor]:
+        return [VENDORS[name] for name in self.vendors]
+
+
+class Unusable(Exception):
+    """The journal is corrupt, forged, copied from another node, or from a newer gpuguard."""
+
+
+def read(node: NodeView) -> Journal | None:
+    text = objects.annotations(node.obj).get(names.JOURNAL)
+    if text is None:
+        if names.STAGE in node.labels:
+            raise Unusable(f"it has the label {names.STAGE} but no journal")
+        return None
+    if len(text) > MAX_BYTES:
+        raise Unusable(f"its journal is over {MAX_BYTES} bytes")
+    try:
+        journal = Journal.model_validate_json(text)
+    except pydantic.ValidationError as invalid:
+        field = next(iter(invalid.errors()[0]["loc"]), "syntax")
+        raise Unusable(f"its journal is corrupt or from a newer gpuguard (bad {str(field)[:40]})") from None
+    if journal.node_uid != node.uid:
+        raise Unusable("its journal was written for another node")
+    if not (
+        VENDORS.keys() >= set(journal.vendors)
+        and journal.stage != Stage.PREFLIGHT
+        and all(any(vendor.may_write(label) for vendor in journal.involved) for label in journal.labels)
+        and {vendor.taint["key"] for vendor in journal.involved} >= set(journal.taints)
+        and set(SHIELDS) >= journal.annotations.keys()
+    ):
+        raise Unusable("its journal names something that gpuguard never writes")
+    return journal
+
+
+def peek(node: NodeView) -> Journal | None:
+    """The journal, if the node has a usable one."""
+    try:
+        return read(node)
+    except Unusable:
+        return None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change to a node, built up together with the journal entries that would undo it."""
+
+    node: NodeView
+    journal: Journal
+    labels: Mapping[str, str | None]
+    annotations: Mapping[str, str | None]
+    taints: tuple[Obj, ...]
+    cordoned: bool
+
+    @classmethod
+    def of(cls, node: NodeView, journal: Journal) -> Self:
+        return cls(node, journal, {}, {}, tuple(objects.taints(node.obj)), node.cordoned)
+
+    def note(self, **fields: Any) -> Self:
+        return replace(self, journal=self.journal.but(**fields))
+
+    def enter(self, stage: Stage, now: float) -> Self:
+        return self.note(stage=stage, since=round(now, 3))
+
+    def set_labels(self, values: Mapping[str, str]) -> Self:
+        before = {label: self.node.labels[label] for label in values} | self.journal.labels
+        return replace(self, labels={**self.labels, **values}).note(labels=before)
+
+    def settle_label(self, label: str, value: str) -> Self:
+        """Give a label the value that it keeps after the rollout."""
+        return replace(self, labels={**self.labels, label: value}).note(
+            labels=objects.without(self.journal.labels, label)
+        )
+
+    def restore_labels(self) -> Self:
+        # A label that someone has changed since is theirs now.
+        ours = {key: old for key, old in self.journal.labels.items() if self.node.labels.get(key) in ("false", "")}
+        return replace(self, labels={**self.labels, **ours}).note(labels={})
+
+    def cordon(self) -> Self:
+        return replace(self, cordoned=True)
+
+    def taint(self, taint: Obj) -> Self:
+        if self.node.has_taint(taint):
+            return self
+        return replace(self, taints=(*self.taints, taint)).note(taints=tuple({*self.journal.taints, taint["key"]}))
+
+    def untaint(self, *keys: str) -> Self:
+        """Remove those of the taints that are ours."""
+        ours = {names.STEERING_TAINT["key"], *self.journal.taints}.intersection(keys)
+        taints = tuple(taint for taint in self.taints if taint["key"] not in ours)
+        return replace(self, taints=taints).note(taints=tuple(key for key in self.journal.taints if key not in ours))
+
+    def shield(self) -> Self:
+        present = objects.annotations(self.node.obj)
+        before = {key: present.get(key) for key in SHIELDS if present.get(key) != "true"}
+        shielded = replace(self, annotations=dict.fromkeys(before, "true"))
+        return shielded.note(annotations=before | self.journal.annotations)
+
+    def patch(self) -> Obj:
+        text = orjson.dumps(self.journal.as_json()).decode()
+        return self._patch({names.STAGE: self.journal.stage.value}, {names.JOURNAL: text})
+
+    def final_patch(self) -> Obj:
+        """Undo everything that the journal records, and remove it."""
+        undone = self.restore_labels().untaint(*self.journal.taints)
+        undone = replace(undone, cordoned=self.cordoned and not self.journal.cordoned)
+        return undone._patch({names.STAGE: None}, {**self.journal.annotations, names.JOURNAL: None})
+
+    def _patch(self, labels: Obj, annotations: Obj) -> Obj:
+        spec: Obj = {}
+        if list(self.taints) != objects.taints(self.node.obj):
+            spec["taints"] = list(self.taints) or None
+        if self.cordoned != self.node.cordoned:
+            spec["unschedulable"] = self.cordoned or None
+        metadata = {"labels": {**self.labels, **labels}, "annotations": {**self.annotations, **annotations}}
+        return {"metadata": metadata, "spec": spec}

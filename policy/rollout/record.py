@@ -1,0 +1,208 @@
+"""GPURollout, the controller's record of one rollout, and the status of a policy."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from policy.model import Model
+from vendors import objects
+from vendors.objects import Obj
+
+
+class Stage(StrEnum):
+    PREFLIGHT = "Preflight"
+    ISOLATE = "Isolate"
+    EVICT = "Evict"
+    STOP_OPERANDS = "StopOperands"
+    UNLOAD = "Unload"
+    REBOOT = "Reboot"
+    LOAD = "Load"
+    START_OPERANDS = "StartOperands"
+    VERIFY = "Verify"
+    RELEASE = "Release"
+    FAILED = "Failed"
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    AWAITING_APPROVAL = "AwaitingApproval"
+    PROGRESSING = "Progressing"
+    WAITING = "Waiting"  # For something that comes by itself: a window, a gate, a soak.
+    BLOCKED = "Blocked"  # By something that a person may have to remove.
+    PAUSED = "Paused"
+    HALTED = "Halted"
+    COMPLETE = "Complete"
+    SUPERSEDED = "Superseded"
+    UNDONE = "Undone"
+    CANCELLED = "Cancelled"
+
+    @property
+    def is_final(self) -> bool:
+        return self in (Phase.COMPLETE, Phase.SUPERSEDED, Phase.UNDONE, Phase.CANCELLED)
+
+
+class Condition(Model):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str
+    message: str = ""
+    last_transition_time: str
+    observed_generation: int = 0
+
+
+class OwnerRef(Model):
+    api_version: str
+    kind: str
+    name: str
+    namespace: str = ""
+
+    @classmethod
+    def of(cls, owner: Obj) -> Self:
+        identity = {"name": objects.name(owner), "namespace": objects.namespace(owner)}
+        return cls(api_version=owner["apiVersion"], kind=owner["kind"], **identity)
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+class Boot(Model):
+    """A node that is to reboot, unless it has since this boot."""
+
+    node: str
+    boot_id: str = Field(alias="bootID")
+
+
+class RolloutSpec(Model):
+    type: Literal["Driver", "Reboot"] = "Driver"
+    policy: str
+    """The GPURolloutPolicy under which it runs."""
+    vendor: str = ""
+    owner: OwnerRef | None = None
+    """The vendor's resource whose change is being rolled out."""
+    targets: dict[str, str] = {}
+    """A fingerprint of each DaemonSet's template, or the version of a kernel module."""
+    from_version: str = ""
+    to_version: str = ""
+    changes: tuple[str, ...] = ()
+    """What differs from what most nodes ran. Secret-looking values are masked."""
+    previous_target: str = ""
+    """The fingerprint or version that most nodes ran."""
+    previous_settings: dict[str, Any] | None = None
+    """The driver settings that an undo writes back. Secret-looking values are masked."""
+    reboots: tuple[Boot, ...] = ()
+    """The nodes of a Reboot."""
+    supersedes: str = ""
+    undoes: str = ""
+    repeats: str = ""
+    """An undone rollout to this same target. Such a repeat always needs approval."""
+    approved: bool = False
+    """Set by `gpuguard rollout approve`."""
+    retries: int = 0
+    """Raised by `gpuguard rollout retry`."""
+    undo: bool = False
+    """Set by `gpuguard rollout undo`."""
+
+
+class Slot(Model):
+    """A node's place in the budget, and the authority for what is done to it.
+
+    A node can write its own annotations, so its journal alone never justifies an eviction or a reboot.
+    """
+
+    node: str
+    uid: str
+    attempt: int = 1
+    reboot: bool = False
+    boot_id: str = Field(default="", alias="bootID")
+    inherited: bool = False
+    """Begun for an earlier target."""
+    started_at: str
+    stage: Stage = Stage.PREFLIGHT
+    since: str = ""
+    message: str = ""
+
+
+class Waiting(Model):
+    node: str
+    reason: str
+
+
+class CanaryNode(Model):
+    node: str
+    group: str
+    finished_at: str = ""
+    driver: str = ""
+    """Identifies the driver's run, so that a restart during the soak shows."""
+    soaked: bool = False
+
+
+class RolloutStatus(Model):
+    phase: Phase = Phase.PENDING
+    message: str = ""
+    """What it is doing or waiting for, and the command to run."""
+    progress: str = ""
+    total: int = 0
+    updated: int = 0
+    failed: int = 0
+    started_at: str = ""
+    finished_at: str = ""
+    seconds_per_node: int = 0
+    """The mean time for which finished nodes were out."""
+    in_flight: tuple[Slot, ...] = ()
+    blocked: tuple[Waiting, ...] = ()
+    """Some of the nodes that cannot start. They are tried again."""
+    blocked_count: int = 0
+    passed_over: tuple[Waiting, ...] = ()
+    """Nodes given back after a timeout. They are tried again once idle, or on a retry."""
+    canaries: tuple[CanaryNode, ...] = ()
+    owed_reboots: tuple[Boot, ...] = ()
+    """Nodes that got the new driver but whose window closed before the reboot."""
+    images: tuple[str, ...] = ()
+    """Kernel module images that are known to exist."""
+    halt: str = ""
+    retries: int = 0
+    observed_generation: int = 0
+    conditions: tuple[Condition, ...] = ()
+
+
+class KnownSettings(Model):
+    """Driver settings and what they produced, kept so that a later rollout can be undone."""
+
+    owner: OwnerRef
+    targets: dict[str, str]
+    settings: dict[str, Any]
+
+
+class PolicyStatus(Model):
+    nodes: int = 0
+    """The GPU nodes that it selects."""
+    outdated: int = 0
+    message: str = ""
+    history: tuple[KnownSettings, ...] = ()
+    observed_generation: int = 0
+    conditions: tuple[Condition, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rollout:
+    obj: Obj
+    spec: RolloutSpec
+    status: RolloutStatus
+
+    @classmethod
+    def of(cls, obj: Obj) -> Self:
+        return cls(obj, RolloutSpec.model_validate(obj["spec"]), RolloutStatus.model_validate(obj.get("status", {})))
+
+    @property
+    def name(self) -> str:
+        return objects.name(self.obj)
+
+    @property
+    def is_active(self) -> bool:
+        return not self.status.phase.is_final
+
+    def with_status(self, **fields: Any) -> Self:
+        return type(self)(self.obj, self.spec, self.status.but(**fields))

@@ -1,0 +1,49 @@
+"""Maintenance windows, in wall-clock time.
+
+A window opens when local clocks first reach its start and closes when they last reach its end. A time that
+daylight saving skips is reached when the clocks jump past it.
+"""
+
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from typing import get_args
+from zoneinfo import ZoneInfo
+
+from policy.rollout.spec import Day, Window
+
+_DAYS = get_args(Day)
+
+
+def is_open(windows: Sequence[Window], now: float) -> bool:
+    return not windows or any(start <= now < end for start, end in _spans(windows, now))
+
+
+def next_opening(windows: Sequence[Window], now: float) -> float | None:
+    return min((start for start, _ in _spans(windows, now) if start > now), default=None)
+
+
+def next_change(windows: Sequence[Window], now: float) -> float | None:
+    return min((edge for span in _spans(windows, now) for edge in span if edge > now), default=None)
+
+
+def _spans(windows: Sequence[Window], now: float) -> Iterator[tuple[float, float]]:
+    for window in windows:
+        zone = ZoneInfo(window.time_zone)
+        today = datetime.fromtimestamp(now, zone).date()
+        for offset in range(-1, 15):  # Two weeks, since daylight saving can swallow one opening whole.
+            day = today + timedelta(days=offset)
+            if window.days is None or _DAYS[day.weekday()] in window.days:
+                last_day = day + timedelta(days=window.end < window.start)
+                start, end = min(_moments(day, window.start, zone)), max(_moments(last_day, window.end, zone))
+                if start < end:
+                    yield start, end
+
+
+def _moments(day: date, time_of_day: str, zone: ZoneInfo) -> list[float]:
+    hours, minutes = map(int, time_of_day.split(":"))
+    local = datetime.combine(day, time()) + timedelta(hours=hours, minutes=minutes)
+    while True:
+        first, second = (local.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
+        if first <= second:
+            return [first, second]
+        local += timedelta(minutes=1)  # The folds are the wrong way round only for a time that never happens.

@@ -1,0 +1,147 @@
+"""The CRDs and the policy reference, from the models."""
+
+import json
+from collections.abc import Iterator
+
+import yaml
+
+from policy.model import Model
+from policy.rollout import record, spec
+from vendors.objects import Obj
+
+HEADER = "Generated from policy/rollout/ by `make generate`. Do not edit."
+
+# Any other default stays in the code, where a later release can improve it for existing policies too.
+STORED_DEFAULTS = ("maxUnavailable", "reboot", "paused")
+
+
+def render() -> dict[str, str]:
+    policy = _schema(spec.PolicySpec)
+    policy_spec = _structural(policy) | {"default": {}}
+    for field in STORED_DEFAULTS:
+        policy_spec["properties"][field]["default"] = policy["properties"][field]["default"]
+    crds = [
+        _crd(
+            "GPURolloutPolicy",
+            ("gpurolloutpolicies", "grp"),
+            "How, and on which nodes, gpuguard rolls out driver changes and reboots. An empty spec is safe.",
+            {"spec": policy_spec, "status": _structural(_schema(record.PolicyStatus))},
+            [
+                ("Nodes", "integer", ".status.nodes"),
+                ("Outdated", "integer", ".status.outdated"),
+                ("Budget", "string", ".spec.maxUnavailable"),
+                ("Paused", "boolean", ".spec.paused"),
+                ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ],
+        ),
+        _crd(
+            "GPURollout",
+            ("gpurollouts", "gro"),
+            "gpuguard's record of one staged driver rollout or reboot.",
+            {"spec": _structural(_schema(record.RolloutSpec)), "status": _structural(_schema(record.RolloutStatus))},
+            [
+                ("Type", "string", ".spec.type"),
+                ("From", "string", ".spec.fromVersion"),
+                ("To", "string", ".spec.toVersion"),
+                ("Phase", "string", ".status.phase"),
+                ("Nodes", "string", ".status.progress"),
+            ],
+        ),
+    ]
+    files = {
+        f"charts/gpuguard/crds/{crd['spec']['names']['plural']}.yaml": f"# {HEADER}\n"
+        + yaml.safe_dump(json.loads(json.dumps(crd)), sort_keys=False, width=120)
+        for crd in crds
+    }
+    return files | {"docs/policy.md": _reference(policy)}
+
+
+def _crd(kind: str, names: tuple[str, str], description: str, fields: Obj, columns: list[tuple[str, str, str]]) -> Obj:
+    plural, short = names
+    columns = [*columns, ("Age", "date", ".metadata.creationTimestamp"), ("Message", "string", ".status.message")]
+    schema = {"type": "object", "description": description, "properties": fields, "required": ["spec"]}
+    version = {
+        "name": "v1alpha1",
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in columns],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.gpuguard.io"},
+        "spec": {
+            "group": "gpuguard.io",
+            "scope": "Cluster",
+            "names": {"kind": kind, "plural": plural, "shortNames": [short], "categories": ["gpuguard"]},
+            "versions": [version],
+        },
+    }
+
+
+def _schema(model: type[Model]) -> Obj:
+    """The model's JSON schema, with references inlined and optional fields simply absent."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Obj) -> Obj:
+        node = dict(node)
+        node = node.pop("anyOf", [{}])[0] | node
+        node = definitions.get(node.pop("$ref", "").rpartition("/")[2], {}) | node
+        if "properties" in node:
+            node["properties"] = {name: inline(field) for name, field in node["properties"].items()}
+        if "items" in node:
+            node["items"] = inline(node["items"])
+        return node
+
+    return inline(schema)
+
+
+def _structural(node: Obj) -> Obj:
+    # Bounds are left to admission, whose message also says how to fix the value.
+    kept = ("description", "type", "enum", "required", "x-kubernetes-int-or-string")
+    result = {key: node[key] for key in kept if key in node}
+    if "description" in result:
+        result["description"] = " ".join(result["description"].split())
+    if "properties" in node:
+        result["properties"] = {name: _structural(field) for name, field in node["properties"].items()}
+    elif node.get("additionalProperties") is True:
+        result["x-kubernetes-preserve-unknown-fields"] = True
+    elif "additionalProperties" in node:
+        result["additionalProperties"] = _structural(node["additionalProperties"])
+    if "items" in node:
+        result["items"] = _structural(node["items"])
+    return result
+
+
+def _reference(policy: Obj) -> str:
+    return "\n".join(
+        [
+            f"<!-- {HEADER} -->",
+            "# Policy fields",
+            "",
+            "The `spec` of a `GPURolloutPolicy`. Every section is optional. Durations look like `90s`, `10m` or `2d`.",
+            "[Staged rollouts](rollouts.md) explains how the fields work together.",
+            "",
+            "| Field | Type | Default | Meaning |",
+            "|---|---|---|---|",
+            *_rows(policy, ""),
+            "",
+        ]
+    )
+
+
+def _rows(node: Obj, prefix: str) -> Iterator[str]:
+    for name, field in node.get("properties", {}).items():
+        item = field.get("items", field)
+        is_selector = item.get("title") == "Selector"
+        kind = "label selector" if is_selector else item.get("type", "count or percentage")
+        kind = ", ".join(f"`{value}`" for value in item["enum"]) if "enum" in item else kind
+        default = field.get("default")
+        shown = "" if default is None or isinstance(default, dict | list) else f"`{json.dumps(default).strip(chr(34))}`"
+        shown = "required" if name in node.get("required", ()) else shown
+        yield f"| `{prefix}{name}` | {'list of ' if 'items' in field else ''}{kind} | {shown} | {field['description']} |"
+        if not is_selector:
+            yield from _rows(item, f"{prefix}{name}{'[]' if 'items' in field else ''}.")
