@@ -7,6 +7,7 @@ from prometheus_client import Counter
 
 from policy import deletion, holds, mutation, names, operands, patches, templates, writers
 from policy.rules import canary, catalogue, engine
+from policy.rules.verdicts import Verdict
 from policy.settings import Settings
 from vendors import objects
 from vendors.objects import Obj
@@ -119,7 +120,7 @@ class Admission:
             return self._follow(review, engine.decide(catalogue.NEEDED_DRIVER_DELETED, violation, daemon_set, settings))
         return Answer()
 
-    def _follow(self, review: Review, verdict: engine.Verdict) -> Answer:
+    def _follow(self, review: Review, verdict: Verdict) -> Answer:
         introduced = [
             finding for finding in verdict.findings if finding.excuse != "existing"
         ]  # The audit has the rest.
