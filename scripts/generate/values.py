@@ -10,6 +10,7 @@ import yaml
 
 from policy import durations, settings
 from policy.model import Model
+from policy.rules import catalogue
 
 Schema = dict[str, Any]
 
@@ -30,7 +31,10 @@ CONSTRAINTS: dict[str, Schema] = {
     "image.pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
     "imagePullSecrets": {"items": {"type": "object", "required": ["name"]}},
     # YAML reads a bare `off` as false.
-    "rules": {"additionalProperties": {"enum": ["deny", "warn", "audit", "off", False]}},
+    "rules": {
+        "additionalProperties": {"enum": ["deny", "warn", "audit", "off", False]},
+        "propertyNames": {"enum": sorted(catalogue.RULES)},
+    },
     "buildCache.path": {"pattern": "^(/[A-Za-z0-9_][A-Za-z0-9_.-]*){2,}$"},
     "webhook.replicas": {"minimum": 0},
     "webhook.port": _PORT,
@@ -84,7 +88,7 @@ def render() -> dict[str, str]:
     }
 
 
-def _values(node: yaml.Node, defaults: dict[str, Any], lines: list[str], prefix: str = "") -> Iterator[Value]:
+def _values(node: Any, defaults: dict[str, Any], lines: list[str], prefix: str = "") -> Iterator[Value]:
     for key, child in node.value:
         path, default = prefix + key.value, defaults[key.value]
         if isinstance(default, dict) and default and path not in CONSTRAINTS:

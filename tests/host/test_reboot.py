@@ -1,0 +1,155 @@
+"""No test here can reach this machine's init: each gives a stand-in for the host, with a made-up boot ID."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+
+import pytest
+from typer.testing import CliRunner
+
+from cli import node_task
+from controller.host import machine, pods, reboot
+from kube import errors
+from kube.resources import PODS
+from policy.settings import Settings
+from tests.support import eventually
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can chroot")
+
+
+class StandIn:
+    def __init__(self):
+        self.actions = []
+
+    def boot_id(self):
+        return "this-boot"
+
+    def sync(self):
+        self.actions.append("sync")
+
+    def reboot(self):
+        self.actions.append("reboot")
+
+
+@pytest.fixture(autouse=True)
+def _poll_quickly(monkeypatch):
+    monkeypatch.setattr(reboot, "POLL_SECONDS", 0.02)
+
+
+async def add_pod(cluster, name, node="gpu", waiting=None):
+    spec = {"nodeName": node, "containers": [{"name": "c", "image": "i"}]}
+    await cluster.client.create(PODS, {"metadata": {"name": name, "namespace": "default"}, "spec": spec})
+    if waiting:
+        await set_status(cluster, name, "Pending", {"waiting": {"reason": waiting}})
+
+
+async def set_status(cluster, name, phase, state):
+    status = {"phase": phase, "containerStatuses": [{"name": "c", "image": "i", "state": state}]}
+    await cluster.client.patch(PODS, name, {"status": status}, "default", subresource="status")
+
+
+async def add_task(cluster):
+    pod = pods.reboot(Settings(), "default", "gpu", "this-boot")
+    pod["metadata"]["name"] = "task"
+    return (await cluster.client.create(PODS, pod))["metadata"]["uid"]
+
+
+async def test_promise_5_it_waits_for_starting_pods_then_syncs_then_reboots(cluster, proxy):
+    await cluster.install(webhook=False, controller=False)
+    client = await cluster.client_from(await cluster.kubeconfig_for("gpuguard-node-task", "gpuguard", proxy.url))
+    await add_pod(cluster, "unpacking", waiting="ContainerCreating")
+    await add_pod(cluster, "backing-off", waiting="ImagePullBackOff")
+    await add_pod(cluster, "elsewhere", node="other")
+    host, said = StandIn(), []
+    proxy.chances = {500: 1}
+
+    task = asyncio.create_task(reboot.run(client, host, "gpu", "this-boot", await add_task(cluster), said.append))
+    await eventually(lambda: len(proxy.injected) > 2)
+    proxy.chances = {}
+    await eventually(lambda: any("still starting: default/unpacking;" in line for line in said))
+    assert host.actions == []
+
+    await set_status(cluster, "unpacking", "Running", {"running": {}})
+    await task
+    assert host.actions == ["sync", "reboot"]
+
+
+async def test_reboot_race_a_pod_that_comes_up_during_the_sync_gets_another(cluster, monkeypatch):
+    await add_pod(cluster, "late", waiting="ImagePullBackOff")
+    host, list_pods = StandIn(), cluster.client.list
+
+    async def after_the_pull_succeeds(*arguments, **options):
+        if host.actions:
+            await set_status(cluster, "late", "Running", {"running": {}})
+        return await list_pods(*arguments, **options)
+
+    monkeypatch.setattr(cluster.client, "list", after_the_pull_succeeds)
+    await reboot.run(cluster.client, host, "gpu", "this-boot", None, print)
+
+    assert host.actions == ["sync", "sync", "reboot"]
+
+
+async def test_promise_5_a_task_that_is_late_withdrawn_or_blind_does_nothing(cluster):
+    host, said, uid = StandIn(), [], await add_task(cluster)
+
+    await reboot.run(cluster.client, host, "gpu", "an-earlier-boot", uid, said.append)
+    await cluster.client.delete(PODS, "task", "default")
+    await reboot.run(cluster.client, host, "gpu", "this-boot", uid, said.append)
+    with pytest.raises(errors.Forbidden):
+        await reboot.run(await cluster.client_for("nobody", "default"), host, "gpu", "this-boot", None, said.append)
+
+    assert host.actions == []
+    assert [line.startswith("not rebooting") for line in said] == [True, True]
+
+
+def test_there_is_no_default_host():
+    arguments = ["reboot", "--node", "gpu", "--boot-id", "made-up"]
+
+    result = CliRunner().invoke(node_task.app, arguments, env={pods.HOST_ROOT_VARIABLE: None})
+
+    assert result.exit_code == 2
+    assert "Missing option" in result.stderr
+
+
+def test_a_host_without_proc_is_named(tmp_path):
+    with pytest.raises(machine.HostError, match="is the host mounted"):
+        machine.Machine(tmp_path).boot_id()
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """A root with nothing but a shell. The commands get names that no real machine has."""
+    monkeypatch.setattr(machine, "REBOOT_COMMANDS", (("stand-in-first", "please"), ("stand-in-second",)))
+    listing = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=True).stdout
+    for file in ("/bin/sh", *(word for word in listing.split() if word.startswith("/"))):
+        (tmp_path / file[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, tmp_path / file[1:])
+    return tmp_path
+
+
+def add_program(root, name, ending=""):
+    (root / "bin" / name).write_text(f'#!/bin/sh\necho "$0 $*" >>/requests\n{ending}\n')
+    (root / "bin" / name).chmod(0o755)
+
+
+@needs_root
+def test_only_the_hosts_own_commands_are_tried_in_order(root):
+    with pytest.raises(machine.HostError, match="has neither"):
+        machine.Machine(root).reboot()
+    for name in ("stand-in-second", "stand-in-first"):
+        add_program(root, name)
+        machine.Machine(root).reboot()
+
+    assert (root / "requests").read_text().split() == ["/bin/stand-in-second", "/bin/stand-in-first", "please"]
+
+
+@needs_root
+def test_a_refusal_by_the_init_system_is_final(root):
+    add_program(root, "stand-in-first", "echo inhibited >&2; exit 1")
+    add_program(root, "stand-in-second")
+
+    with pytest.raises(machine.HostError, match="status 1: inhibited"):
+        machine.Machine(root).reboot()
+
+    assert "second" not in (root / "requests").read_text()
