@@ -12,7 +12,7 @@ T = TypeVar("T")
 class UnknownShape(Exception):
     def __init__(self, path: Path, expected: str) -> None:
         super().__init__(f"{dotted(path)} is not {expected}")
-        self.path = path
+        self.path, self.expected = path, expected
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Every rule by name: the vendors', and gpuguard's own. The names are public: never rename one."""
 
 import difflib
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from policy import diff
+from policy.rollout import spec
 from vendors import objects
 from vendors.base import Kind
 from vendors.rulebooks import RULEBOOKS
@@ -23,13 +24,13 @@ _DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", True)
     fix="correct the field as the message says",
 )
 def _invalid_rollout_policy(subject: Subject) -> Iterator[Violation]:
-    from policy.rollout import spec
-
     subject.spec.mapping()
-    for problem in spec.problems(subject.obj):
-        steps = re.findall(r"[^.\[\]]+", problem.field)
-        path = tuple(int(step) if re.fullmatch("[0-9]{1,9}", step) else step for step in steps)
-        yield Violation(path, problem.value, fix=problem.message)
+    for path, value, fix in spec.problems(subject.obj):
+        parent: Any = subject.obj  # For a missing field, the value given is the object that lacks it.
+        for step in path[:-1]:
+            parent = parent[step]
+        is_secret = "notifications" in path and "://" in str(value)  # Such a URL is its own password.
+        yield Violation(path, None if value is parent else diff.MASK if is_secret else value, fix)
 
 
 NEEDED_DRIVER_DELETED = Rule(

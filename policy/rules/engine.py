@@ -44,7 +44,7 @@ def judge(new: Any, old: Any, settings: Settings, cluster: Resources | None = No
         for rule, violation, existing in found
     )
     target = objects.kubectl_name(new) if subject.old else ""
-    return Verdict(tuple(dict.fromkeys(findings)), tuple(notices), target, accepted)
+    return Verdict(tuple(dict.fromkeys(findings)), tuple(notices), target, accepted, is_complete=not oddities)
 
 
 def decide(rule: Rule, violation: Violation, obj: Obj, settings: Settings) -> Verdict:

@@ -65,6 +65,8 @@ class Verdict:
     target: str = ""
     """The object as kubectl arguments, if it exists already."""
     accepted: tuple[str, ...] = ()
+    is_complete: bool = True
+    """Whether every rule could read the object."""
 
     @property
     def allowed(self) -> bool:

@@ -10,6 +10,8 @@ from vendors.objects import Obj
 from vendors.rules import Subject
 
 _QUEUED = "Upgrade-Not-Started"
+_DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+_CORDONED = "node.kubernetes.io/unschedulable"
 
 
 def nodes(subject: Subject) -> list[Obj] | None:
@@ -28,8 +30,8 @@ def size(subject: Subject) -> int | None:
 
 def loaded_version(node: Obj, device_config: Obj) -> str | None:
     """The version that the node is labelled with, if KMM reports a driver loaded there."""
-    labels, owner = objects.labels(node), {"namespace": objects.namespace(device_config)}
-    owner["name"] = objects.name(device_config)
+    labels = objects.labels(node)
+    owner = {"namespace": objects.namespace(device_config), "name": objects.name(device_config)}
     return labels.get(names.VERSION.format(**owner), "") if names.READY.format(**owner) in labels else None
 
 
@@ -59,14 +61,14 @@ def upgrading(subject: Subject) -> list[str]:
         # The operator has yet to see the last write, which may have changed the version.
         images = {name: status["containerImage"].text() for name, status in statuses.items()}
         queued |= {name for name, image in images.items() if image and not image.endswith(f"-{version}")}
-    skipped = (n for n in nodes(subject) or () if objects.dig(n, "spec", "unschedulable") or not objects.is_ready(n))
+    skipped = (node for node in nodes(subject) or () if _has_taint(node, _CORDONED, *_DOWN))
     return sorted(queued - set(map(objects.name, skipped)))
 
 
 def rolling(subject: Subject) -> Iterator[Obj]:
     """The operand DaemonSets whose pods may be pulling images, now or in a moment."""
     # A pod on a node that is down or has no driver is unavailable for that reason, and pulls nothing.
-    explained = sum(not objects.is_ready(n) or loaded_version(n, subject.old) is None for n in nodes(subject) or ())
+    explained = sum(_has_taint(n, *_DOWN) or loaded_version(n, subject.old) is None for n in nodes(subject) or ())
     for operand in config.OPERANDS:
         daemon_set = subject.cluster.get("DaemonSet", {}).get(f"{objects.key(subject.old)}-{operand.name}")
         if not daemon_set or not operand.is_on(subject.old_spec):
@@ -83,6 +85,10 @@ def rolling(subject: Subject) -> Iterator[Obj]:
         rolls = objects.dig(daemon_set, "spec", "updateStrategy", "type") != "OnDelete"
         if (outdated and rolls) or status.get("numberUnavailable", 0) > explained:
             yield daemon_set
+
+
+def _has_taint(node: Obj, *keys: str) -> bool:
+    return any(taint["key"] in keys for taint in objects.taints(node))
 
 
 def _statuses(device_config: Obj) -> dict[str, Field]:

@@ -1,0 +1,125 @@
+"""Reading manifests as people save them: YAML or JSON, in any common encoding, within fixed limits."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cli import trees
+from cli.trees import Tree
+from vendors import fields
+
+STDIN = "-"
+MAX_BYTES = 8 * 2**20  # The API server takes 3 MiB in one object.
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+
+
+class Unreadable(Exception):
+    def __init__(self, file: str, problem: str, line: int | None = None) -> None:
+        super().__init__(f"{file}:{line}: {problem}" if line else f"{file}: {problem}")
+        self.file, self.problem, self.line = file, problem, line
+
+
+@dataclass(frozen=True)
+class Document:
+    file: str
+    tree: Tree
+
+    @property
+    def obj(self) -> dict[str, Any]:
+        found: dict[str, Any] = self.tree.value
+        return found
+
+    def line(self, path: fields.Path = ()) -> int:
+        """The line of a field or, if the file does not set it, of its nearest parent."""
+        tree = self.tree
+        for step in path:
+            if step not in tree.children:
+                break
+            tree = tree.children[step]
+        return tree.line
+
+
+def files(name: str) -> list[str]:
+    """The name itself or, for a directory, the manifests in and below it."""
+    root = Path(name)
+    try:
+        if name in (STDIN, "") or not root.is_dir():
+            return [name]
+        found = (path for path in root.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+        return sorted(str(path) for path in found if not any(p.startswith(".") for p in path.relative_to(root).parts))
+    except OSError:
+        return [name]  # Reading it gives the reason.
+
+
+def read(name: str) -> list[Document]:
+    """The objects in a file, or on standard input for `-`. A List gives its items."""
+    try:
+        if name == STDIN:
+            return parse("<stdin>", sys.stdin.buffer.read(MAX_BYTES + 1))
+        with Path(name).open("rb") as stream:
+            return parse(name, stream.read(MAX_BYTES + 1))
+    except OSError as error:
+        raise Unreadable(name, (error.strerror or str(error)).lower()) from error
+
+
+def parse(file: str, data: bytes) -> list[Document]:
+    if len(data) > MAX_BYTES:
+        raise Unreadable(file, f"larger than {MAX_BYTES // 2**20} MiB; split it")
+    try:
+        return [Document(file, tree) for root in _trees(_text(file, data)) for tree in _objects(root)]
+    except trees.Refused as error:
+        raise Unreadable(file, str(error), error.line) from error
+
+
+def _text(file: str, data: bytes) -> str:
+    encoding = json.detect_encoding(data)  # By the byte order mark or, without one, by where the zeros are.
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if not encoding.startswith("utf-8"):
+            raise Unreadable(file, f"not text, or damaged {encoding.upper()}; save it as UTF-8") from error
+        # A legacy code page. Whichever it is, all that the rules read is ASCII.
+        text = data.removeprefix(b"\xef\xbb\xbf").decode("cp1252", errors="replace")
+    # Joining files leaves byte order marks inside, and old tools pad the end.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\0\x1a")
+
+
+def _trees(text: str) -> list[Tree]:
+    as_json = None
+    if re.match(r"\s*[{\[]", text):
+        try:
+            return trees.of_json(text)
+        except json.JSONDecodeError as error:  # It may still be YAML in flow style.
+            as_json = trees.Refused(f"not valid JSON: {error.msg.removesuffix(' at').lower()}", error.lineno)
+    if control := _CONTROL.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise as_json or trees.Refused(f"not text: it holds the control character U+{ord(control[0]):04X}", line)
+    try:
+        return trees.of_yaml(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise as_json or trees.Refused(f"not valid YAML: {error.problem}{_hint(text, line)}", line) from error
+
+
+def _hint(text: str, line: int) -> str:
+    if "{{" in text:
+        return "; if this is a Helm template, check the output of `helm template`"
+    lines = text.split("\n", line)
+    return "; indent with spaces, not tabs" if line <= len(lines) and re.match(" *\t", lines[line - 1]) else ""
+
+
+def _objects(tree: Tree) -> Iterator[Tree]:
+    if isinstance(tree.value, list):
+        for item in tree.children.values():
+            yield from _objects(item)
+    elif isinstance(tree.value, dict):
+        is_list = str(tree.value.get("kind")).endswith("List") and isinstance(tree.value.get("items"), list)
+        yield from _objects(tree.children["items"]) if is_list else [tree]

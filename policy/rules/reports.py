@@ -1,0 +1,61 @@
+"""A verdict as a PolicyReport, the format that policy dashboards share."""
+
+import hashlib
+
+from policy.rules import catalogue
+from policy.rules.verdicts import Finding, Verdict
+from policy.settings import Settings
+from vendors import objects
+from vendors.objects import Obj
+
+MANAGED_BY = "app.kubernetes.io/managed-by"
+SOURCE = "gpuguard"
+
+_OUTCOMES = ("pass", "fail", "warn", "error", "skip")
+_MAX_NAME = 253
+
+
+def of(obj: Obj, verdict: Verdict, settings: Settings) -> Obj:
+    """The report on one object, without its kind. It holds no time, so it changes only when the verdict does."""
+    kind, broken = catalogue.kind_of(obj), {finding.rule for finding in verdict.findings}
+    results = [_result(finding) for finding in verdict.findings]
+    results += [{"policy": SOURCE, "result": "error", "message": notice} for notice in verdict.notices]
+    results += [
+        {"policy": rule.name, "result": "pass"}
+        for rule in catalogue.RULES.values()
+        if kind in rule.kinds and not rule.on_change and rule.name not in broken
+        if settings.rules.get(rule.name) != "off" and verdict.is_complete
+    ]
+    reference = {
+        "apiVersion": obj["apiVersion"],
+        "kind": obj["kind"],
+        "name": objects.name(obj),
+        "uid": objects.uid(obj),
+    }
+    place = {"namespace": objects.namespace(obj)} if objects.namespace(obj) else {}
+    return {
+        "metadata": {"name": _name(obj), "labels": {MANAGED_BY: SOURCE}, "ownerReferences": [reference]} | place,
+        "scope": reference | place,
+        "summary": {outcome: sum(result["result"] == outcome for result in results) for outcome in _OUTCOMES},
+        "results": [result | {"source": SOURCE} for result in results],
+    }
+
+
+def is_current(existing: Obj, wanted: Obj) -> bool:
+    return all((existing.get(field) or None) == (wanted[field] or None) for field in ("scope", "summary", "results"))
+
+
+def _result(finding: Finding) -> Obj:
+    outcome = "skip" if finding.excuse == "accepted" else "fail" if finding.action == "deny" else "warn"
+    return {
+        "policy": finding.rule,
+        "result": outcome,
+        "severity": "high" if outcome == "fail" else "low",
+        "message": f"{finding.problem}. Fix: {finding.fix}.",
+        "properties": {"field": finding.field, "value": finding.value},
+    }
+
+
+def _name(obj: Obj) -> str:
+    name = f"{SOURCE}-{obj['kind'].lower()}-{objects.name(obj)}"
+    return name if len(name) <= _MAX_NAME else f"{SOURCE}-{hashlib.sha256(name.encode()).hexdigest()}"
