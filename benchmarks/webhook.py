@@ -4,6 +4,7 @@ The two sides of each ratio take turns in one run, so that both see the same mac
 """
 
 import asyncio
+import base64
 import contextlib
 import os
 import re
@@ -15,31 +16,36 @@ from pathlib import Path
 
 import orjson
 
-from certs import issuing
 from kube import resources
 from kube.resources import Obj
+from policy import templates
 from sandbox import control_plane, servers
-from sandbox.cluster import PYTHON_ENV, Cluster
+from sandbox.cluster import Cluster
 from sandbox.install import Installation
 from sandbox.processes import HOST, Process
 from tests.webhook import samples
+from vendors import nfd
 
 RECORDING = Path(__file__).resolve().parents[2] / "shared/upstream/reviews/nvidia-v26.7.0-driver-version-change.jsonl"
 ROUNDS = 5
 CONNECTIONS = 50
 REVIEWS_A_CONNECTION = 100
-WRITES_A_ROUND = 60
+WRITES_A_ROUND = 40
 UNRELATED_WRITES = 50
+FLEET = 1000
+LIST_SECONDS = 10  # Ample for listing the fleet.
 
-# A FastAPI route that only parses the body, served as gpuguard is.
+# A FastAPI route that only parses the body, served as gpuguard is. It always answers with the same patch.
 BASELINE = """
 import sys, fastapi, orjson, uvicorn
 app = fastapi.FastAPI()
 
 @app.post("/mutate")
 async def mutate(request: fastapi.Request):
-    response = {"uid": orjson.loads(await request.body())["request"]["uid"], "allowed": True}
-    return fastapi.Response(orjson.dumps({"response": response}), media_type="application/json")
+    uid = orjson.loads(await request.body())["request"]["uid"]
+    response = {"uid": uid, "allowed": True, "patchType": "JSONPatch", "patch": sys.argv[4]}
+    review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+    return fastapi.Response(orjson.dumps(review), media_type="application/json")
 
 uvicorn.run(app, host=sys.argv[1], port=int(sys.argv[2]), ssl_certfile=sys.argv[3], loop="uvloop", http="httptools",
             access_log=False, proxy_headers=False, server_header=False)
@@ -66,7 +72,7 @@ def resident_mib(process: Process) -> float:
     return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
-async def load(process: Process, port: int, body: bytes, expected: bytes) -> tuple[float, float]:
+async def load(process: Process, port: int, body: bytes) -> tuple[float, float]:
     """Reviews a second, and the server's CPU microseconds for each."""
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
@@ -78,7 +84,7 @@ async def load(process: Process, port: int, body: bytes, expected: bytes) -> tup
             for _ in range(REVIEWS_A_CONNECTION):
                 writer.write(request)
                 length = (await reader.readuntil(b"\r\n\r\n")).partition(b"content-length:")[2].split()[0]
-                assert expected in await reader.readexactly(int(length))
+                assert b'"patch"' in await reader.readexactly(int(length))
 
     connections = [await asyncio.open_connection(HOST, port, ssl=tls) for _ in range(CONNECTIONS)]
     started, used = time.perf_counter(), cpu_seconds(process)
@@ -87,20 +93,24 @@ async def load(process: Process, port: int, body: bytes, expected: bytes) -> tup
     return count / (time.perf_counter() - started), (cpu_seconds(process) - used) / count * 1e6
 
 
-async def throughput(cluster: Cluster, webhook: servers.Replica, review: Obj) -> None:
+async def start_baseline(cluster: Cluster) -> tuple[Process, int]:
+    """With gpuguard's own certificate, so that the API server can call it instead."""
     workspace = cluster.plane.workspace
-    pair = issuing.serving(issuing.authority(time.time(), 3600), [HOST], time.time(), 3600)
+    secret = await cluster.client.get(resources.SECRETS, f"{servers.RELEASE}-tls", servers.NAMESPACE)
     pem, port = workspace.directory / "baseline.pem", workspace.reserve_port()
-    pem.write_bytes(pair.certificate + pair.key)
-    baseline = workspace.process("baseline", [sys.executable, "-c", BASELINE, HOST, str(port), pem], PYTHON_ENV)
+    pem.write_bytes(b"".join(base64.b64decode(secret["data"][key]) for key in ("tls.crt", "tls.key")))
+    patch = [{"op": "add", "path": "/spec/template/spec/tolerations/-", "value": t} for t in templates.TOLERATIONS]
+    arguments = (HOST, str(port), pem, base64.b64encode(orjson.dumps(patch)).decode())
+    baseline = workspace.process("baseline", [sys.executable, "-c", BASELINE, *arguments])
     baseline.spawn()
     await baseline.until(lambda: control_plane.answers(f"https://{HOST}:{port}/docs"))
-    body = orjson.dumps(review)
+    return baseline, port
+
+
+async def throughput(webhook: servers.Replica, baseline: Process, port: int, body: bytes) -> None:
     rounds = [
-        (*await load(webhook.process, webhook.port, body, b'"patch"'), *await load(baseline, port, body, b'"allowed"'))
-        for _ in range(ROUNDS)
+        (*await load(webhook.process, webhook.port, body), *await load(baseline, port, body)) for _ in range(ROUNDS)
     ]
-    baseline.kill()
     rate, cpu, baseline_rate, baseline_cpu = map(statistics.median, zip(*rounds, strict=True))
     show("Reviews a second", f"{rate:.0f} against {baseline_rate:.0f}: {rate / baseline_rate:.2f}", "at least 0.6")
     show("CPU for a review", f"{cpu:.0f} us against {baseline_cpu:.0f} us: {baseline_cpu / cpu:.2f}", "at least 0.6")
@@ -111,32 +121,32 @@ async def calls(gpuguard: Installation) -> float:
     return sum(map(float, counts))
 
 
-async def write_latency(cluster: Cluster, gpuguard: Installation, daemon_set: Obj) -> None:
+async def write_latency(cluster: Cluster, baseline_port: int, daemon_set: Obj) -> None:
+    """The baseline in gpuguard's place shows the API server's own share: match conditions, the call and the patch."""
     client, kind = cluster.client, resources.MUTATING_WEBHOOKS
-    configuration = await client.get(kind, servers.RELEASE)
+    hooks = (await client.get(kind, servers.RELEASE))["webhooks"]
+    elsewhere = {"clientConfig": {"url": f"https://{HOST}:{baseline_port}/mutate"}}
+    sides = {"none": [], "baseline": [samples.merged(hook, elsewhere) for hook in hooks], "gpuguard": hooks}
     await cluster.namespace(daemon_set["metadata"]["namespace"])
     await client.create(resources.DAEMON_SETS, daemon_set)
 
-    async def write() -> float:
+    async def write(side: str) -> float:
         samples.template(daemon_set)["spec"]["containers"][0]["image"] = f"example.com/driver:{time.time_ns()}"
-        await asyncio.sleep(0.02)  # Lets the DaemonSet controller finish with the previous one.
+        await asyncio.sleep(0.03)  # Lets the DaemonSet controller finish with the previous one.
         started = time.perf_counter()
-        await client.replace(resources.DAEMON_SETS, daemon_set)
-        return (time.perf_counter() - started) * 1000
+        stored = await client.replace(resources.DAEMON_SETS, daemon_set)
+        elapsed = time.perf_counter() - started
+        assert bool(templates.missing_tolerations(samples.template(stored))) == (side == "none")
+        return elapsed * 1000
 
-    async def is_called() -> bool:
-        before = await calls(gpuguard)
-        await write()
-        return await calls(gpuguard) > before
-
-    times: dict[bool, list[float]] = {True: [], False: []}
-    for guarded in (False, True) * ROUNDS:
-        await client.patch(kind, servers.RELEASE, {"webhooks": configuration["webhooks"] if guarded else []})
-        while await is_called() != guarded:
-            pass
-        times[guarded] += [await write() for _ in range(WRITES_A_ROUND)]
-    ours, bare = statistics.median(times[True]), statistics.median(times[False])
+    times: dict[str, list[float]] = {side: [] for side in sides}
+    for side in [*sides] * ROUNDS:
+        await client.patch(kind, servers.RELEASE, {"webhooks": sides[side]})
+        await asyncio.sleep(0.5)  # The API server learns of it through a watch.
+        times[side] += [await write(side) for _ in range(WRITES_A_ROUND)]
+    bare, floor, ours = map(statistics.median, times.values())
     show("A DaemonSet write", f"{ours:.1f} ms against {bare:.1f} ms: {ours / bare:.2f}", "at most 1.3")
+    show("  through the baseline", f"{floor:.1f} ms against {bare:.1f} ms: {floor / bare:.2f}", "none")
 
 
 async def unrelated_calls(cluster: Cluster, gpuguard: Installation) -> None:
@@ -162,6 +172,19 @@ async def time_to_ready(webhook: servers.Replica) -> None:
     show("Ready after", f"{statistics.median(times):.2f} s", "at most 2 s")
 
 
+async def memory_with_a_fleet(cluster: Cluster, webhook: servers.Replica) -> None:
+    """Nodes as heavy as real ones, most of whose weight is NFD's labels and the list of images."""
+    labels = {f"{nfd.PREFIX}cpu-cpuid.FLAG{n}": "true" for n in range(80)} | {f"a.example/{n}": "x" for n in range(70)}
+    images = [{"names": [f"example.com/image-{n}@sha256:{n:064}", f"example.com/image-{n}:1"]} for n in range(50)]
+    weight = {"metadata": {"labels": labels}, "status": {"images": images}}
+    for number in range(FLEET):
+        await cluster.client.create(resources.NODES, samples.merged(samples.node(f"fleet-{number}"), weight))
+    await webhook.stop()
+    await webhook.start()
+    await asyncio.sleep(LIST_SECONDS)
+    show(f"  with {FLEET} nodes", f"{resident_mib(webhook.process):.0f} MiB", "at most 100 MiB")
+
+
 def show(what: str, figure: str, target: str) -> None:
     print(f"{what:<24}{figure:<36}target: {target}", flush=True)
 
@@ -175,10 +198,12 @@ async def main() -> None:
             gpuguard = await Installation.create(cluster, controller=False)
             [webhook] = gpuguard.webhook.replicas
             await time_to_ready(webhook)
-            await throughput(cluster, webhook, review)
-            await write_latency(cluster, gpuguard, review["request"]["object"])
+            baseline, port = await start_baseline(cluster)
+            await throughput(webhook, baseline, port, orjson.dumps(review))
+            await write_latency(cluster, port, review["request"]["object"])
             await unrelated_calls(cluster, gpuguard)
             show("Peak resident memory", f"{resident_mib(webhook.process):.0f} MiB", "at most 100 MiB")
+            await memory_with_a_fleet(cluster, webhook)
 
 
 if __name__ == "__main__":
