@@ -6,9 +6,16 @@ import pytest
 
 from sandbox.cluster import Cluster
 from sandbox.control_plane import ControlPlane
+from sandbox.install import Installation
+from sandbox.proxy import Proxy
 from tests.support import wipe
 
 UPSTREAM = Path(__file__).resolve().parents[2] / "shared" / "upstream"
+
+
+class ClusterUnderTest(Cluster):
+    async def install(self, values=None, **options):
+        return await Installation.create(self, values, **options)
 
 
 @pytest.fixture(scope="session")
@@ -30,13 +37,19 @@ def control_plane():
 @pytest.fixture
 async def cluster(control_plane):
     """An empty cluster on a real API server."""
-    async with Cluster.connect(control_plane) as cluster:
+    async with ClusterUnderTest.connect(control_plane) as cluster:
         yield cluster
     await control_plane.start_api_server()
     async with Cluster.connect(control_plane) as cluster:
         await wipe.wipe(cluster.client)
     for log in control_plane.workspace.logs.glob("gpuguard-*.log"):
         log.unlink()
+
+
+@pytest.fixture
+async def proxy(cluster):
+    """A way to the API server that counts requests and injects faults."""
+    return await cluster.exits.enter_async_context(Proxy(cluster.plane))
 
 
 @pytest.hookimpl(wrapper=True)
