@@ -94,7 +94,7 @@ def _text(file: str, data: bytes) -> str:
 
 def _trees(text: str) -> list[Tree]:
     as_json = None
-    if re.match(r"\s*[{\[]", text):
+    if re.match(r"\s*(\[|{(?!{))", text):
         try:
             return trees.of_json(text)
         except json.JSONDecodeError as error:  # It may still be YAML in flow style.
