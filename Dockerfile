@@ -5,7 +5,7 @@ FROM ${BASE_IMAGE} AS build
 COPY . /src
 # Hash-based bytecode stays valid when a registry or a reproducible build rewrites file times.
 RUN python -m venv /opt/gpuguard \
- && /opt/gpuguard/bin/pip install --no-cache-dir --no-compile /src \
+ && /opt/gpuguard/bin/pip install --quiet --no-cache-dir --no-compile /src \
  && /opt/gpuguard/bin/python -B -m controller.host.build_cache_bundle /opt/ccache \
  && /opt/gpuguard/bin/pip uninstall --yes py-rattler pip \
  && /opt/gpuguard/bin/python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash /opt/gpuguard/lib
@@ -16,7 +16,7 @@ COPY --from=build /opt/gpuguard /opt/gpuguard
 ENV PATH=/opt/gpuguard/bin:${PATH} PYTHONUNBUFFERED=1
 # Slim images ship the standard library without bytecode, and a read-only pod cannot add it.
 # Importing the servers compiles just the part that they use.
-RUN PYTHONDONTWRITEBYTECODE= python -c "import cli.controller, cli.node_task, cli.webhook, uvicorn, fastapi, httpx"
+RUN PYTHONDONTWRITEBYTECODE= python -c "import certs.managed, cli.node_task, controller.main, webhook.server"
 # Numeric, so that the kubelet can check runAsNonRoot. Any other user works too.
 USER 65532:65532
 ENTRYPOINT ["gpuguard"]
