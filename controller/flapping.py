@@ -1,0 +1,81 @@
+"""Keeps `snapshot.unsettled`, which holds back everything that rolls."""
+
+from dataclasses import replace
+
+from prometheus_client import Gauge
+
+from controller.cluster import VENDOR_RESOURCES
+from controller.context import Context
+from kube import resources
+from policy import authors, durations, flapping
+from policy.snapshot import Changes
+from vendors import objects
+from vendors.objects import Obj
+
+FLAPPING = Gauge("gpuguard_flapping_objects", "DaemonSets and vendor resources that keep changing back and forth.")
+
+
+class Flapping:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._settings = context.settings.flapping
+        self._histories: dict[str, flapping.History] = {}
+        self._recalled = False
+        # A listener runs within the change itself, so no reconciler sees a template that is not yet marked.
+        context.cluster.listen(self._notice)
+        self._look()
+
+    async def reconcile(self, changes: Changes) -> float | None:
+        if not self._recalled:
+            await self._recall()
+            self._recalled = True
+        now, unsettled = self._context.clock(), self._context.snapshot.unsettled
+        left = {key: self._histories[key].settles_at(self._settings) - now for key in unsettled}
+        settled = [key for key, seconds in left.items() if seconds <= 0]
+        for key in settled:
+            del unsettled[key]
+        FLAPPING.set(sum(bool(self._histories[key].flap) for key in unsettled))
+        if settled:
+            self._context.cluster.announce(Changes(everything=True))
+        return min((left[key] for key in unsettled), default=None)
+
+    def _notice(self, changes: Changes) -> None:
+        if changes.everything and changes.kinds:
+            self._look()
+
+    def _look(self) -> None:
+        now, snapshot = self._context.clock(), self._context.snapshot
+        present = set(snapshot.unsettled)
+        for obj, form in flapping.subjects(snapshot):
+            present.add(key := objects.key(obj))
+            self._keep(obj, flapping.record(self._histories.get(key), form, now, self._settings))
+        forgettable = now - durations.seconds(self._settings.window)
+        self._histories = {
+            key: history
+            for key, history in self._histories.items()
+            if key in present or history.changed_at > forgettable
+        }
+
+    def _keep(self, obj: Obj, history: flapping.History) -> None:
+        key, unsettled = objects.key(obj), self._context.snapshot.unsettled
+        if history is self._histories.get(key):
+            return
+        self._histories[key] = history
+        unsettled[key] = reason = history.reason(self._settings)
+        if history.flap:
+            self._context.events.emit(obj, "Flapping", _note(obj, reason), warning=True)
+
+    async def _recall(self) -> None:
+        """Take up the flapping that an earlier leader saw."""
+        for daemon in list(self._context.snapshot.daemons.values()):
+            if flap := flapping.past_flap(daemon):
+                obj = await self._context.client.find(resources.DAEMON_SETS, daemon.name, objects.namespace(daemon.obj))
+                author = authors.last(obj) if obj else None
+                if author and self._context.clock() - author.at < durations.seconds(self._settings.window):
+                    self._keep(daemon.obj, replace(self._histories[daemon.key], flap=flap))
+
+
+def _note(obj: Obj, reason: str) -> str:
+    writers = f"kubectl get {objects.kubectl_name(obj)} -o yaml --show-managed-fields"
+    command = writers if obj["kind"] in VENDOR_RESOURCES else f"gpuguard why {objects.name(obj)}"
+    return f"{reason[0].upper()}{reason[1:]}. See who writes it: {command}"

@@ -1,0 +1,42 @@
+"""Reports the disruptive changes that nobody is going to roll out."""
+
+from prometheus_client import Gauge
+
+from controller import scope
+from controller.context import Context
+from policy import pending
+from policy.snapshot import POLICY, Changes
+from vendors import objects
+
+PENDING = Gauge("gpuguard_pending_nodes", "Nodes with a disruptive change that neither we nor the vendor will roll.")
+
+
+class Pending:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._nodes: set[str] = set()
+        self._selectors: list[object] = []
+        self._told: set[tuple[str, str]] = set()
+
+    async def reconcile(self, changes: Changes) -> None:
+        snapshot = self._context.snapshot
+        selectors = [objects.dig(policy, "spec", "nodeSelector") for policy in snapshot.resources[POLICY].values()]
+        if selectors != self._selectors:
+            self._selectors, changes = selectors, Changes(nodes=changes.nodes, everything=True)
+        found: dict[tuple[str, str], pending.Pending] = {}
+        for name in scope.nodes(snapshot, changes, self._nodes):
+            node = snapshot.node(name)
+            here = {(objects.key(item.source), item.target): item for item in pending.on(node)} if node else {}
+            (self._nodes.add if here else self._nodes.discard)(name)
+            found |= here
+        PENDING.set(len(self._nodes))
+        if changes.everything:
+            self._told &= found.keys()
+        for (key, target), item in found.items():
+            if (key, target) not in self._told and key not in snapshot.unsettled:
+                self._told.add((key, target))
+                note = (
+                    "A change is pending: no GPURolloutPolicy selects its nodes, and the vendor's upgrader will not "
+                    f"roll it. To start it, {pending.command(snapshot.resources)} (the change: {item.change})"
+                )
+                self._context.events.emit(item.source, "RolloutPending", note, warning=True)

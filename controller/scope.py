@@ -1,0 +1,10 @@
+"""Which nodes a pass has to look at."""
+
+from collections.abc import Iterable
+
+from policy.snapshot import Changes, Snapshot
+
+
+def nodes(snapshot: Snapshot, changes: Changes, remembered: Iterable[str] = ()) -> list[str]:
+    """The names of the nodes that may have changed. Some may have been deleted."""
+    return sorted({*changes.nodes, *remembered, *snapshot.resources["Node"]} if changes.everything else changes.nodes)

@@ -1,0 +1,96 @@
+"""Whether a DaemonSet, or a vendor's driver settings, has stayed the same for long enough to be rolled out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from policy import diff, durations, templates
+from policy.daemons import Daemon
+from policy.settings import Flapping
+from policy.snapshot import Snapshot
+from vendors import VENDORS, objects
+from vendors.objects import Obj
+
+# A rollback is one return to an earlier form, and trying the change again is a second.
+REPEATS = 3
+MAX_REMEMBERED = 32
+
+
+class Form(NamedTuple):
+    uid: str
+    content: Obj
+
+
+@dataclass(frozen=True)
+class History:
+    forms: tuple[tuple[float, Form], ...]
+    """Each with the time at which it appeared. The first is the one from which the recent changes began."""
+    flap: str = ""
+    """What keeps happening, if anything does."""
+
+    @property
+    def changed_at(self) -> float:
+        return self.forms[-1][0]
+
+    def settles_at(self, settings: Flapping) -> float:
+        return self.changed_at + durations.seconds(settings.window if self.flap else settings.settle)
+
+    def reason(self, settings: Flapping) -> str:
+        if self.flap:
+            return f"it is flapping: {self.flap}; nothing rolls until it has stayed the same for {settings.window}"
+        return f"waiting until it has stayed the same for {settings.settle}"
+
+
+def subjects(snapshot: Snapshot) -> Iterator[tuple[Obj, Form]]:
+    """Everything whose change starts a restart, in a form that cosmetic changes leave the same."""
+    for daemon in snapshot.daemons.values():
+        keys = templates.bookkeeping_of(daemon.obj, daemon.bookkeeping_keys)
+        yield daemon.obj, Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys))
+    for vendor in VENDORS.values():
+        for owner in vendor.owners(snapshot.resources):
+            yield owner, Form(objects.uid(owner), vendor.driver_settings(owner))
+
+
+def record(history: History | None, form: Form, now: float, settings: Flapping) -> History:
+    """The history after seeing `form`. The same object, if that is no change."""
+    if history is None:
+        return History(((now, form),))
+    previous = history.forms[-1][1]
+    if form == previous:
+        return history
+    since = now - durations.seconds(settings.window)
+    recent = sum(at > since for at, _ in history.forms)
+    entries = (*history.forms[-min(recent + 1, MAX_REMEMBERED) :], (now, form))
+    forms = [form for _, form in entries]
+    contents = [form.content for form in forms]
+    returns = sum(contents[i] != contents[i - 1] and contents[i] in contents[:i] for i in range(1, len(contents)))
+    flap = history.flap if recent else ""
+    if not flap and len({form.uid for form in forms}) > REPEATS:
+        flap = "it is deleted and created again in a loop"
+    elif not flap and returns >= REPEATS:
+        flap = _alternation(diff.between(previous.content, form.content))
+    return History(entries, flap)
+
+
+def past_flap(daemon: Daemon) -> str:
+    """What a DaemonSet's revisions tell of flapping, at a time they do not tell.
+
+    A return to a revision gives it the next number, so alternating leaves a gap below the newest two.
+    """
+    newest = sorted(daemon.revisions, key=lambda revision: -daemon.revisions[revision]["revision"])
+    numbers = [*(daemon.revisions[revision]["revision"] for revision in newest), 0]
+    if len(newest) < 2 or numbers[1] - numbers[2] <= REPEATS:
+        return ""
+    changes = daemon.changes_since(newest[1])
+    return _alternation(changes) if changes else ""
+
+
+def _alternation(changes: list[diff.Change]) -> str:
+    return f"it changes back and forth ({diff_summary(changes)})"
+
+
+def diff_summary(changes: list[diff.Change], limit: int = 3) -> str:
+    """The first few changes, images first, short enough for an Event."""
+    ordered = sorted(changes, key=lambda change: not change.path.endswith("image"))
+    more = f"; and {len(changes) - limit} more" if len(changes) > limit else ""
+    return "; ".join(map(str, ordered[:limit])) + more

@@ -1,0 +1,171 @@
+"""Replacing a node's outdated operand pods without a drain. Everything is read off the pods, so nothing is kept."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from policy import pending, strategy, templates
+from policy.daemons import Change, Daemon
+from policy.nodes import NodeView, OperandPod
+from policy.pods import Pod
+from vendors import VENDORS, objects
+from vendors.base import Role
+
+# The toolkit restarts the container runtime. Other operands may hold claims, and need the DRA plugin in order to
+# stop. The validator comes last, so that it judges the result.
+_WAVES = {Role.TOOLKIT: 0, Role.DRA_PLUGIN: 1, Role.DEVICE_MANAGER: 2, Role.VALIDATOR: 4}
+_OTHERS = 3
+
+_TOLERATED_BY_ALL = [
+    {"key": f"node.kubernetes.io/{name}", "operator": "Exists"}
+    for name in ("unschedulable", "disk-pressure", "memory-pressure", "pid-pressure")
+]
+_KURED_REBOOTING = "weave.works/kured-reboot-in-progress"
+
+
+class Laggard(NamedTuple):
+    """An operand that has nothing to be replaced for, and is not ready."""
+
+    daemon: Daemon
+    pod: Pod | None
+    node_down: bool = False
+
+
+class Step(NamedTuple):
+    outdated: tuple[OperandPod, ...] = ()
+    replace: tuple[OperandPod, ...] = ()
+    """What goes next, once the node has no laggard left."""
+    is_repair: bool = False
+    """Whether those pods are down already, so that replacing them needs no slot."""
+    laggards: tuple[Laggard, ...] = ()
+    wait: str | None = None
+    """Why the outdated pods stay, when that may last."""
+
+
+class Standing(NamedTuple):
+    busy: dict[str, float]
+    """The nodes that use up a slot, each with the time at which its laggard counts as failed."""
+    failed: dict[str, tuple[str, Laggard]]
+    """By vendor, the node and operand that stop its refresh."""
+
+
+def step(node: NodeView, unsettled: Mapping[str, str]) -> Step:
+    if node.skipped or node.in_flight:
+        return Step()
+    outdated = tuple(sorted(_outdated(node), key=_wave))
+    if reason := _out_of_reach(node):
+        return Step(outdated, laggards=_suspects(node), wait=reason)
+    laggards = tuple(_laggards(node))
+    if outdated and (reason := _awaited_reboot(node)):
+        return Step(outdated, laggards=laggards, wait=reason)
+    due = [operand for operand in outdated if would_return(operand.daemon, node)]
+    if outdated and not due:
+        return Step(outdated, laggards=laggards, wait="a taint would keep the new pods away")
+    due = [operand for operand in due if unsettled.keys().isdisjoint(_concerned(operand, node))]
+    toolkit_first = any(operand.role == Role.TOOLKIT for operand in due)
+    down = [o for o in due if not o.pod.ready and not (toolkit_first and o.role == Role.VALIDATOR)]
+    replace = tuple(operand for operand in down or due if _wave(operand) == _wave((down or due)[0]))
+    if not down and any(operand.role == Role.DRA_PLUGIN for operand in replace) and (pod := _claim_in_motion(node)):
+        return Step(outdated, laggards=laggards, wait=f"pod {pod.key} needs the DRA plugin to start or stop")
+    return Step(outdated, replace, bool(down), laggards)
+
+
+def standing(
+    lagging: Mapping[str, tuple[float, Iterable[Laggard]]], rolling: Container[str], timeout: float, now: float
+) -> Standing:
+    """`lagging` has each node's laggards, and since when. `rolling` has the keys of DaemonSets with outdated pods."""
+    result = Standing({}, {})
+    for node, (since, laggards) in lagging.items():
+        for laggard in laggards:
+            deadline = (laggard.pod.created if laggard.pod else since) + timeout
+            is_rolling = laggard.daemon.key in rolling
+            if now < deadline and (is_rolling or not laggard.node_down):
+                result.busy[node] = min(deadline, result.busy.get(node, deadline))
+            elif is_rolling:
+                result.failed.setdefault(laggard.daemon.operand.vendor, (node, laggard))
+    return result
+
+
+def left_behind(node: NodeView) -> tuple[OperandPod, ...]:
+    """The DRA plugins that a vendor's upgrader, which has tainted the node to reboot it, may fail to drain."""
+    return tuple(
+        operand
+        for operand in node.operands
+        if operand.role == Role.DRA_PLUGIN
+        and not (node.skipped or node.in_flight or operand.daemon.ignored or operand.pod.terminating)
+        and node.has_taint((vendor := VENDORS[operand.vendor]).taint)
+        and not would_return(operand.daemon, node)
+        and (owner := vendor.owner_of(operand.daemon.obj, node.resources))
+        and vendor.upgrader_off_command(owner, node.resources)
+        and not any(node.claimed(pod, vendor) for pod in node.pods if not pod.finished)
+    )
+
+
+def would_return(daemon: Daemon, node: NodeView) -> bool:
+    """Whether the DaemonSet would put a new pod in place of a deleted one."""
+    tolerations = [*templates.tolerations(daemon.template), *_TOLERATED_BY_ALL]
+    taints = (taint for taint in objects.taints(node.obj) if taint["effect"] != "PreferNoSchedule")
+    return daemon in node.wanted and all(objects.tolerates(tolerations, taint) for taint in taints)
+
+
+def _is_ours(daemon: Daemon) -> bool:
+    return daemon.operand.role != Role.DRIVER and not daemon.ignored and strategy.is_on_delete(daemon.obj)
+
+
+def _outdated(node: NodeView) -> Iterator[OperandPod]:
+    for operand in node.operands:
+        harmless = operand.change == Change.OPERAND or (operand.change == Change.DISRUPTIVE and not node.gpu_users)
+        if harmless and _is_ours(operand.daemon) and operand.daemon in node.wanted and not operand.pod.terminating:
+            yield operand
+
+
+def _wave(operand: OperandPod) -> int:
+    return _WAVES.get(operand.role, _OTHERS)
+
+
+def _out_of_reach(node: NodeView) -> str | None:
+    if not node.ready:
+        return "it is not ready"
+    if _KURED_REBOOTING in objects.annotations(node.obj):
+        return "kured is rebooting it"
+    return node.activity or node.driver_trouble
+
+
+def _awaited_reboot(node: NodeView) -> str | None:
+    """A reboot can corrupt an image that is being unpacked, and its drain replaces the operands anyway."""
+    for module in node.modules.values():
+        if module.is_outdated:
+            return f"it has yet to be drained for driver {module.target}"
+    if node.outdated and any(objects.dig(policy, "spec", "reboot") == "Always" for policy in pending.policies_of(node)):
+        return "a rollout has yet to reboot it"
+    return None
+
+
+def _laggards(node: NodeView) -> Iterator[Laggard]:
+    for daemon in filter(_is_ours, node.wanted):
+        pod = node.pod_of(daemon)
+        if pod is None and would_return(daemon, node):
+            yield Laggard(daemon, None)
+        elif pod and not pod.ready and daemon.change_for(pod) in (Change.NONE, Change.COSMETIC):
+            yield Laggard(daemon, pod)
+
+
+def _suspects(node: NodeView) -> tuple[Laggard, ...]:
+    """A dead node uses up no slot, unless the new toolkit has run on it: that one can break the container runtime."""
+    return tuple(
+        Laggard(daemon, pod, node_down=True)
+        for daemon, pod in node.operands
+        if not node.ready and daemon.operand.role == Role.TOOLKIT and pod.started and daemon.is_met_by(pod)
+    )
+
+
+def _concerned(operand: OperandPod, node: NodeView) -> Iterator[str]:
+    """The keys that must have settled: its own, its owner's, and those of what it stands on."""
+    yield operand.daemon.key
+    yield from (daemon.key for daemon in node.wanted if daemon.operand.role in (Role.DRIVER, Role.TOOLKIT))
+    vendor = VENDORS.get(operand.vendor)
+    if vendor and (owner := vendor.owner_of(operand.daemon.obj, node.resources)):
+        yield objects.key(owner)
+
+
+def _claim_in_motion(node: NodeView) -> Pod | None:
+    return next((pod for pod in node.gpu_users if pod.claims and (pod.starting or pod.terminating)), None)

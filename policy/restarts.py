@@ -1,0 +1,147 @@
+"""Following a node's driver from one look to the next, to say why it restarted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import NamedTuple
+
+from policy import diff, flapping
+from policy.authors import Author
+from policy.daemons import Daemon
+from policy.nodes import NodeView
+from policy.pods import Pod
+from vendors import objects
+from vendors.base import Role, Vendor
+from vendors.objects import Obj
+
+
+class Cause(StrEnum):
+    CHANGE = "change"
+    REBOOT = "reboot"
+    LABEL = "label-lost"
+    RECREATED = "daemonset-replaced"
+    DELETED = "pod-deleted"
+    IN_PLACE = "in-place"
+
+
+class Driver(NamedTuple):
+    """A driver at one moment: a DaemonSet's pod, or a module that a vendor's resource has loaded."""
+
+    source: Obj
+    pod: Pod | None
+    run: object
+    """Tells one start from the next. None while it does not run."""
+    loading: bool
+    ready: bool
+    config: Obj
+    """What it was started from. Empty while that is not known."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The driver as it last ran, and what has happened around it since."""
+
+    driver: Driver
+    boot_id: str
+    needs: Mapping[str, str]
+    """The node's labels that keep it there."""
+    loaded: bool
+    loading_since: float | None = None
+    stopped: bool = False
+    lost: tuple[str, ...] = ()
+    actor: str | None = None
+
+
+class Restart(NamedTuple):
+    before: Trace
+    after: Driver
+    rebooted: bool
+
+
+class Sighting(NamedTuple):
+    trace: Trace | None
+    restart: Restart | None = None
+    load_seconds: float | None = None
+
+
+def follow(trace: Trace | None, node: NodeView, vendor: Vendor, now: float) -> Sighting:
+    driver = _driver(node, vendor)
+    if trace is None:
+        return Sighting(driver and _begin(driver, node, vendor))
+    known = trace.driver
+    replaced = driver is not None and _uid(driver) != _uid(known)
+    running = driver is not None and driver.run is not None and not replaced
+    lost = tuple(label for label, value in trace.needs.items() if node.labels.get(label) != value)
+    actor = "a gpuguard rollout has it in flight" if node.in_flight else node.activity
+    if driver and running and driver.run == known.run and not trace.stopped:
+        # Adoption changes a running pod's revision. A module's settings are those it was loaded with.
+        trace = replace(trace, driver=driver if driver.pod else known, lost=lost, actor=actor)
+    else:
+        trace = replace(trace, stopped=True, lost=max(trace.lost, lost, key=len), actor=trace.actor or actor)
+    restart = None
+    if driver and (replaced or (running and trace.stopped)):
+        if replaced or trace.loaded:  # A first start is no restart, and a crash loop is only one.
+            restart = Restart(trace, driver, node.boot_id != trace.boot_id)
+        since = None if driver.pod else trace.loading_since
+        trace = replace(_begin(driver, node, vendor), loaded=False, loading_since=since)
+    if driver and driver.loading and trace.loading_since is None:
+        trace = replace(trace, loading_since=now)
+    if driver and driver.ready and not trace.loaded:
+        took = now - (now if trace.loading_since is None else trace.loading_since)
+        return Sighting(replace(trace, loaded=True, loading_since=None), restart, took)
+    return Sighting(trace, restart)
+
+
+def explain(restart: Restart, source: Obj, author: Author | None) -> tuple[Cause, str]:
+    """`source` is the DaemonSet or vendor's resource as it is now."""
+    trace, old, new = restart.before, restart.before.driver, restart.after
+    config = new.config or objects.dig(source, "spec", "template", default={})
+    shared = old.config.keys() & config.keys() if old.pod is None or _uid(old) != _uid(new) else ()
+    changes = diff.between({key: old.config[key] for key in shared}, {key: config[key] for key in shared})
+    same_source = objects.uid(old.source) == objects.uid(new.source)
+    name = f"{new.source['kind']} {objects.name(new.source)}"
+    by = f", written by {author}" if author else ""
+    changed = f"{name} changed ({flapping.diff_summary(changes)}){by}"
+    # After a reboot into another kernel, the labels, the DaemonSet and the image only follow.
+    new_kernel = restart.rebooted and (not same_source or (not new.pod and [c.path for c in changes] == ["image"]))
+    findings = {
+        Cause.LABEL: trace.lost and not restart.rebooted and f"the node lost the label {', '.join(trace.lost)}",
+        Cause.CHANGE: changes and same_source and not new_kernel and changed,
+        Cause.REBOOT: restart.rebooted and "the node rebooted",
+        Cause.RECREATED: not same_source and f"a new {name} took over" + (f": {changed}" if changes else by),
+    }
+    found = {cause: str(text) for cause, text in findings.items() if text}
+    if not found and old.pod and _uid(old) != _uid(new):
+        found = {Cause.DELETED: f"its pod {old.pod.key} was deleted"}
+    elif not found:
+        how = f"the container of pod {new.pod.key} exited or was killed" if new.pod else "its module was loaded again"
+        found = {Cause.IN_PLACE: how}
+    return next(iter(found)), ", and ".join(found.values()) + (f", while {trace.actor}" if trace.actor else "")
+
+
+def _begin(driver: Driver, node: NodeView, vendor: Vendor) -> Trace:
+    wanted = (*vendor.presence_labels, *objects.node_selector(driver.source))
+    return Trace(driver, node.boot_id, {key: node.labels[key] for key in wanted if key in node.labels}, driver.ready)
+
+
+def _uid(driver: Driver) -> str:
+    return driver.pod.uid if driver.pod else ""
+
+
+def _driver(node: NodeView, vendor: Vendor) -> Driver | None:
+    if module := node.modules.get(vendor.name):
+        loaded = module.ready and module.loaded_image is not None
+        config = {"image": module.loaded_image} | ({} if module.is_outdated else vendor.driver_settings(module.owner))
+        loading = node.ready and bool(module.requested) and not loaded
+        return Driver(
+            module.owner, None, (node.boot_id, module.loaded_image) if loaded else None, loading, loaded, config
+        )
+    for daemon, pod in node.operands:
+        if (daemon.operand.vendor, daemon.operand.role) == (vendor.name, Role.DRIVER) and not pod.terminating:
+            loading = pod.started is not None and not pod.ready
+            return Driver(daemon.obj, pod, pod.started, loading, pod.ready, _template(daemon, pod))
+    return None
+
+
+def _template(daemon: Daemon, pod: Pod) -> Obj:
+    return daemon.template_at(pod.revision) if pod.revision in daemon.revisions else {}
