@@ -12,6 +12,8 @@ from policy.pods import Pod
 from policy.snapshot import Changes, Snapshot
 from vendors import VENDORS
 
+MAX_SILENCE_SECONDS = 1
+
 VENDOR_RESOURCES = {
     kind.kind: Resource(*kind)
     for vendor in VENDORS.values()
@@ -30,6 +32,7 @@ _OPTIONAL = (
 class Cluster:
     def __init__(self, client: Client, snapshot: Snapshot, watch_seconds: int = WATCH_SECONDS) -> None:
         self.snapshot = snapshot
+        self._client = client
         self._listeners: list[Callable[[Changes], None]] = []
         self._stores = {
             resource.kind: Store(
@@ -64,6 +67,12 @@ class Cluster:
 
     def apply(self, event: str, obj: Obj) -> None:
         self._stores[obj["kind"]].apply(event, obj)
+
+    async def catch_up_on_nodes(self) -> None:
+        """A quiet watch and a stalled one look alike, and a budget must count every node that has gone down."""
+        if self._stores["Node"].silence > MAX_SILENCE_SECONDS:
+            for node in await self._client.list(resources.NODES):
+                self.observe(node)
 
     async def load(self) -> None:
         """List everything once, for a command that needs no watch."""

@@ -68,7 +68,9 @@ class Context:
         bound = [pods.of(self.cluster.observe(pod)) for pod in listed]
         wanted += [(resources.RESOURCE_CLAIMS, claim, pod.namespace) for pod in bound for claim in pod.claims]
         await asyncio.gather(*(self._refresh(*target) for target in wanted))
-        return NodeView(obj, tuple(bound), self.snapshot.resources, self.snapshot.daemons, cached.published)
+        unbound = [pod for pod in cached.pods if not pod.bound and all(pod.uid != other.uid for other in bound)]
+        present = tuple(sorted([*bound, *unbound], key=lambda pod: pod.key))
+        return NodeView(obj, present, self.snapshot.resources, self.snapshot.daemons, cached.published)
 
     async def patch_node(self, node: NodeView, patch: Obj) -> Obj:
         """Merge-patch a node from `fresh_node`. Conflict means that it has changed since."""

@@ -67,7 +67,12 @@ class Store(Generic[T]):
     @property
     def is_current(self) -> bool:
         """Whether the server has lately shown that the watch works. A healthy one ends within its timeout."""
-        return self.synced.is_set() and time.monotonic() - self._progressed < 2 * self._watch_seconds + 15
+        return self.synced.is_set() and self.silence < 2 * self._watch_seconds + 15
+
+    @property
+    def silence(self) -> float:
+        """Seconds since the server last said anything."""
+        return time.monotonic() - self._progressed
 
     def observe(self, obj: Obj) -> None:
         """Take in an object that a write or a direct read returned, ahead of the watch."""

@@ -37,7 +37,7 @@ def between(old: Any, new: Any) -> list[Change]:
 def mask(value: Any, name: str = "") -> Any:
     """A copy without what looks secret, judged by the text itself and by the name of its field or variable."""
     if isinstance(value, dict):
-        return {key: mask(item, _name_of(value, key)) for key, item in value.items()}
+        return {key: mask(item, name_of(value, key)) for key, item in value.items()}
     if isinstance(value, list):
         return [mask(item, name) for item in value]
     if not isinstance(value, str) or not value:
@@ -58,7 +58,13 @@ def merge_patch(old: Obj, new: Obj) -> Obj:
     return patch
 
 
-def _name_of(parent: Obj, key: str) -> str:
+def merged(base: Obj, overrides: Obj) -> Obj:
+    nested = (key for key, value in overrides.items() if isinstance(value, dict) and isinstance(base.get(key), dict))
+    return base | overrides | {key: merged(base[key], overrides[key]) for key in nested}
+
+
+def name_of(parent: Obj, key: str) -> str:
+    """The name by which a field is judged: for a variable's value, the variable's."""
     return str(parent.get("name", "")).upper() if key == "value" else key
 
 
@@ -69,7 +75,7 @@ def _walk(old: Any, new: Any, path: str, name: str) -> Iterator[Change]:
         old, new = old or {}, new or {}  # An absent parent has absent fields.
     if isinstance(old, dict) and isinstance(new, dict):
         for key in sorted(old.keys() | new.keys()):
-            yield from _walk(old.get(key), new.get(key), f"{path}.{key}".lstrip("."), _name_of(old | new, key))
+            yield from _walk(old.get(key), new.get(key), f"{path}.{key}".lstrip("."), name_of(old | new, key))
     elif (before := _by_name(old)) is not None and (after := _by_name(new)) is not None and before != after:
         for key in before | after:
             yield from _walk(before.get(key), after.get(key), f"{path}[{key}]", name)

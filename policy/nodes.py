@@ -107,12 +107,22 @@ class NodeView:
             for pod in self.pods
             if not pod.finished
             and not (pod.owner and (pod.owner.uid in self.daemons or pod.owner.kind in _OWNER_KINDS))
-            and not (pod.task and pod.owner and pod.owner.kind == "Node")
+            and pod not in self.tasks
         )
+
+    @cached_property
+    def tasks(self) -> tuple[Pod, ...]:
+        """Our task pods, finished ones included."""
+        return tuple(pod for pod in self.pods if pod.task and pod.owner and pod.owner.uid == self.uid)
 
     @cached_property
     def gpu_users(self) -> tuple[Pod, ...]:
         return tuple(pod for pod in self.workloads if any(self.uses(pod, vendor) for vendor in self.vendors))
+
+    @cached_property
+    def gangs(self) -> tuple[str, ...]:
+        """The jobs that have a rank here."""
+        return tuple({pod.gang: None for pod in self.workloads if pod.gang and not pod.terminating})
 
     def uses(self, pod: Pod, vendor: Vendor) -> bool:
         return vendor.name in pod.gpu_vendors or self.claimed(pod, vendor) > 0

@@ -44,6 +44,7 @@ class Pod:
     uid: str
     node: str
     """Where it runs, or for a DaemonSet's pod where it is about to. Empty while unscheduled."""
+    bound: bool
     labels: Mapping[str, str]
     owner: Owner | None
     phase: str
@@ -60,6 +61,8 @@ class Pod:
     """When the kubelet took it on, by the node's clock."""
     started: float | None
     """When its first main container last started, by the node's clock. None unless it is running."""
+    ran: bool
+    """Whether its first main container has been created."""
     restarts: int
     gpu_vendors: tuple[str, ...]
     """The vendors whose GPUs it uses other than through a claim."""
@@ -113,6 +116,7 @@ def of(pod: Obj) -> Pod:
         name=metadata["name"],
         uid=metadata["uid"],
         node=sys.intern(spec.get("nodeName") or _pinned_node(spec, owner)),
+        bound=bool(spec.get("nodeName")),
         labels=_shared_labels(tuple(labels.items())),
         owner=owner,
         phase=sys.intern(phase),
@@ -126,6 +130,7 @@ def of(pod: Obj) -> Pod:
         created=objects.seconds(metadata.get("creationTimestamp")) or 0,
         admitted=objects.seconds(status.get("startTime")),
         started=objects.seconds(objects.dig(first, "state", "running", "startedAt")),
+        ran=any(objects.dig(first, "state", state) is not None for state in ("running", "terminated")),
         restarts=sum(state.get("restartCount", 0) for state in (*inits, *mains)),
         gpu_vendors=gpu_vendors,
         gpus=gpus,

@@ -76,7 +76,7 @@ class Snapshot:
 
     def node(self, name: str) -> NodeView | None:
         if name not in self._views and (obj := self.resources["Node"].get(name)):
-            pods = tuple(self._pods.get(name, {}).values())
+            pods = tuple(pod for _, pod in sorted(self._pods.get(name, {}).items()))
             published = {s["spec"]["driver"] for s in self._slices.get(name, {}).values() if s["spec"]["any"]}
             self._views[name] = NodeView(obj, pods, self.resources, self.daemons, published)
         return self._views.get(name)

@@ -169,6 +169,10 @@ class Vendor(ABC):
     def module(self, node: Obj, resources: Resources) -> Module | None:
         return None
 
+    def module_version(self, owner: Obj, resources: Resources) -> str | None:
+        """The version that the owner asks for, if its driver is a `Module`."""
+        return None
+
     def wants_reboot(self, owner: Obj) -> bool:
         return False
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -118,7 +119,9 @@ class Slot(Model):
     reboot: bool = False
     boot_id: str = Field(default="", alias="bootID")
     inherited: bool = False
-    """Begun for an earlier target."""
+    """Begun for an earlier target, or before a retry. It starts over as soon as the rollout may."""
+    given_back: bool = False
+    """Being returned to service as it was."""
     started_at: str
     stage: Stage = Stage.PREFLIGHT
     since: str = ""
@@ -203,6 +206,15 @@ class Rollout:
     @property
     def is_active(self) -> bool:
         return not self.status.phase.is_final
+
+    @cached_property
+    def owed_boots(self) -> dict[str, str]:
+        """By node, the boot that has to end."""
+        return {each.node: each.boot_id for each in (*self.spec.reboots, *self.status.owed_reboots)}
+
+    @cached_property
+    def passed_over(self) -> dict[str, str]:
+        return {each.node: each.reason for each in self.status.passed_over}
 
     def with_status(self, **fields: Any) -> Self:
         return type(self)(self.obj, self.spec, self.status.but(**fields))

@@ -142,6 +142,7 @@ def _rows(node: Obj, prefix: str) -> Iterator[str]:
         default = field.get("default")
         shown = "" if default is None or isinstance(default, dict | list) else f"`{json.dumps(default).strip(chr(34))}`"
         shown = "required" if name in node.get("required", ()) else shown
-        yield f"| `{prefix}{name}` | {'list of ' if 'items' in field else ''}{kind} | {shown} | {field['description']} |"
+        kind = f"list of {kind}" if "items" in field else kind
+        yield f"| `{prefix}{name}` | {kind} | {shown} | {field['description']} |"
         if not is_selector:
             yield from _rows(item, f"{prefix}{name}{'[]' if 'items' in field else ''}.")

@@ -76,6 +76,9 @@ class Amd(Vendor):
     def module(self, node: Obj, resources: Resources) -> Module | None:
         return next(filter(None, (kmm.module(node, config, resources) for config in self.owners(resources))), None)
 
+    def module_version(self, owner: Obj, resources: Resources) -> str | None:
+        return kmm.version(owner, resources)
+
     def wants_reboot(self, owner: Obj) -> bool:
         return bool(objects.dig(owner, "spec", "driver", "upgradePolicy", "rebootRequired", default=True))
 

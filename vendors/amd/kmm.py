@@ -8,16 +8,20 @@ from vendors.base import Module, Resources
 from vendors.objects import Obj
 
 
+def version(config: Obj, resources: Resources) -> str | None:
+    driver = objects.dig(config, "spec", "driver", default={})
+    # With no version given, the operator picks one for the OS and tells only the Module.
+    chosen: str | None = driver.get("version") or _loader(config, resources).get("version")
+    return chosen if driver.get("enable") else None
+
+
 def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
     """The driver that a DeviceConfig manages on a node, if it does."""
     identity = {"namespace": objects.namespace(config), "name": objects.name(config)}
     labels, label = objects.labels(node), names.VERSION.format(**identity)
-    if label not in labels or not objects.dig(config, "spec", "driver", "enable"):
+    target, loader = version(config, resources), _loader(config, resources)
+    if label not in labels or not target:
         return None
-    declared = resources.get(names.MODULE.kind, {}).get(objects.key(config))
-    loader = objects.dig(declared, "spec", "moduleLoader", "container", default={})
-    # With no version given, the operator picks one for the OS and tells only the Module.
-    target = objects.dig(config, "spec", "driver", "version") or loader.get("version") or labels[label]
     report = resources.get(names.NODE_MODULES.kind, {}).get(objects.name(node))
     entries = objects.dig(report, "status", "modules", default=[])
     entry = next((entry for entry in entries if identity.items() <= entry.items()), None)
@@ -30,11 +34,17 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
         requested=labels[label],
         target=target,
         image=_image(loader, info.get("kernelVersion", "")) if loader.get("version") == target else None,
-        pull_secret=objects.dig(declared, "spec", "imageRepoSecret", "name"),
+        pull_secret=objects.dig(config, "spec", "driver", "imageRegistrySecret", "name"),
         ready=ready,
         loaded_image=objects.dig(entry, "config", "containerImage") if this_boot else None,
         unloaded=not ready and entry is None,
     )
+
+
+def _loader(config: Obj, resources: Resources) -> Obj:
+    declared = resources.get(names.MODULE.kind, {}).get(objects.key(config))
+    loader: Obj = objects.dig(declared, "spec", "moduleLoader", "container", default={})
+    return loader
 
 
 def _image(loader: Obj, kernel: str) -> str | None:

@@ -185,7 +185,10 @@ spec:
                     bootID:
                       type: string
                     inherited:
-                      description: Begun for an earlier target.
+                      description: Begun for an earlier target, or before a retry. It starts over as soon as the rollout may.
+                      type: boolean
+                    givenBack:
+                      description: Being returned to service as it was.
                       type: boolean
                     startedAt:
                       type: string

@@ -1,0 +1,1 @@
+"""Runs staged rollouts and reboots."""

@@ -1,0 +1,178 @@
+"""Carries out the steps of the nodes in flight."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from controller import tasks
+from controller.context import Context
+from controller.rollout import metrics, pods
+from kube import errors, resources
+from policy.nodes import NodeView
+from policy.rollout import drain, journal, schedule, stages, steps
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Stage
+from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
+
+log = logging.getLogger(__name__)
+
+MAX_CONCURRENT = 16
+MAX_STEPS_PER_PASS = 8
+RETRY_SECONDS = 0.5
+REPEAT_SECONDS = 5  # As kubectl drain repeats an eviction.
+
+
+@dataclass
+class Report:
+    messages: dict[str, str] = field(default_factory=dict)
+    ended: set[str] = field(default_factory=set)
+    """Nodes with a slot that have no journal, and are getting none."""
+    wake_at: list[float] = field(default_factory=list)
+
+
+class Flights:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._awake_since = context.clock()
+        self._turn = asyncio.Semaphore(MAX_CONCURRENT)
+        self._last: dict[str, tuple[Step, Wait]] = {}
+        self._unusable: dict[str, str] = {}
+
+    async def advance(self, fleet: Fleet) -> Report:
+        report = Report()
+        names = {*fleet.slots, *(node.name for node in fleet.nodes if node.in_flight)}
+        self._last = {name: last for name, last in self._last.items() if name in names}
+        self._unusable = {name: reason for name, reason in self._unusable.items() if name in names}
+        async with asyncio.TaskGroup() as group:
+            for name in names:
+                group.create_task(self._fly(fleet, name, report))
+        return report
+
+    async def _fly(self, fleet: Fleet, name: str, report: Report) -> None:
+        """One node's trouble with the API server must not hold up the others."""
+        try:
+            async with self._turn:
+                wait = await self._until_waiting(fleet, name)
+        except errors.KubeError as error:
+            log.log(logging.DEBUG if isinstance(error, errors.Conflict) else logging.WARNING, "%s: %s", name, error)
+            refused = isinstance(error, errors.ApiError) and not isinstance(error, errors.Conflict)
+            pause = 0.05 if isinstance(error, errors.Conflict) else RETRY_SECONDS * 2
+            wait = Wait(str(error) if refused else "", self._context.clock() + pause)
+        except journal.Unusable as error:
+            wait = Wait(f"{error}, so gpuguard leaves it alone. Check it, then run: gpuguard release --node {name}")
+            if self._unusable.get(name) != wait.reason and (node := self._context.snapshot.node(name)):
+                self._unusable[name] = wait.reason
+                self._context.events.emit(node.obj, "JournalUnusable", wait.reason, warning=True)
+        if wait is None:
+            report.ended.add(name)
+            return
+        report.messages[name] = wait.reason
+        report.wake_at += [wait.until] if wait.until is not None else []
+
+    async def _until_waiting(self, fleet: Fleet, name: str) -> Wait | None:
+        for _ in range(MAX_STEPS_PER_PASS):
+            now, cached = self._context.clock(), self._context.snapshot.node(name)
+            if cached is None:
+                return None
+            orders = fleet.orders(cached, now, self._awake_since)
+
+            def decide(node: NodeView, orders: Orders = orders, now: float = now) -> Step | None:
+                return _decide(fleet, node, orders, now)
+
+            step = decide(cached)
+            if isinstance(step, Wait):
+                return step
+            last_step, last_wait = self._last.get(name, (None, Wait("")))
+            if step and step == last_step and now < (last_wait.until or 0):
+                return last_wait
+            node = await self._confirmed(name, step, decide)
+            if node is None:
+                return Wait("", now + RETRY_SECONDS) if self._context.snapshot.node(name) is cached else Wait("", now)
+            if step is None:
+                return None
+            if wait := await self._carry_out(step, node, orders, now):
+                self._last[name] = (step, wait)
+                return wait
+        return Wait("", self._context.clock())
+
+    async def _confirmed(
+        self, name: str, step: Step | None, decide: Callable[[NodeView], Step | None]
+    ) -> NodeView | None:
+        """The node from the API server, if that leads to the same step. If not, the cache has to catch up first."""
+        destructive = step is not None and (not isinstance(step, Write) or step.destructive)
+        node = await self._context.fresh_node(name, with_pods=destructive)
+        return node if node and decide(node) == step else None
+
+    async def _carry_out(self, step: Step, node: NodeView, orders: Orders, now: float) -> Wait | None:
+        match step:
+            case Write():
+                await self._write(step, node, now)
+            case Evict():
+                return await self._evict(step, now)
+            case Delete():
+                for pod in step.pods:
+                    await self._context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)
+                    log.info("deleted pod %s: %s", pod.key, step.why, extra={"node": node.name})
+                return Wait(f"waiting for {drain.listed(step.pods)} to stop", now + REPEAT_SECONDS)
+            case Run():
+                return await self._run(step, node, orders, now)
+        return None
+
+    async def _write(self, step: Write, node: NodeView, now: float) -> None:
+        before = journal.peek(node)
+        written = await self._context.patch_node(node, step.patch)
+        if step.reason:
+            self._context.events.emit(written, step.reason, step.note, warning=step.reason == Stage.FAILED)
+            log.info("%s: %s", step.reason, step.note, extra={"node": node.name})
+            if before:
+                metrics.STAGE_SECONDS.labels(before.stage).observe(now - before.since)
+
+    async def _evict(self, step: Evict, now: float) -> Wait:
+        reason = f"waiting for {drain.listed(step.pods)} to stop"
+        for pod in step.pods:
+            try:
+                await self._context.client.evict(pod.name, pod.namespace, pod.uid)
+                metrics.EVICTIONS.inc()
+            except errors.ApiError as error:
+                reason = eviction_refusal(pod.key, pod.namespace, error)
+        return Wait(reason, min(now + REPEAT_SECONDS, step.until))
+
+    async def _run(self, step: Run, node: NodeView, orders: Orders, now: float) -> Wait | None:
+        context, slot = self._context, orders.slot
+        assert slot, "only a node with a slot runs tasks"
+        if step.task == steps.REBOOT_TASK:
+            pod = pods.reboot(context, node, slot.boot_id)
+        elif step.task == steps.VERIFY_TASK and orders.policy.verify:
+            pod = pods.verify(context, node, orders.policy.verify)
+        else:
+            pod = pods.clear_files(context, node)
+        try:
+            await tasks.start(context, pod, tasks.name(step.task, node, slot.started_at, slot.attempt), node)
+        except errors.ApiError as error:
+            if error.code not in (403, 422):
+                raise
+            refusal = f"the {step.task} pod was refused: {error}"
+            context.events.emit(node.obj, "TaskRefused", f"{refusal}. Run: gpuguard doctor", warning=True)
+            if step.otherwise is None:
+                return Wait(refusal, now + REPEAT_SECONDS)
+            with contextlib.suppress(errors.Conflict):
+                await self._write(step.otherwise, node, now)
+        return Wait("", now + RETRY_SECONDS)
+
+
+def eviction_refusal(pod: str, namespace: str, error: errors.ApiError) -> str:
+    cause = next((each["message"] for each in error.causes if each.get("reason") == "DisruptionBudget"), str(error))
+    return f"pod {pod} cannot be evicted: {cause.rstrip('.')}. Run: kubectl get pdb -n {namespace}"
+
+
+def _decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | None:
+    found, rollout, slot = journal.read(node), orders.rollout, orders.slot
+    if found:
+        return stages.next_step(node, found, orders, now)
+    if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.hold or orders.window_closed:
+        return None
+    if schedule.obstacle(fleet, rollout, node):
+        return None
+    return stages.begin(node, None, rollout, slot, fleet.vendors(rollout, node, slot.reboot), now)

@@ -1,0 +1,58 @@
+"""Finds out whether a kernel module's new image exists. The old module cannot be loaded again, so we must know."""
+
+from controller import tasks
+from controller.context import Context
+from controller.rollout import pods
+from kube import errors, resources
+from policy.nodes import NodeView
+from policy.pods import Pod
+from policy.rollout import schedule, steps
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
+
+# A container gets this far only once its image is on the node.
+_AFTER_THE_PULL = ("CreateContainerError", "RunContainerError", "CreateContainerConfigError")
+
+
+async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollout, set[str]]:
+    """Record the images that are now known to exist, and probe the rest. Also returns the probes still wanted."""
+    wanted: dict[str, list[NodeView]] = {}
+    flying = filter(None, (fleet.snapshot.node(slot.node) for slot in rollout.status.in_flight))
+    for node in (*fleet.pending(rollout), *flying):
+        if image := schedule.unproven_image(fleet, rollout, node):
+            wanted.setdefault(image, []).append(node)
+    if not wanted:
+        return rollout, set()
+    known = {module.loaded_image for node in fleet.nodes for module in node.modules.values() if module.is_loaded}
+    probes = set()
+    for image, nodes in wanted.items():
+        names = {node: tasks.name(steps.PROBE_IMAGE_TASK, node, image) for node in nodes if node.ready}
+        running = [pod for node, name in names.items() for pod in node.tasks if pod.name == name]
+        if image in known or any(map(_has_pulled, running)):
+            rollout = rollout.with_status(images=(*rollout.status.images, image))
+        elif running:
+            probes.add(running[0].name)
+        elif names and not fleet.hold(rollout):
+            node, name = next(iter(names.items()))
+            probes.add(name)
+            await _start(context, rollout, node, name)
+    return rollout, probes
+
+
+async def end_probes(context: Context, fleet: Fleet, wanted: set[str]) -> None:
+    for pod in [pod for node in fleet.nodes for pod in node.tasks]:
+        if pod.task == steps.PROBE_IMAGE_TASK and pod.name not in wanted and not pod.terminating:
+            await context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)
+
+
+async def _start(context: Context, rollout: Rollout, node: NodeView, name: str) -> None:
+    try:
+        await tasks.start(context, pods.probe_image(context, node, node.modules[rollout.spec.vendor]), name, node)
+    except errors.Forbidden as error:
+        note = f"the probe-image pod was refused: {error}. Allow it, or set imageCheck: false in the policy"
+        context.events.emit(rollout.obj, "TaskRefused", note, warning=True)
+
+
+def _has_pulled(probe: Pod) -> bool:
+    # One that the kubelet turned away has failed too, but without a container.
+    return probe.trouble in _AFTER_THE_PULL or probe.ran

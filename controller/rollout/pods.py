@@ -1,0 +1,48 @@
+"""The task pods of a rollout."""
+
+from controller.context import Context
+from controller.host import pods as host_pods
+from kube.resources import Obj
+from policy import readiness
+from policy.nodes import NodeView
+from policy.rollout import steps
+from policy.rollout.spec import Verify
+from vendors import objects
+from vendors.base import Module
+
+_NOBODY = 65534
+
+
+def reboot(context: Context, node: NodeView, boot_id: str) -> Obj:
+    return host_pods.reboot(context.settings, context.namespace, node.name, boot_id)
+
+
+def clear_files(context: Context, node: NodeView) -> Obj:
+    removal = next(filter(None, (readiness.removable(node, vendor) for vendor in node.vendors)))
+    return host_pods.clear_files(context.settings, context.namespace, node.name, *removal)
+
+
+def verify(context: Context, node: NodeView, test: Verify) -> Obj:
+    pod = host_pods.pinned(context.settings, context.namespace, node.name, steps.VERIFY_TASK, test.template["spec"])
+    pod["metadata"]["labels"] = {**objects.labels(test.template), **objects.labels(pod)}
+    pod["metadata"]["annotations"] = objects.annotations(test.template)
+    return pod
+
+
+def probe_image(context: Context, node: NodeView, module: Module) -> Obj:
+    """A pod that only has the kubelet pull the image. It does not matter whether the command then runs."""
+    secrets = filter(None, (*context.settings.install.image_pull_secrets, module.pull_secret))
+    container = {
+        "name": "probe",
+        "image": module.image,
+        "command": ["true"],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "runAsNonRoot": True,
+            "runAsUser": _NOBODY,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    spec = {"containers": [container], "imagePullSecrets": [{"name": secret} for secret in secrets]}
+    return host_pods.pinned(context.settings, context.namespace, node.name, steps.PROBE_IMAGE_TASK, spec)

@@ -1,0 +1,78 @@
+"""Dry runs of what a node's turn would need, so that one that cannot drain is passed over untouched."""
+
+import asyncio
+from collections.abc import Iterable
+
+from controller import tasks
+from controller.context import Context
+from controller.rollout import flights, pods
+from kube import errors
+from policy import durations
+from policy.nodes import NodeView
+from policy.rollout import steps
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
+
+MAX_CONCURRENT = 8
+
+
+async def refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeView, *, with_tasks: bool) -> str | None:
+    departure, test = fleet.departure(rollout, node), fleet.spec_of(rollout).verify
+    for pod in departure.evictable:
+        try:
+            await context.client.evict(pod.name, pod.namespace, pod.uid, dry_run=True)
+        except errors.ApiError as error:
+            if _is_passing(error):
+                raise
+            return flights.eviction_refusal(pod.key, pod.namespace, error)
+    trials = {steps.REBOOT_TASK: pods.reboot(context, node, node.boot_id)} if departure.reboot else {}
+    trials |= {steps.VERIFY_TASK: pods.verify(context, node, test)} if test else {}
+    for task, trial in trials.items() if with_tasks else ():
+        try:
+            await tasks.start(context, trial, tasks.name(task, node), node, dry_run=True)
+        except errors.ApiError as error:
+            if _is_passing(error):
+                raise
+            return f"the {task} pod would be refused: {error}. Run: gpuguard doctor"
+    return None
+
+
+class Preflight:
+    """Remembers refusals for a while, so that a blocked node costs few calls."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._refused: dict[tuple[str, str], tuple[str, float]] = {}
+        self._turn = asyncio.Semaphore(MAX_CONCURRENT)
+
+    def refusals(self, rollout: Rollout) -> dict[str, str]:
+        return {node: reason for (name, node), (reason, _) in self._refused.items() if name == rollout.name}
+
+    def next_expiry(self) -> float | None:
+        return min((until for _, until in self._refused.values()), default=None)
+
+    def expire(self) -> None:
+        now = self._context.clock()
+        self._refused = {key: entry for key, entry in self._refused.items() if now < entry[1]}
+
+    async def passes(self, fleet: Fleet, rollout: Rollout, nodes: Iterable[NodeView]) -> bool:
+        """Whether all of these nodes pass."""
+        until = self._context.clock() + durations.seconds(self._context.settings.rollouts.retry_blocked)
+
+        async def check(node: NodeView) -> bool:
+            async with self._turn:
+                if reason := await refusal(self._context, fleet, rollout, node, with_tasks=True):
+                    self._refused[rollout.name, node.name] = (reason, until)
+                return reason is None
+
+        results = await asyncio.gather(*map(check, nodes), return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return all(results)
+
+
+def _is_passing(error: errors.ApiError) -> bool:
+    """Whether the server was merely unwell. Overlapping disruption budgets also give a 500."""
+    about_budgets = "DisruptionBudget" in str(error) or "disruption budget" in str(error)
+    return (error.code == 429 or error.code >= 500) and not about_budgets

@@ -1,0 +1,71 @@
+"""Writes GPURollouts and the status of policies, and announces what changed in them."""
+
+import logging
+
+from controller.context import Context
+from controller.rollout import notifications
+from kube import resources
+from policy.rollout import overview, progress, succession
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Phase, Rollout
+from policy.rollout.succession import Close, Open
+
+log = logging.getLogger(__name__)
+
+_TROUBLED = (Phase.BLOCKED, Phase.HALTED)
+
+
+class Records:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._notifier = notifications.Notifier(context)
+
+    async def succeed(self) -> None:
+        """Open a rollout for each change that needs one, and close those whose target is no longer wanted."""
+        context = self._context
+        while move := succession.next_move(fleet := Fleet(context.snapshot)):
+            if isinstance(move, Open):
+                obj = {"metadata": {"name": move.name}, "spec": move.spec.as_json()}
+                created = context.cluster.observe(await context.client.create(resources.ROLLOUTS, obj))
+                context.events.emit(created, "Opened", "; ".join(move.spec.changes) or "To finish the nodes in flight")
+            else:
+                await self._close(fleet, move)
+
+    async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
+        """The write is conflict-checked, which keeps a deposed leader from spending the same budget."""
+        if after.status == before.status:
+            return
+        obj = before.obj | {"status": after.status.as_json()}
+        self._context.cluster.observe(await self._context.client.replace(resources.ROLLOUTS, obj, subresource="status"))
+        self._announce(fleet, before, after)
+
+    async def tidy(self, fleet: Fleet) -> None:
+        context = self._context
+        for policy in fleet.policies.values():
+            status = overview.status(fleet, policy, context.clock())
+            if status != policy.status:
+                obj = policy.obj | {"status": status.as_json()}
+                context.cluster.observe(await context.client.replace(resources.POLICIES, obj, subresource="status"))
+                for condition in set(status.conditions) - set(policy.status.conditions):
+                    if (condition.type, condition.status) == ("Overlapping", "True"):
+                        context.events.emit(policy.obj, "Overlapping", condition.message, warning=True)
+        for rollout in succession.expired(fleet):
+            await context.client.delete(resources.ROLLOUTS, rollout.name, uid=rollout.obj["metadata"]["uid"])
+
+    async def _close(self, fleet: Fleet, move: Close) -> None:
+        if move.successor:
+            await self.save(fleet, move.successor, succession.inherit(move.successor, move.rollout))
+        ended = progress.concluded(move.rollout, move.phase, move.message, self._context.clock())
+        await self.save(fleet, move.rollout, ended)
+
+    def _announce(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
+        old, new, events = before.status, after.status, self._context.events
+        if new.phase != old.phase:
+            events.emit(after.obj, new.phase, new.message, warning=new.phase in _TROUBLED)
+            log.info("%s: %s", new.phase, new.message, extra={"rollout": after.name})
+        for blocked in set(new.blocked) - set(old.blocked):
+            if node := fleet.snapshot.node(blocked.node):
+                events.emit(node.obj, "Preflight", f"Passed over by {after.name}: {blocked.reason}", warning=True)
+        target, text = fleet.spec_of(after).notifications, notifications.news(before, after)
+        if target and text:
+            self._notifier.post(target, after, text)

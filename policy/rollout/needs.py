@@ -1,0 +1,65 @@
+"""Which nodes run something other than what a vendor's resource asks for, where only a drain can change that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from policy.daemons import Daemon
+from policy.nodes import NodeView
+from policy.snapshot import Snapshot
+from vendors import VENDORS, objects
+from vendors.base import Role, Vendor
+from vendors.objects import Obj
+
+
+@dataclass(frozen=True)
+class Need:
+    vendor: Vendor
+    owner: Obj
+    is_driver: bool
+    runs: str
+    """The fingerprint or version that the node runs now."""
+    daemon: Daemon | None = None
+    revision: str = ""
+
+
+def of(node: NodeView, *, refreshing: bool) -> list[Need]:
+    """Drivers first. While `refreshing`, other disruptive pods on an idle node are the operand refresh's."""
+    needs = [
+        Need(VENDORS[vendor], module.owner, True, module.requested)
+        for vendor, module in node.modules.items()
+        if module.is_outdated and module.requested  # An empty label is someone's request for no driver.
+    ]
+    for daemon, pod in node.outdated:
+        vendor, is_driver = VENDORS[daemon.operand.vendor], daemon.operand.role == Role.DRIVER
+        owner = vendor.owner_of(daemon.obj, node.resources)
+        if owner and (is_driver or node.gpu_users or node.in_flight or not refreshing):
+            needs.append(Need(vendor, owner, is_driver, daemon.fingerprints[pod.revision], daemon, pod.revision))
+    return sorted(needs, key=lambda need: not need.is_driver)
+
+
+def daemons_of(owner: Obj, snapshot: Snapshot) -> list[Daemon]:
+    """The owner's DaemonSets that only a drain can roll."""
+    return [
+        daemon
+        for daemon in snapshot.daemons.values()
+        if daemon.operand.is_disruptive and (objects.controller(daemon.obj) or {}).get("uid") == objects.uid(owner)
+    ]
+
+
+def targets(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> dict[str, str]:
+    if version := vendor.module_version(owner, snapshot.resources):
+        return {objects.key(owner): version}
+    return {daemon.key: daemon.fingerprint for daemon in daemons_of(owner, snapshot)}
+
+
+def same_targets(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    """DaemonSets come and go with the fleet's kernels, so only those in both count."""
+    shared = one.keys() & other.keys()
+    return bool(shared) and all(one[key] == other[key] for key in shared)
+
+
+def unsettled(owner: Obj, snapshot: Snapshot) -> str | None:
+    daemons = daemons_of(owner, snapshot)
+    reasons = (snapshot.unsettled.get(key) for key in (objects.key(owner), *(daemon.key for daemon in daemons)))
+    lagging = (f"{daemon.name} has no revision for its template yet" for daemon in daemons if daemon.current is None)
+    return next(filter(None, reasons), None) or next(lagging, None)

@@ -1,0 +1,71 @@
+"""A policy's status."""
+
+from policy import diff
+from policy.rollout import needs, progress
+from policy.rollout.fleet import Fleet, Policy
+from policy.rollout.record import KnownSettings, OwnerRef, Phase, PolicyStatus
+from vendors import VENDORS
+
+HISTORY_PER_OWNER = 5
+
+
+def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
+    governed = fleet.governed[policy.name]
+    outdated = [node for node in governed if not node.skipped and fleet.needs(node)]
+    active = [rollout for rollout in fleet.active if rollout.spec.policy == policy.name]
+    stalled = [rollout for rollout in active if rollout.status.phase in (Phase.HALTED, Phase.BLOCKED)]
+    owners = (owner for vendor in VENDORS.values() for owner in vendor.owners(fleet.snapshot.resources))
+    unsettled = next(filter(None, (needs.unsettled(owner, fleet.snapshot) for owner in owners)), None)
+    overlap = _overlap(fleet, policy)
+    if policy.problem:
+        reason, message = "Invalid", policy.problem
+    elif active:
+        rollout = (stalled or active)[0]
+        reason, message = rollout.status.phase.value, f"GPURollout {rollout.name} is {rollout.status.phase}"
+    elif outdated:
+        reason, message = "Settling", unsettled or "a rollout is about to open"
+    else:
+        reason, message = "UpToDate", overlap or ("every node is up to date" if governed else "it selects no GPU node")
+    facts = [
+        ("Ready", reason == "UpToDate", reason, message),
+        ("Progressing", reason in ("Settling", Phase.PROGRESSING, Phase.WAITING), reason, message),
+        ("Stalled", bool(policy.problem or stalled), reason, message),
+        ("Overlapping", bool(overlap), "SharedNodes" if overlap else "NoSharedNodes", overlap),
+    ]
+    generation = policy.obj["metadata"].get("generation", 0)
+    return PolicyStatus(
+        nodes=len(fleet.selected[policy.name]),
+        outdated=len(outdated),
+        message=message,
+        history=_history(fleet, policy),
+        observed_generation=generation,
+        conditions=progress.conditions(policy.status.conditions, facts, generation, now),
+    )
+
+
+def _overlap(fleet: Fleet, policy: Policy) -> str:
+    own = {node.name for node in fleet.selected[policy.name]}
+    for other, nodes in fleet.selected.items():
+        if other != policy.name and (shared := sorted(own.intersection(node.name for node in nodes))):
+            return (
+                f"policy {other} also selects {len(shared)} of its nodes, such as {shared[0]}; they follow the older "
+                f"policy and count against both budgets. Run: kubectl edit gpurolloutpolicy {policy.name}"
+            )
+    return ""
+
+
+def _history(fleet: Fleet, policy: Policy) -> tuple[KnownSettings, ...]:
+    """Note each owner's settings once what they produce has settled."""
+    history: list[KnownSettings] = []
+    for vendor in VENDORS.values():
+        for owner in vendor.owners(fleet.snapshot.resources):
+            reference, targets = OwnerRef.of(owner), needs.targets(vendor, owner, fleet.snapshot)
+            known = [each for each in policy.status.history if each.owner == reference]
+            same = [each for each in known if needs.same_targets(each.targets, targets)]
+            if targets and not needs.unsettled(owner, fleet.snapshot):
+                # The first settings seen for a target stay: later ones may be waiting for the operator to act.
+                settings = same[-1].settings if same else diff.mask(vendor.driver_settings(owner))
+                latest = KnownSettings(owner=reference, targets=targets, settings=settings)
+                known = [*(each for each in known if each not in same), latest]
+            history += known[-HISTORY_PER_OWNER:]
+    return tuple(history)

@@ -1,0 +1,27 @@
+"""Which nodes the scheduler should avoid, so that an evicted pod is not evicted again from where it lands."""
+
+from policy import names
+from policy.nodes import NodeView
+from policy.rollout import canary
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
+from policy.rollout.schedule import Choice
+
+
+def wanted(fleet: Fleet, rollout: Rollout, choice: Choice) -> list[NodeView]:
+    """Nodes still to come that have a free GPU, once evictions are under way and there is somewhere better."""
+    status = rollout.status
+    flying = [*choice.start, *filter(None, (fleet.snapshot.node(slot.node) for slot in status.in_flight))]
+    trying_out = canary.rules(fleet, rollout) and not any(each.soaked for each in status.canaries)
+    if not fleet.spec_of(rollout).drain.steer or not status.updated or trying_out or fleet.hold(rollout):
+        return []
+    to_come = [node for node in choice.pending if node.name not in choice.blocked and node not in choice.start]
+    if not flying:
+        return []
+    evicting = any(node.gpu_users for node in flying)
+    return [node for node in to_come if node.has_taint(names.STEERING_TAINT) or (evicting and _has_free_gpu(node))]
+
+
+def _has_free_gpu(node: NodeView) -> bool:
+    capacity = sum(node.allocatable(vendor) for vendor in node.vendors)
+    return not capacity or sum(map(node.gpus_held, node.gpu_users)) < capacity  # With DRA alone we do not count.

@@ -1,0 +1,69 @@
+"""What may be done next to a node in flight, and the orders under which that is decided."""
+
+from dataclasses import dataclass, field
+
+from policy.pods import Pod
+from policy.rollout.drain import Site
+from policy.rollout.record import Rollout, Slot
+from policy.rollout.spec import PolicySpec
+from vendors.objects import Obj
+
+REBOOT_TASK = "reboot"
+CLEAR_FILES_TASK = "clear-files"
+VERIFY_TASK = "verify"
+PROBE_IMAGE_TASK = "probe-image"
+
+
+@dataclass(frozen=True)
+class Orders:
+    """Without a slot, a node is only ever brought back."""
+
+    rollout: Rollout | None = None
+    slot: Slot | None = None
+    policy: PolicySpec = field(default_factory=PolicySpec)
+    site: Site = field(default_factory=Site)
+    hold: str | None = "its rollout no longer exists"
+    """Why no driver may be touched now."""
+    window_closed: bool = False
+    host_tasks: bool = False
+    awake_since: float = 0
+    """When this controller began leading. Time without one does not count against a node."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+    until: float | None = None
+
+
+@dataclass(frozen=True)
+class Write:
+    """A patch to the node. With a `reason`, it is also an Event."""
+
+    patch: Obj
+    reason: str = ""
+    note: str = ""
+    destructive: bool = False
+
+
+@dataclass(frozen=True)
+class Evict:
+    pods: tuple[Pod, ...]
+    until: float
+
+
+@dataclass(frozen=True)
+class Delete:
+    pods: tuple[Pod, ...]
+    why: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """Start a task pod. If the cluster refuses it, do `otherwise`, or keep trying."""
+
+    task: str
+    otherwise: Write | None = None
+
+
+Step = Wait | Write | Evict | Delete | Run

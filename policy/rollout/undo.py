@@ -1,0 +1,70 @@
+"""The write that takes a vendor's resource back to the driver settings before a rollout."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from policy import diff, names
+from policy.rollout import needs
+from policy.rollout.record import Rollout
+from policy.snapshot import Snapshot
+from vendors import VENDORS, objects
+from vendors.objects import Obj
+
+
+class CannotUndo(Exception):
+    pass
+
+
+def mark(rollout: Rollout) -> str:
+    """The value of the undo annotation. A retry changes it, so that a later undo is a new one."""
+    return f"{rollout.name}/{rollout.spec.retries}"
+
+
+def is_written(rollout: Rollout, owner: Obj) -> bool:
+    return objects.annotations(owner).get(names.UNDO) == mark(rollout)
+
+
+def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
+    """A merge patch for the owner's spec."""
+    previous = rollout.spec.previous_settings
+    by_hand = f"Revert the change by hand: kubectl edit {objects.kubectl_name(owner)}"
+    if previous is None:
+        raise CannotUndo(f"the settings before {rollout.name} are not known. {by_hand}")
+    current = VENDORS[rollout.spec.vendor].driver_settings(owner)
+    # The record holds no secrets, but the revision that the old pods ran does.
+    templates = [
+        daemon.template_at(revision)
+        for daemon in needs.daemons_of(owner, snapshot)
+        for revision, fingerprint in daemon.fingerprints.items()
+        if fingerprint == rollout.spec.previous_target
+    ]
+    secrets = {(name, diff.mask(text, name)): text for name, text in _texts([current, *templates], "")}
+    try:
+        patch = diff.merge_patch(current, _unmasked(previous, "", secrets))
+    except KeyError as missing:
+        raise CannotUndo(
+            f"the earlier value of {missing.args[0][0]} is a secret that was not kept. {by_hand}"
+        ) from None
+    if not patch:
+        cause = "the change came from elsewhere, such as a new operator version. Roll that back: helm rollback"
+        raise CannotUndo(f"{objects.kubectl_name(owner)} already has the earlier settings; {cause}")
+    return patch
+
+
+def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(item, diff.name_of(value, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, name)
+    elif isinstance(value, str):
+        yield name, value
+
+
+def _unmasked(value: Any, name: str, secrets: dict[tuple[str, str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _unmasked(item, diff.name_of(value, key), secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unmasked(item, name, secrets) for item in value]
+    return secrets[name, value] if isinstance(value, str) and diff.MASK in value else value
