@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 
 LOOKUP_SECONDS = 1
 _CPU_FEATURES = f"{nfd.PREFIX}cpu-"  # Most of a node's labels, and none that a GPU operand selects on.
-_CORDONED = {"unschedulable": True}
-_READY = {"conditions": [{"type": "Ready", "status": "True"}]}
 
 
 class _Revision(NamedTuple):
@@ -124,10 +122,8 @@ def _without_history(obj: Obj) -> Obj:
 
 
 def _slim_node(node: Obj) -> Obj:
+    """What the rules and the deletion guard read."""
     labels = objects.labels(node).items()
     kept = {sys.intern(key): sys.intern(value) for key, value in labels if not key.startswith(_CPU_FEATURES)}
-    return {
-        "metadata": {"name": objects.name(node), "labels": kept},
-        "spec": _CORDONED if objects.dig(node, "spec", "unschedulable") else None,
-        "status": _READY if objects.is_ready(node) else None,
-    }
+    slim: Obj = {"metadata": {"name": objects.name(node), "labels": kept}}
+    return slim | {"spec": {"taints": taints}} if (taints := objects.taints(node)) else slim
