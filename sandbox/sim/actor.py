@@ -1,0 +1,61 @@
+"""A simulator's connection to the cluster."""
+
+import asyncio
+import contextlib
+import copy
+import itertools
+from typing import Any
+
+from kube import errors
+from kube.client import Client, Query
+from kube.resources import NAMESPACES, Obj, Resource
+from sandbox.sim.activity import Activity, backoff
+
+CONCURRENT_REQUESTS = 12
+
+
+class Actor(Client):
+    """Acts as `user`, and keeps trying while the API server is away or overloaded."""
+
+    def __init__(self, admin: Client, activity: Activity, manager: str, user: str | None = None) -> None:
+        configuration = copy.copy(admin._configuration)
+        configuration.client_session_kwargs = {"headers": {"Impersonate-User": user} if user else {}}
+        configuration.connection_pool_maxsize = 0  # Unlimited, so that watches never take a request's place.
+        super().__init__(configuration, admin._reload_credentials, manager)
+        self._activity = activity
+        self._slots = asyncio.Semaphore(CONCURRENT_REQUESTS)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: Any = None,
+        content_type: str = "application/json",
+    ) -> Obj:
+        failures = itertools.count()
+        with self._activity.working():
+            while True:
+                try:
+                    async with self._slots:
+                        return await super().request(method, path, query, body, content_type)
+                except errors.KubeError as error:
+                    if not _is_passing(error):
+                        raise
+                await asyncio.sleep(backoff(next(failures)))
+
+    async def ensure(self, resource: Resource, obj: Obj) -> None:
+        """Create an object unless one of that name exists."""
+        with contextlib.suppress(errors.Conflict):
+            await self.create(resource, obj)
+
+    async def ensure_namespace(self, name: str, labels: dict[str, str] | None = None) -> None:
+        await self.ensure(NAMESPACES, {"metadata": {"name": name}})
+        if labels:
+            await self.patch(NAMESPACES, name, {"metadata": {"labels": labels}})
+
+
+def _is_passing(error: errors.KubeError) -> bool:
+    if not isinstance(error, errors.ApiError):
+        return True
+    return error.code >= 500 or (error.code == 429 and not error.causes)  # With a cause, it is a disruption budget.

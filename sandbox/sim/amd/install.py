@@ -1,0 +1,56 @@
+"""Installing and configuring the operator, as an administrator would with Helm."""
+
+from collections.abc import Mapping
+
+from kube.resources import Obj
+from sandbox.sim import crds, dra, nfd, objects
+from sandbox.sim.amd import manifests, names
+from sandbox.sim.amd.kmm import Kmm
+from sandbox.sim.amd.operator import Operator
+from sandbox.sim.amd.upgrader import Upgrader
+from sandbox.sim.world import World
+
+
+class Amd:
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    @staticmethod
+    def settings(version: str, *, auto_upgrade: bool, reboot: bool, dra: bool, full: bool) -> Obj:
+        policy = {
+            "enable": auto_upgrade,
+            "maxParallelUpgrades": 3,
+            "rebootRequired": reboot,
+            "nodeDrainPolicy": {"force": True, "timeoutSeconds": 300, "gracePeriodSeconds": -1},
+        }
+        spec: Obj = {
+            "selector": {nfd.PRESENCE["amd"]: "true"},
+            "driver": {"enable": True, "image": "registry.example/amdgpu", "version": version, "upgradePolicy": policy},
+        }
+        lean = {"device-plugin": not dra, "dra-driver": dra, "metrics-exporter": True}
+        for operand in manifests.OPERANDS:
+            section = spec.setdefault(operand.section, {})
+            section |= {operand.enable: lean.get(operand.suffix, full), operand.image: operand.default_image}
+        return spec
+
+    async def install(self, spec: Obj) -> None:
+        world = self._world
+        client = await world.account(names.NAMESPACE, "amd-gpu-operator-controller-manager")
+        Upgrader(world, client, Operator(world, client))
+        await self.start_kmm()
+        if objects.dig(spec, "draDriver.enable"):
+            await dra.ensure_class(world.user, "amd")
+        metadata = {"name": names.CONFIG, "namespace": names.NAMESPACE}
+        await world.user.create(crds.DEVICE_CONFIGS, {"metadata": metadata, "spec": spec})
+
+    async def start_kmm(self) -> None:
+        Kmm(self._world, await self._world.account(names.NAMESPACE, "amd-gpu-operator-kmm-controller"))
+        await self._world.synced()
+
+    async def patch(self, spec: Obj, annotations: Mapping[str, str | None] | None = None) -> None:
+        """Change the DeviceConfig."""
+        patch = {"metadata": {"annotations": annotations or {}}, "spec": spec}
+        await self._world.user.patch(crds.DEVICE_CONFIGS, names.CONFIG, patch, names.NAMESPACE)
+
+    async def set_driver(self, **fields: object) -> None:
+        await self.patch({"driver": fields})

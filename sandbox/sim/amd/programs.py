@@ -1,0 +1,39 @@
+"""What the operands do on a host."""
+
+from sandbox.sim import dra
+from sandbox.sim.amd import names
+from sandbox.sim.container import Container, Program
+
+
+async def _await_driver(container: Container) -> None:
+    await container.host.until(lambda: container.host.driver)
+
+
+async def _device_plugin(container: Container) -> None:
+    await container.serve(container.host.resource)
+
+
+async def _dra_plugin(container: Container) -> None:
+    await container.serve(dra.PLUGIN)
+
+
+async def _label_node(container: Container) -> None:
+    host = container.host
+    client = await host.world.account(names.NAMESPACE, "amd-gpu-operator-node-labeller")
+    labels = {"amd.com/gpu.product-name": host.model, "amd.com/gpu.driver-version": host.driver}
+    await host.world.patch_node(client, host.name, {"metadata": {"labels": labels}})
+    await container.serve()
+
+
+async def _reboot(container: Container) -> None:
+    host = container.host
+    host.world.activity.spawn(host.reboot(container.pod.name, synced="sync" in " ".join(container.argv)))
+
+
+BY_CONTAINER: dict[str, Program] = {
+    "driver-init": _await_driver,
+    "device-plugin": _device_plugin,
+    "plugin": _dra_plugin,
+    "node-labeller-container": _label_node,
+    "reboot-container": _reboot,
+}

@@ -1,0 +1,134 @@
+"""One container: pulling its image, running its program, restarting it, and its status."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from kube import errors
+from kube.resources import Obj
+from sandbox.sim import activity, objects
+
+if TYPE_CHECKING:
+    from sandbox.sim.pod import Pod
+
+# What a container does. Returning is exit code 0, and cancellation is a signal to stop.
+Program = Callable[["Container"], Awaitable[None]]
+
+
+class Crash(Exception):
+    """Ends a program with exit code 1 and this message."""
+
+
+class Container:
+    def __init__(self, pod: "Pod", spec: Obj, program: Program, *, init: bool) -> None:
+        self.pod = pod
+        self.host = pod.host
+        self.name: str = spec["name"]
+        self.image: str = spec["image"]
+        self.argv: list[str] = [*spec.get("command", []), *spec.get("args", [])]
+        self.env = objects.env(spec)
+        # A sidecar is listed with the init containers but lives like the others.
+        self.init = init and spec.get("restartPolicy") != "Always"
+        self.ready = False
+        self.pulling = False
+        self.starts = 0
+        self.message: str | None = None
+        self._program = program
+        self._state: Obj = {}
+        self._last_state: Obj = {}
+
+    @property
+    def tag(self) -> str:
+        return self.image.rpartition(":")[2]
+
+    @property
+    def is_running(self) -> bool:
+        return "running" in self._state
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(objects.dig(self._state, "terminated.exitCode") == 0)
+
+    @property
+    def runs_pre_stop(self) -> bool:
+        return self.pod.stopping_gracefully and not self.host.skip_pre_stop
+
+    async def serve(self, *offers: str, healthy: Callable[[], bool] = lambda: True) -> None:
+        """Stay ready for as long as `healthy` says so, offering these services to the rest of the host."""
+        self.host.services.extend(offers)
+        try:
+            while not self.pod.done:
+                self.ready = healthy()
+                self.pod.changed()
+                await self.host.until(lambda: self.pod.done or healthy() != self.ready)
+        finally:
+            for offer in offers:
+                self.host.services.remove(offer)
+
+    async def run(self) -> None:
+        """Run until the restart policy lets the container rest."""
+        policy = self.pod.obj["spec"]["restartPolicy"]
+        for failures in itertools.count(2):
+            await self._pull()
+            await self._attempt()
+            if policy == "Never" or (self.succeeded and (self.init or policy == "OnFailure")):
+                return
+            self.pod.done = False
+            self.wait("CrashLoopBackOff")
+            await asyncio.sleep(activity.backoff(failures))
+
+    def wait(self, reason: str, message: str | None = None) -> None:
+        self._enter({"waiting": {"reason": reason, "message": message}})
+
+    def status(self) -> Obj:
+        return {
+            "name": self.name,
+            "image": self.image,
+            "imageID": self.image if self.starts else "",
+            "ready": self.succeeded if self.init else self.ready,
+            "started": self.is_running and (self.init or self.ready),
+            "restartCount": max(self.starts - 1, 0),
+            "state": self._state,
+            "lastState": self._last_state,
+        }
+
+    async def _pull(self) -> None:
+        failures = itertools.count(2)
+        while self.image not in self.host.images and self.host.world.lacks(self.image):
+            self.wait("ErrImagePull", f'failed to pull image "{self.image}": not found')
+            await asyncio.sleep(activity.backoff(next(failures)))
+        if self.image not in self.host.images:
+            self.pulling = True
+            try:
+                self.wait(self.pod.creating)
+                await self.host.pull(self.image)
+            finally:
+                self.pulling = False
+
+    async def _attempt(self) -> None:
+        started = objects.now()
+        self.starts += 1
+        self._enter({"running": {"startedAt": started}})
+        outcome: Obj = {"exitCode": 255, "reason": "Unknown"}
+        try:
+            if self.image in self.host.corrupt_images:
+                raise Crash(f"exec /usr/bin/{self.name}: exec format error")
+            await self._program(self)
+            outcome = {"exitCode": 0, "reason": "Completed", "message": self.message}
+        except (Crash, errors.KubeError) as error:
+            outcome = {"exitCode": 1, "reason": "Error", "message": str(error)}
+        finally:
+            self._enter({"terminated": {**outcome, "startedAt": started, "finishedAt": objects.now()}})
+
+    def _enter(self, state: Obj) -> None:
+        if "terminated" in self._state:
+            self._last_state = self._state
+        self._state, self.ready = state, False
+        self.pod.changed()
+
+
+async def idle(container: Container) -> None:
+    """What a container does when nothing more is known about it."""
+    if not container.init:
+        await container.serve()

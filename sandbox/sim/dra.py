@@ -1,0 +1,72 @@
+"""Dynamic Resource Allocation: a host's GPUs are published for as long as its DRA plugin runs."""
+
+from kube.resources import RESOURCE_SLICES, Obj, Resource
+from sandbox.sim import objects
+from sandbox.sim.activity import Queue
+from sandbox.sim.actor import Actor
+from sandbox.sim.host import Host
+from sandbox.sim.world import World
+
+DEVICE_CLASSES = Resource("resource.k8s.io/v1", "DeviceClass", "deviceclasses", False)
+CLAIM_TEMPLATES = Resource("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True)
+
+PLUGIN = "dra-plugin"
+
+
+def driver_name(vendor: str | None) -> str:
+    return f"gpu.{vendor}.com"
+
+
+async def ensure_class(client: Actor, vendor: str) -> None:
+    selector = {"cel": {"expression": f"device.driver == '{driver_name(vendor)}'"}}
+    await client.ensure(DEVICE_CLASSES, {"metadata": {"name": driver_name(vendor)}, "spec": {"selectors": [selector]}})
+
+
+async def ensure_template(client: Actor, namespace: str, name: str, vendor: str | None, **request: object) -> None:
+    requests = [{"name": "gpu", "exactly": {"deviceClassName": driver_name(vendor), **request}}]
+    template = {
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"spec": {"devices": {"requests": requests}}},
+    }
+    await client.ensure(CLAIM_TEMPLATES, template)
+
+
+class Publisher:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._published: set[Host] = set()
+        self._queue = Queue(world.activity, self._publish)
+        world.host_listeners.append(self._on_host)
+
+    def _on_host(self, host: Host) -> None:
+        if host.up and _has_devices(host) != (host in self._published):
+            self._queue.add(host.name)
+
+    async def _publish(self, name: str) -> None:
+        if not (host := self._world.hosts.get(name)) or not host.up:
+            return
+        resource_slice = _slice(host)
+        if _has_devices(host):
+            await self._world.client.ensure(RESOURCE_SLICES, resource_slice)
+            self._published.add(host)
+        else:
+            await self._world.client.delete(RESOURCE_SLICES, objects.name(resource_slice))
+            self._published.discard(host)
+        self._on_host(host)
+
+
+def _has_devices(host: Host) -> bool:
+    return PLUGIN in host.services and host.gpu_works
+
+
+def _slice(host: Host) -> Obj:
+    driver = driver_name(host.vendor)
+    return {
+        "metadata": {"name": f"{host.name}-{driver}", "ownerReferences": objects.owned_by(host.node)},
+        "spec": {
+            "driver": driver,
+            "nodeName": host.name,
+            "pool": {"name": host.name, "generation": 1, "resourceSliceCount": 1},
+            "devices": [{"name": f"gpu-{index}"} for index in range(host.gpus)],
+        },
+    }

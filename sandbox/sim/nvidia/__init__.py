@@ -1,0 +1,1 @@
+"""The NVIDIA GPU Operator, and what its containers do on a host."""
