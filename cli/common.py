@@ -23,9 +23,14 @@ OwnNamespace = Annotated[
 DEFAULT_NAMESPACE = "gpuguard"
 
 
+def say(*lines: str, err: bool = False) -> None:
+    """Print lines that may quote the cluster, without letting them control the terminal."""
+    for line in lines:
+        typer.echo("".join(character if character.isprintable() else " " for character in line), err=err)
+
+
 def fail(message: str, code: int = 1) -> NoReturn:
-    printable = "".join(character if character.isprintable() else " " for character in message)
-    typer.echo(f"error: {printable}", err=True)
+    say(f"error: {message}", err=True)
     raise typer.Exit(code)
 
 

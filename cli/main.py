@@ -11,6 +11,9 @@ import typer
 COMMANDS = {
     "check": ("cli.check", "Before a change"),
     "rules": ("cli.rules", "Before a change"),
+    "rollout": ("cli.rollout", "Act"),
+    "reboot": ("cli.reboot", "Act"),
+    "release": ("cli.release", "Act"),
     "controller": ("cli.controller", "Run by the chart"),
     "webhook": ("cli.webhook", "Run by the chart"),
     "node-task": ("cli.node_task", "Run by the chart"),

@@ -15,6 +15,7 @@ from controller import (
 )
 from controller.context import Context
 from controller.loop import Reconciler
+from controller.rollout.reconciler import Rollouts
 
 
 def of(context: Context) -> list[Reconciler]:
@@ -23,6 +24,7 @@ def of(context: Context) -> list[Reconciler]:
     )
     return [
         flapping.Flapping(context),
+        Rollouts(context),
         adoption.Adoption(context),
         refresh.Refresh(context),
         pending.Pending(context),

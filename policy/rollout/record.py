@@ -105,6 +105,8 @@ class RolloutSpec(Model):
     """Raised by `gpuguard rollout retry`."""
     undo: bool = False
     """Set by `gpuguard rollout undo`."""
+    undo_patch: str = ""
+    """The merge patch that the undo made to the vendor's spec, as JSON. Secret-looking values are masked."""
 
 
 class Slot(Model):

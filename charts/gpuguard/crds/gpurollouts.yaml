@@ -128,6 +128,9 @@ spec:
               undo:
                 description: Set by `gpuguard rollout undo`.
                 type: boolean
+              undoPatch:
+                description: The merge patch that the undo made to the vendor's spec, as JSON. Secret-looking values are masked.
+                type: string
           status:
             type: object
             properties:

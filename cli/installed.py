@@ -1,0 +1,51 @@
+"""Finds gpuguard in a cluster, and gives a command the same view of it that the controller has."""
+
+import contextlib
+import os
+from typing import Annotated
+
+import pydantic
+import typer
+
+from cli import common
+from controller.context import Context
+from kube import errors, resources
+from kube.client import Client
+from policy import settings
+from policy.settings import Settings
+from vendors import objects
+
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="gpuguard's namespace. Found by itself if left out.")
+]
+
+_CONTROLLER = "app.kubernetes.io/name=gpuguard,app.kubernetes.io/component=controller"
+
+
+async def context(client: Client, namespace: str | None, *, required: bool = True) -> Context:
+    """A context whose snapshot is complete, but not watched."""
+    found = await _installation(client, namespace)
+    if found is None and required:
+        where = f"namespace {namespace}" if namespace else "this cluster"
+        common.fail(f"gpuguard is not installed in {where}. Run: helm install gpuguard charts/gpuguard -n gpuguard")
+    loaded = Context.create(client, *(found or (Settings(), namespace or common.DEFAULT_NAMESPACE)))
+    await loaded.cluster.load()
+    return loaded
+
+
+async def _installation(client: Client, namespace: str | None) -> tuple[Settings, str] | None:
+    likely = namespace or common.DEFAULT_NAMESPACE
+    if settings.ENVIRONMENT_VARIABLE in os.environ:  # One of the chart's own pods.
+        return common.settings_from_environment(), likely
+    for deployment in await client.list(resources.DEPLOYMENTS, namespace, labels=_CONTROLLER):
+        container = deployment["spec"]["template"]["spec"]["containers"][0]
+        variables = {variable["name"]: variable.get("value") for variable in container.get("env", ())}
+        try:
+            parsed = Settings.model_validate_json(variables.get(settings.ENVIRONMENT_VARIABLE) or "{}")
+        except pydantic.ValidationError:
+            common.fail("this command cannot read the installation's settings. Use the version that is installed")
+        return parsed, objects.namespace(deployment)
+    with contextlib.suppress(errors.Forbidden):  # A controller that runs outside the cluster has only its Lease.
+        if await client.find(resources.LEASES, Settings().install.name, likely):
+            return Settings(), likely
+    return None

@@ -1,0 +1,77 @@
+"""gpuguard reboot"""
+
+from collections import defaultdict
+from typing import Annotated
+
+import typer
+
+from cli import common, installed
+from controller.context import Context
+from kube import resources
+from kube.client import Client
+from policy import pending
+from policy.nodes import NodeView
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Boot, RolloutSpec
+from vendors import objects
+
+
+def command(
+    nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE...", help="The nodes to reboot.")] = None,
+    selector: Annotated[str | None, typer.Option("--selector", "-l", help="Reboot the GPU nodes it selects.")] = None,
+    namespace: installed.Namespace = None,
+    kubeconfig: common.Kubeconfig = None,
+    context: common.KubeContext = None,
+) -> None:
+    """Stage a reboot of GPU nodes, for a kernel update say, under their policy and its budget."""
+    if bool(nodes) == bool(selector):
+        common.fail("name the nodes, or give --selector, but not both", 2)
+
+    async def run(client: Client) -> None:
+        found = await installed.context(client, namespace)
+        if not found.settings.host_tasks.enabled:
+            common.fail("host tasks are off, so nothing can reboot. Run: helm upgrade --set hostTasks.enabled=true")
+        chosen = await _selected(found, selector) if selector else _named(found, nodes or [])
+        for policy, boots in _by_policy(Fleet(found.snapshot), chosen).items():
+            spec = RolloutSpec(type="Reboot", policy=policy, reboots=tuple(boots))
+            created = await client.create(
+                resources.ROLLOUTS, {"metadata": {"generateName": "reboot-"}, "spec": spec.as_json()}
+            )
+            count = f"{len(boots)} node{'' if len(boots) == 1 else 's'}"
+            common.say(f"gpurollout/{objects.name(created)} created: {count} under policy {policy}")
+        common.say("Follow it: gpuguard status --watch")
+
+    common.with_cluster(run, kubeconfig, context)
+
+
+async def _selected(context: Context, selector: str) -> list[NodeView]:
+    matching = {objects.name(node) for node in await context.client.list(resources.NODES, labels=selector)}
+    chosen = [node for node in context.snapshot.gpu_nodes() if node.name in matching]
+    for node in chosen:
+        if node.skipped:
+            common.say(f"Leaving out {node.name}: it has the label gpuguard.io/skip")
+    return [node for node in chosen if not node.skipped] or common.fail(f"no GPU node matches {selector}")
+
+
+def _named(context: Context, names: list[str]) -> list[NodeView]:
+    chosen = []
+    for name in dict.fromkeys(names):
+        node = context.snapshot.node(name)
+        if node is None or not node.vendors:
+            common.fail(f"there is no GPU node named {name}. Run: kubectl get nodes")
+        if node.skipped:
+            common.fail(f"{name} is marked to be skipped. Run: kubectl label node {name} gpuguard.io/skip-")
+        chosen.append(node)
+    return chosen
+
+
+def _by_policy(fleet: Fleet, nodes: list[NodeView]) -> dict[str, list[Boot]]:
+    boots = defaultdict(list)
+    for node in nodes:
+        policy = fleet.policy_of(node)
+        if policy is None:
+            common.fail(f"no GPURolloutPolicy selects {node.name}; {pending.command(fleet.snapshot.resources)}")
+        if policy.spec.reboot == "Never":
+            common.fail(f"policy {policy.name} has reboot: Never. Run: kubectl edit gpurolloutpolicy {policy.name}")
+        boots[policy.name].append(Boot(node=node.name, boot_id=node.boot_id))
+    return boots

@@ -1,0 +1,135 @@
+"""gpuguard rollout pause|resume|approve|retry|undo"""
+
+import json
+import shlex
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from cli import common, installed
+from controller.context import Context
+from controller.rollout import undo
+from kube import resources
+from kube.client import Client
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Phase, Rollout
+from policy.rollout.undo import CannotUndo
+from vendors import VENDORS
+
+app = typer.Typer(no_args_is_help=True, help="Steer a staged rollout.")
+
+Name = Annotated[str | None, typer.Argument(help="A GPURollout or its policy. Needed only if several fit.")]
+Action = Callable[[Context, str | None], Awaitable[None]]
+
+
+def _command(action: Action) -> Action:
+    def run(
+        name: Name = None,
+        namespace: installed.Namespace = None,
+        kubeconfig: common.Kubeconfig = None,
+        context: common.KubeContext = None,
+    ) -> None:
+        async def connected(client: Client) -> None:
+            await action(await installed.context(client, namespace), name)
+
+        common.with_cluster(connected, kubeconfig, context)
+
+    app.command(action.__name__.lstrip("_"), help=action.__doc__)(run)
+    return action
+
+
+@_command
+async def _pause(context: Context, name: str | None) -> None:
+    """Start no more nodes, and give back those whose driver is still untouched. Without a name: every policy."""
+    for policy in _policies(context, name):
+        await context.client.patch(resources.POLICIES, policy, {"spec": {"paused": True}})
+        common.say(f"gpurolloutpolicy/{policy} paused. To go on: gpuguard rollout resume {policy}")
+
+
+@_command
+async def _resume(context: Context, name: str | None) -> None:
+    """Go on after a pause."""
+    paused = [policy for policy in _policies(context, name) if Fleet(context.snapshot).policies[policy].spec.paused]
+    if len(paused) != 1:
+        common.fail(f"name one of: {', '.join(paused)}" if paused else "nothing is paused. Run: gpuguard status")
+    await context.client.patch(resources.POLICIES, paused[0], {"spec": {"paused": False}})
+    common.say(f"gpurolloutpolicy/{paused[0]} resumed")
+
+
+@_command
+async def _approve(context: Context, name: str | None) -> None:
+    """Let a rollout that awaits approval begin."""
+    waiting = [r for r in Fleet(context.snapshot).active if r.spec.type == "Driver" and not r.spec.approved]
+    rollout = _one([r for r in waiting if name or r.status.phase == Phase.AWAITING_APPROVAL], name, "awaits approval")
+    await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": {"approved": True}})
+    common.say(f"gpurollout/{rollout.name} approved", *(f"  {change}" for change in rollout.spec.changes))
+
+
+@_command
+async def _retry(context: Context, name: str | None) -> None:
+    """Lift a halt, and try failed and passed-over nodes again."""
+    active = Fleet(context.snapshot).active
+    stuck = [r for r in active if r.status.halt or r.status.failed or r.status.passed_over or r.spec.undo]
+    rollout = _one(stuck, name, "has anything to retry")
+    spec = {"retries": rollout.spec.retries + 1, "undo": False}
+    await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": spec})
+    common.say(f"gpurollout/{rollout.name} retried. Follow it: gpuguard status --watch")
+
+
+@_command
+async def _undo(context: Context, name: str | None) -> None:
+    """Write the previous driver settings back to the vendor's resource. Only nodes that had changed are touched."""
+    fleet = Fleet(context.snapshot)
+    drivers = [rollout for rollout in fleet.rollouts if rollout.spec.type == "Driver"]
+    latest = list({(rollout.spec.policy, rollout.spec.owner): rollout for rollout in drivers}.values())
+    named = [rollout for rollout in drivers if rollout.name == name and rollout.spec.undo]
+    rollout = _one(named or (latest if name else [r for r in latest if r.is_active] or latest), name, "can be undone")
+    if rollout.spec.undoes and rollout.name != name:
+        common.fail(f"{rollout.name} is itself an undo. To reverse it: gpuguard rollout undo {rollout.name}")
+    try:
+        if rollout.spec.undo:
+            written = json.loads(rollout.spec.undo_patch or "{}")
+            common.say(f"gpurollout/{rollout.name} is already undone")
+        else:
+            written = await undo.write(context, rollout)
+            common.say(
+                f"gpurollout/{rollout.name} undone" + (f": back to {v}" if (v := rollout.spec.from_version) else "")
+            )
+    except CannotUndo as refusal:
+        common.fail(str(refusal))
+    if owner := fleet.owner_of(rollout):
+        values = VENDORS[rollout.spec.vendor].helm_values(owner, written)
+        common.say(
+            "To keep Helm or GitOps from bringing the change back, put this in the operator's values too:",
+            f"  helm upgrade RELEASE CHART --reuse-values {shlex.join(_helm_flags(values, ''))}",
+        )
+
+
+def _policies(context: Context, name: str | None) -> list[str]:
+    fleet = Fleet(context.snapshot)
+    wanted = next((rollout.spec.policy for rollout in fleet.rollouts if rollout.name == name), name)
+    found = [policy for policy in fleet.policies if wanted in (None, policy)]
+    return found or common.fail(
+        f"there is no policy{f' or rollout named {name}' if name else ''}. Run: kubectl get gpuguard"
+    )
+
+
+def _one(candidates: list[Rollout], name: str | None, quality: str) -> Rollout:
+    fitting = [rollout for rollout in candidates if name in (None, rollout.name, rollout.spec.policy)]
+    if not fitting:
+        common.fail(f"no rollout{f' named {name}' if name else ''} {quality}. Run: kubectl get gpurollouts")
+    if len(fitting) > 1:
+        common.fail(f"name one of: {', '.join(rollout.name for rollout in fitting)}")
+    return fitting[0]
+
+
+def _helm_flags(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            escaped = key.replace(".", r"\.")
+            yield from _helm_flags(item, f"{path}.{escaped}".lstrip("."))
+    elif isinstance(value, str) and "," not in value:
+        yield from ("--set-string", f"{path}={value}")
+    else:
+        yield from ("--set-json", f"{path}={json.dumps(value, separators=(',', ':'))}")
