@@ -221,3 +221,19 @@ async def test_each_account_can_do_its_job_and_no_more(cluster):
     for line in ALLOWED.strip().splitlines():
         await eventually(lambda line=line: can(*line.split()), timeout=10)
     assert [line for line in DENIED.strip().splitlines() if await can(*line.split())] == []
+
+
+async def test_an_upgrade_brings_back_deleted_configurations_under_a_new_ca(cluster):
+    """The way out of failing closed, and of a leaked key."""
+    gpuguard = await cluster.install({"webhook": {"failurePolicy": "Fail"}}, controller=False)
+    leaked = (await cluster.client.get(SECRETS, f"{NAME}-tls", NAME))["data"]["ca.crt"]
+    await gpuguard.webhook.stop()
+    await cluster.client.delete(SECRETS, f"{NAME}-tls", NAME)
+    for kind in (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS):
+        await cluster.client.delete(kind, NAME)
+    await gpuguard.webhook.start()
+
+    await gpuguard.upgrade()
+
+    bundle = (await cluster.client.get(MUTATING_WEBHOOKS, NAME))["webhooks"][0]["clientConfig"]["caBundle"]
+    assert base64.b64decode(leaked) not in base64.b64decode(bundle)
