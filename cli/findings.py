@@ -28,11 +28,11 @@ def as_text(outcome: Outcome) -> Iterator[Text]:
         yield Text(f"  {finding.field} is {finding.value}")
         yield Text(f"  Why: {finding.consequence}.")
         yield Text(f"  Fix: {finding.fix}.\n")
-    if denied := dict.fromkeys(each.finding.rule for each in outcome.findings if each.finding.action == "deny"):
+    if denied := sorted({each.finding.rule for each in outcome.findings if each.finding.action == "deny"}):
         yield Text(f"To accept the risk instead, annotate the object: {names.ALLOW}={','.join(denied)}")
     if outcome.checked:
         yield Text(_summary(outcome))
-    elif not outcome.errors:
+    elif not outcome.errors and not outcome.notices:
         yield Text("Nothing to check: no GPU operator resources, rollout policies or Helm values for them.")
 
 

@@ -1,5 +1,6 @@
 """The rules applied to files: each object in them is paired with its old version, and each finding with its line."""
 
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from policy.rules import catalogue, charts, engine
 from policy.rules.verdicts import Finding, printable
 from policy.settings import Settings
 from vendors import fields, objects
+from vendors.base import Kind
 from vendors.objects import Obj
 
 
@@ -81,8 +83,8 @@ def _candidates(documents: list[Document], outcome: Outcome) -> Iterator[_Candid
     for document in documents:
         if catalogue.kind_of(document.obj):
             yield _Candidate(document, document.obj)
-        elif "apiVersion" not in document.obj and any(k.kind == document.obj.get("kind") for k in catalogue.KINDS):
-            note = f"this {document.obj['kind']} has no apiVersion, so it was not judged"
+        elif meant := _meant_kind(document.obj):
+            note = f"not judged; did you mean `apiVersion: {meant.api_version}` and `kind: {meant.kind}`?"
             outcome.notices.append((Place(document.file, document.line()), note))
         for values in charts.values_in(document.obj):
             try:
@@ -90,6 +92,17 @@ def _candidates(documents: list[Document], outcome: Outcome) -> Iterator[_Candid
             except fields.UnknownShape as error:
                 note = printable(f"gpuguard cannot judge these Helm values: {error}")
                 outcome.notices.append((Place(document.file, document.line(error.path)), note))
+
+
+def _meant_kind(obj: Obj) -> Kind | None:
+    """The kind of ours that the object would be, but for a missing apiVersion or a slip in spelling."""
+
+    def letters(text: object) -> str:
+        return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", str(text)))).casefold()
+
+    name, api_version = letters(obj.get("kind")), letters(obj.get("apiVersion") or "")
+    alike = (kind for kind in catalogue.KINDS if letters(kind.kind) == name)
+    return next((kind for kind in alike if api_version in ("", letters(kind.api_version))), None)
 
 
 def _defaults(documents: list[Document], other_side: list[Document]) -> list[_Candidate]:

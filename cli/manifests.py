@@ -19,6 +19,13 @@ MAX_BYTES = 8 * 2**20  # The API server takes 3 MiB in one object.
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_HINTS = (
+    (r"{{", "if this is a Helm template, check the output of `helm template`"),
+    (r"^ *\t", "indent with spaces, not tabs"),
+    (r"^```", "remove the ``` lines around it"),
+    (r"\xa0", "replace the no-break spaces here with plain ones"),
+    (r"^ *(//|/\*)", "remove the comment, which neither JSON nor YAML writes this way"),
+)
 
 
 class Unreadable(Exception):
@@ -98,7 +105,8 @@ def _trees(text: str) -> list[Tree]:
         try:
             return trees.of_json(text)
         except json.JSONDecodeError as error:  # It may still be YAML in flow style.
-            as_json = trees.Refused(f"not valid JSON: {error.msg.removesuffix(' at').lower()}", error.lineno)
+            problem = error.msg.removesuffix(" at").lower() + _hint(text, error.lineno)
+            as_json = trees.Refused(f"not valid JSON: {problem}", error.lineno)
     if control := _CONTROL.search(text):
         line = text.count("\n", 0, control.start()) + 1
         raise as_json or trees.Refused(f"not text: it holds the control character U+{ord(control[0]):04X}", line)
@@ -110,10 +118,9 @@ def _trees(text: str) -> list[Tree]:
 
 
 def _hint(text: str, line: int) -> str:
-    if "{{" in text:
-        return "; if this is a Helm template, check the output of `helm template`"
-    lines = text.split("\n", line)
-    return "; indent with spaces, not tabs" if line <= len(lines) and re.match(" *\t", lines[line - 1]) else ""
+    """The likely cause, which often lies a little before the line where the parser gives up."""
+    nearby = "\n".join(text.split("\n", line)[max(0, line - 3) : line])
+    return next((f"; {hint}" for pattern, hint in _HINTS if re.search(pattern, nearby, re.MULTILINE)), "")
 
 
 def _objects(tree: Tree) -> Iterator[Tree]:

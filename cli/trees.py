@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import yaml
 
 MAX_DEPTH = 100
-MAX_VALUES = 500_000  # With aliases expanded.
+MAX_VALUES = 250_000  # With aliases expanded.
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"

@@ -155,7 +155,8 @@ def test_the_pre_commit_hook_passes_files_that_it_has_no_rules_for(run, text):
     ("line", "text", "notice"),
     [
         ("check a.yaml --old old.yaml", SAFE.replace("pool", "other"), "--old has no object of this kind and name"),
-        ("check a.yaml", "kind: DeviceConfig", "this DeviceConfig has no apiVersion"),
+        ("check a.yaml", "kind: DeviceConfig", "did you mean `apiVersion: amd.com/v1alpha1`"),
+        ("check a.yaml", SAFE.replace("NVIDIADriver", "NvidiaDriver"), "`kind: NVIDIADriver`"),
         ("check a.yaml", "\ndriver: {upgradePolicy: 5}", "a.yaml:2: warn: gpuguard cannot judge these Helm values"),
     ],
 )

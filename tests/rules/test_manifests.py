@@ -83,13 +83,16 @@ def test_a_merged_value_has_the_line_where_it_is_written():
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 10}]\n" for n in range(1, 30))
 TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 200))
 REFUSED = {
-    "f:7: more than 500,000 keys and values": BOMB,
+    "f:7: more than 250,000 keys and values": BOMB,
     "f:100: nested more than 100 levels": TOWER,
     "f:1: nested more than 100": "[" * 1_000_000,
     "f:1: nested more than 100 levels": "a: " + "{a: " * 1_000_000,
     "f:1: the alias *a has no complete anchor": "a: &a [*a]",
     "f: larger than 8 MiB": "#" * (manifests.MAX_BYTES + 1),
     "f:2: not valid YAML: mapping values are not allowed": "a: 1\nb: c: d\n",
+    "remove the ``` lines": "```yaml\na: 1\n```\n",
+    "replace the no-break spaces": "a:\xa01\nb:\xa02\nc: 3\n",
+    "remove the comment": '// GPUs\n{\n "a": 1\n}',
     "indent with spaces, not tabs": "a:\n\tb: 1\n",
     "check the output of `helm template`": "{{- if .Values.x }}\na: 1\n",
     "f:1: a key must be a string; if this is a Helm template": "a: {{ .Values.x }}\n",
