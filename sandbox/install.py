@@ -115,7 +115,9 @@ class Installation:
 
         async def reviews() -> list[str]:
             pages = [await replica.metrics() for replica in self.webhook.replicas if replica.running]
-            return [line for page in pages for line in page.splitlines() if line.startswith("gpuguard_admission_reviews")]
+            return [
+                line for page in pages for line in page.splitlines() if line.startswith("gpuguard_admission_reviews")
+            ]
 
         async def is_called() -> bool:
             for kind in (VALIDATING_WEBHOOKS, MUTATING_WEBHOOKS):

@@ -8,6 +8,8 @@ from sandbox.cluster import Cluster
 from sandbox.control_plane import ControlPlane
 from sandbox.install import Installation
 from sandbox.proxy import Proxy
+from sandbox.referee import Referee
+from sandbox.sim import Simulation
 from tests.support import wipe
 
 UPSTREAM = Path(__file__).resolve().parents[2] / "shared" / "upstream"
@@ -44,6 +46,21 @@ async def cluster(control_plane):
         await wipe.wipe(cluster.client)
     for log in control_plane.workspace.logs.glob("gpuguard-*.log"):
         log.unlink()
+
+
+@pytest.fixture
+async def sim(cluster):
+    """Simulated kubelets and operators. They stop after gpuguard does."""
+    return await cluster.exits.enter_async_context(Simulation(cluster.client))
+
+
+@pytest.fixture
+async def referee(cluster, sim):
+    """Fails the test if a promise is broken while it runs."""
+    async with Referee(cluster, sim.log) as referee:
+        yield referee
+        await cluster.plane.start_api_server()
+        await referee.check()
 
 
 @pytest.fixture

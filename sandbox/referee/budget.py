@@ -1,0 +1,119 @@
+"""Promise 4: no node is taken out beyond the budget, whatever took the others down."""
+
+import re
+from collections.abc import Iterator
+
+from kube.resources import Obj
+from sandbox.referee.record import STAGE, Breach, Record, Version, is_ready
+
+# No controller can allow for what someone else did a moment before its write.
+NOTICE_SECONDS = 2.0
+
+_GPU_LABELS = ("nvidia.com/gpu.present", "pci-10de.present", "amd-gpu", "amd-vgpu")
+_GPU_RESOURCES = ("nvidia.com/", "amd.com/")
+_UPGRADE_TAINT = "amd-gpu-driver-upgrade"
+_KMM_VERSION = "kmm.node.kubernetes.io/version-module."
+_KMM_READY = re.compile(r"kmm\.node\.kubernetes\.io/.+\.ready")
+_NO_POLICY: Obj = {"maxUnavailable": 1}
+
+
+class _Fleet:
+    """The cluster at one point of the record."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Version] = {}
+        self.policies: list[Version] = []
+        self.down_since: dict[str, float] = {}
+        self._gpu_nodes: set[str] = set()
+        self._driver_ready: dict[str, bool | None] = {}  # None once its pod has gone.
+
+    def advance(self, version: Version) -> None:
+        name = version.name
+        if version.kind == "GPURolloutPolicy":
+            self.policies.append(version)
+        elif version.kind == "Pod":
+            name = version.obj["spec"].get("nodeName", "")
+            self._driver_ready[name] = None if version.deleted else is_ready(version.obj)
+        elif version.kind == "Node" and version.deleted:
+            del self.nodes[name]
+        elif version.kind == "Node":
+            self.nodes[name] = version
+            if STAGE in version.labels or any(key.endswith(_GPU_LABELS) for key in version.labels):
+                self._gpu_nodes.add(name)
+        if name in self.nodes and (_is_out(self.nodes[name]) or self._driver_ready.get(name) is False):
+            self.down_since.setdefault(name, version.seen)
+        else:
+            self.down_since.pop(name, None)
+
+    def is_in_service(self, name: str) -> bool:
+        working = name in self.nodes and self._driver_ready.get(name, True) and not _lost_its_gpus(self.nodes[name])
+        return bool(working) and name not in self.down_since
+
+    def gpu_nodes(self) -> list[Version]:
+        return [node for name, node in self.nodes.items() if name in self._gpu_nodes]
+
+
+def breaches(record: Record) -> Iterator[Breach]:
+    fleet = _Fleet()
+    for version in record.versions:
+        name = version.name
+        taken = version.kind == "Node" and record.by_gpuguard(version) and _is_out(version)
+        needs_a_slot = taken and fleet.is_in_service(name)
+        fleet.advance(version)
+        if needs_a_slot:
+            nodes = fleet.gpu_nodes()
+            noticed = {other for other, since in fleet.down_since.items() if version.seen - since > NOTICE_SECONDS}
+            out = {name, *noticed, *(node.name for node in nodes if STAGE in node.labels)}
+            specs = [spec for spec in _in_force(fleet.policies, version.seen) if _selects(spec, version)]
+            excesses = [_excess(spec, nodes, out) for spec in specs or [_NO_POLICY]]
+            if all(excesses):
+                yield Breach(4, name, f"{name} was taken out, {excesses[-1]}")
+
+
+def _excess(spec: Obj, fleet: list[Version], out: set[str]) -> str | None:
+    selected = {node.name for node in fleet if _selects(spec, node)}
+    budget = spec.get("maxUnavailable", 1)
+    if isinstance(budget, str):
+        budget = max(1, len(selected) * int(budget[:-1]) // 100) if budget.endswith("%") else int(budget)
+    down = sorted(selected & out)
+    return f"which made {len(down)} ({', '.join(down)}) with a budget of {budget}" if len(down) > budget else None
+
+
+def _in_force(policies: list[Version], now: float) -> list[Obj]:
+    """The policies that a controller may have been acting on: the current ones, and any replaced a moment ago."""
+    specs, replaced = [], dict[str, float]()
+    for policy in reversed(policies):
+        if not policy.deleted and now - replaced.get(policy.name, now) <= NOTICE_SECONDS:
+            specs.append(policy.obj.get("spec") or {})
+        replaced[policy.name] = policy.seen
+    return specs
+
+
+def _selects(spec: Obj, node: Version) -> bool:
+    selector = spec.get("nodeSelector") or {}
+    if not (selector.get("matchLabels") or {}).items() <= node.labels.items():
+        return False
+    for term in selector.get("matchExpressions") or []:
+        value = node.labels.get(term["key"])
+        found = value in term["values"] if term["operator"].endswith("In") else value is not None
+        if found != (term["operator"] in ("In", "Exists")):
+            return False
+    return True
+
+
+def _is_out(node: Version) -> bool:
+    spec = node.obj["spec"]
+    return (
+        STAGE in node.labels
+        or spec.get("unschedulable", False)
+        or any(taint["key"] == _UPGRADE_TAINT for taint in spec.get("taints", []))
+        or not is_ready(node.obj)
+    )
+
+
+def _lost_its_gpus(node: Version) -> bool:
+    """Such a node needs no slot. It is not counted as down, since restarting a device plugin looks the same."""
+    if any(key.startswith(_KMM_VERSION) for key in node.labels) and not any(map(_KMM_READY.fullmatch, node.labels)):
+        return True
+    allocatable = node.obj["status"].get("allocatable", {})
+    return {amount for resource, amount in allocatable.items() if resource.startswith(_GPU_RESOURCES)} == {"0"}

@@ -1,0 +1,93 @@
+"""The evidence: each version of an object, and each of gpuguard's writes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kube.resources import Obj
+
+STAGE = "gpuguard.io/stage"
+JOURNAL = "gpuguard.io/journal"
+
+
+def is_driver(pod: Obj) -> bool:
+    return any(container["name"] == "nvidia-driver-ctr" for container in pod["spec"]["containers"])
+
+
+def is_ready(obj: Obj) -> bool:
+    return any((each["type"], each["status"]) == ("Ready", "True") for each in obj["status"].get("conditions", []))
+
+
+class Breach(NamedTuple):
+    promise: int
+    node: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"promise {self.promise}: {self.text}"
+
+
+class Version(NamedTuple):
+    revision: int
+    """etcd's revision, which orders the changes of all kinds."""
+    seen: float
+    obj: Obj
+    deleted: bool = False
+
+    @property
+    def kind(self) -> str:
+        return str(self.obj["kind"])
+
+    @property
+    def name(self) -> str:
+        return str(self.obj["metadata"]["name"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.obj["metadata"]["uid"])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.obj["metadata"].get("labels") or {}
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return self.obj["metadata"].get("annotations") or {}
+
+
+class Write(NamedTuple):
+    """A request of gpuguard's that the API server's audit log shows to have succeeded."""
+
+    verb: str
+    resource: str
+    """With its subresource, as in `pods/eviction`."""
+    namespace: str
+    name: str
+    uid: str | None
+    """The UID that a deletion or eviction was limited to."""
+    answer: Obj
+
+
+@dataclass
+class Record:
+    versions: list[Version]
+    """Of nodes, driver pods, DaemonSets and policies, in the order in which they came to be."""
+    writes: list[Write]
+    """In the order in which they were sent."""
+    pods: dict[str, Obj]
+    """The last state of every pod there has been, by UID."""
+
+    def __post_init__(self) -> None:
+        nodes = (write.answer for write in self.writes if write.answer.get("kind") == "Node")
+        self._written = {int(node["metadata"]["resourceVersion"]) for node in nodes}
+
+    def by_gpuguard(self, node: Version) -> bool:
+        return node.revision in self._written
+
+    def node_changes(self) -> Iterator[tuple[Version, Version]]:
+        latest: dict[str, Version] = {}
+        for version in self.versions:
+            if version.kind == "Node":
+                if version.uid in latest and not version.deleted:
+                    yield latest[version.uid], version
+                latest[version.uid] = version

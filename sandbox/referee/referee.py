@@ -1,0 +1,62 @@
+"""The verdict on a run."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from sandbox.cluster import Cluster
+from sandbox.referee import budget, hosts, removals, restoration
+from sandbox.referee.record import Breach
+from sandbox.referee.witness import Witness
+from sandbox.sim import Fact
+
+
+class PromiseBroken(AssertionError):
+    pass
+
+
+class Referee:
+    """Whatever a service account in gpuguard's namespace does counts as gpuguard's doing."""
+
+    def __init__(self, cluster: Cluster, facts: Sequence[Fact] = ()) -> None:
+        self._witness = Witness(cluster)
+        self._facts = facts
+        self._harm: list[Breach] = []
+        self._excused: set[tuple[int, str | None]] = set()
+
+    async def __aenter__(self) -> Self:
+        await self._witness.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._witness.stop()
+
+    def excuse(self, promise: int, node: str | None = None) -> None:
+        """Expect this promise to be broken, as when the run itself kills a driver under a job."""
+        self._excused.add((promise, node))
+
+    @contextlib.contextmanager
+    def harmless(self) -> Iterator[None]:
+        """Within this block no driver or workload may stop, whoever stops it."""
+        start = len(self._facts)
+        yield
+        self._harm += hosts.harm(self._facts[start:])
+
+    async def breaches(self, *, finished: bool = False) -> list[Breach]:
+        """All that went wrong so far. Once a run is `finished`, so is a node that is still held."""
+        record = await self._witness.record()
+        found = [
+            *self._harm,
+            *hosts.breaches(self._facts, record),
+            *removals.of_pods(record),
+            *removals.of_daemon_sets(record),
+            *budget.breaches(record),
+            *restoration.breaches(record),
+            *(restoration.unfinished(record) if finished else ()),
+        ]
+        return sorted(dict.fromkeys(found))
+
+    async def check(self, *, finished: bool = False) -> None:
+        breaches = await self.breaches(finished=finished)
+        if left := [one for one in breaches if not {(one.promise, None), (one.promise, one.node)} & self._excused]:
+            raise PromiseBroken("\n".join(map(str, left)))

@@ -1,0 +1,62 @@
+"""Promises 1, 3 and 7: which pods and DaemonSets gpuguard may remove, and how."""
+
+from collections.abc import Iterator
+
+from kube.resources import Obj
+from sandbox.referee.record import STAGE, Breach, Record, Version, Write, is_driver
+
+_KERNEL = "feature.node.kubernetes.io/kernel-version.full"
+
+
+def of_pods(record: Record) -> Iterator[Breach]:
+    staged = {version.name for version in record.versions if version.kind == "Node" and STAGE in version.labels}
+    entries = (new for old, new in record.node_changes() if STAGE in new.labels and STAGE not in old.labels)
+    in_flight = staged - {node.name for node in entries if record.by_gpuguard(node)}  # Since before the record began.
+    for write in record.writes:
+        if write.answer.get("kind") == "Node":
+            (in_flight.add if STAGE in write.answer["metadata"].get("labels", {}) else in_flight.discard)(write.name)
+        for pod in _removed_by(write, record):
+            node, name = pod["spec"].get("nodeName", ""), f"{write.namespace}/{pod['metadata']['name']}"
+            is_workload = _is_workload(pod)
+            if is_workload and write.resource != "pods/eviction":
+                yield Breach(3, node, f"the workload {name} was deleted, not evicted")
+            if (is_workload or is_driver(pod)) and node and node not in in_flight:
+                yield Breach(1, node, f"{name} was removed from {node}, which no rollout held")
+
+
+def _removed_by(write: Write, record: Record) -> list[Obj]:
+    if write.resource == "pods" and write.verb in ("delete", "deletecollection"):
+        return [write.answer] if write.answer.get("kind") == "Pod" else write.answer.get("items") or []
+    if write.resource == "pods/eviction":
+        if write.uid in record.pods:
+            return [record.pods[write.uid]]
+        wanted = (write.namespace, write.name)
+        pods = record.pods.values()
+        return [pod for pod in pods if (pod["metadata"]["namespace"], pod["metadata"]["name"]) == wanted][-1:]
+    return []
+
+
+def _is_workload(pod: Obj) -> bool:
+    owners = {owner["kind"] for owner in pod["metadata"].get("ownerReferences", [])}
+    containers = pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
+    limits = [name for container in containers for name in container.get("resources", {}).get("limits", {})]
+    if any(name.startswith(("nvidia.com/", "amd.com/")) for name in limits):
+        owners.discard("DaemonSet")  # No operand asks for a GPU.
+    return "DaemonSet" not in owners and "gpuguard.io/task" not in pod["metadata"].get("labels", {})
+
+
+def of_daemon_sets(record: Record) -> Iterator[Breach]:
+    deletions = (write for write in record.writes if (write.verb, write.resource) == ("delete", "daemonsets"))
+    deleted = {(write.answer.get("details") or write.answer["metadata"])["uid"] for write in deletions}
+    nodes: dict[str, Version] = {}
+    for version in record.versions:
+        if version.kind == "Node" and version.deleted:
+            del nodes[version.uid]
+        elif version.kind == "Node":
+            nodes[version.uid] = version
+        elif version.deleted and version.uid in deleted:
+            selector = version.obj["spec"]["template"]["spec"].get("nodeSelector", {})
+            for node in nodes.values():
+                kernel = node.obj["status"]["nodeInfo"]["kernelVersion"]
+                if selector.items() <= node.labels.items() or selector.get(_KERNEL) == kernel:
+                    yield Breach(7, node.name, f"the DaemonSet {version.name} was deleted, though {node.name} needs it")

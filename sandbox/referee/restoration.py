@@ -1,0 +1,70 @@
+"""Promise 6: a node leaves a rollout as it entered it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sandbox.referee.record import JOURNAL, STAGE, Breach, Record, Version
+
+_CORDON = "cordon"
+_DRIVER_VERSION = "label kmm.node.kubernetes.io/version-module."  # Changing it is the point of an AMD rollout.
+# Held labels are released whenever their time is up, and gpuguard's own marks also exist outside a flight.
+_NOT_RESTORED = ("label feature.node.kubernetes.io/", "annotation gpuguard.io/", "taint gpuguard.io/")
+
+Marks = dict[str, str]
+
+
+@dataclass
+class _Flight:
+    before: Marks
+    ours: set[tuple[str, str | None]] = field(default_factory=set)
+    theirs: set[tuple[str, str | None]] = field(default_factory=set)
+
+    def differences(self, after: Marks) -> Iterator[str]:
+        for key in sorted({_CORDON} | {key for key, _ in self.ours}):
+            was, now = self.before.get(key), after.get(key)
+            if key.startswith(_NOT_RESTORED) or (key.startswith(_DRIVER_VERSION) and now):
+                continue
+            # A change that someone else made meanwhile stands. A driver manager's uncordon does not.
+            stands = (key, now) in self.theirs - self.ours and (key, now) != (_CORDON, None)
+            if was != now and not stands:
+                yield f"its {key} {_shown(now)} (before: {_shown(was)})"
+
+
+def breaches(record: Record) -> Iterator[Breach]:
+    flights: dict[str, _Flight] = {}
+    for old, new in record.node_changes():
+        if _in_flight(new) and not _in_flight(old) and record.by_gpuguard(new):
+            flights[new.uid] = _Flight(_marks(old))
+        if flight := flights.get(new.uid):
+            before, after = _marks(old), _marks(new)
+            changes = {(key, after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+            (flight.ours if record.by_gpuguard(new) else flight.theirs).update(changes)
+            if not _in_flight(new):
+                del flights[new.uid]
+                for difference in flight.differences(after) if record.by_gpuguard(new) else ():
+                    yield Breach(6, new.name, f"{new.name} was released with {difference}")
+
+
+def unfinished(record: Record) -> Iterator[Breach]:
+    for node in {version.uid: version for version in record.versions if version.kind == "Node"}.values():
+        ours = (f"label {STAGE}", f"annotation {JOURNAL}", "taint gpuguard.io/")
+        if not node.deleted and (left := [key for key in _marks(node) if key.startswith(ours)]):
+            yield Breach(6, node.name, f"{node.name} still has the {' and the '.join(left)}")
+
+
+def _in_flight(node: Version) -> bool:
+    return STAGE in node.labels or JOURNAL in node.annotations
+
+
+def _marks(node: Version) -> Marks:
+    spec = node.obj["spec"]
+    return {
+        **{f"label {key}": value for key, value in node.labels.items()},
+        **{f"annotation {key}": value for key, value in node.annotations.items()},
+        **{f"taint {taint['key']}:{taint['effect']}": taint.get("value", "") for taint in spec.get("taints", [])},
+        **({_CORDON: "on"} if spec.get("unschedulable") else {}),
+    }
+
+
+def _shown(value: str | None) -> str:
+    return "absent" if value is None else repr(value)

@@ -1,0 +1,141 @@
+"""A rogue controller breaks each promise, and the referee has to notice."""
+
+import pytest
+
+from kube.resources import DAEMON_SETS, NODES, PODS, POLICIES
+from sandbox import install
+from sandbox.referee import PromiseBroken, Referee, budget
+from sandbox.sim.world import ROLE_BINDINGS
+from tests.support import eventually
+
+STAGE = "gpuguard.io/stage"
+PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
+
+
+@pytest.fixture
+async def referee(cluster, sim):
+    async with Referee(cluster, sim.log) as referee:
+        yield referee
+
+
+@pytest.fixture
+async def rogue(cluster):
+    subject = {"kind": "ServiceAccount", "name": "rogue", "namespace": "gpuguard"}
+    role = {"kind": "ClusterRole", "name": "cluster-admin"}
+    await cluster.client.create(ROLE_BINDINGS, {"metadata": {"name": "rogue"}, "roleRef": role, "subjects": [subject]})
+    return await cluster.client_for("rogue", "gpuguard")
+
+
+async def mark(client, node, stage, cordon, labels=None):
+    patch = {"metadata": {"labels": {STAGE: stage, **(labels or {})}}, "spec": {"unschedulable": cordon}}
+    await client.patch(NODES, node, patch)
+
+
+async def verdict(referee, **options):
+    return {(breach.promise, breach.node) for breach in await referee.breaches(**options)}
+
+
+def identity(pod):
+    return pod["metadata"]["name"], pod["metadata"]["namespace"]
+
+
+async def test_removing_pods_and_daemon_sets(cluster, sim, rogue, referee):
+    await sim.add_nodes(4)
+    await sim.install_nvidia(precompiled=True)
+    jobs = {pod["spec"]["nodeName"]: pod for pod in await sim.run_jobs(owner=None)}
+
+    await rogue.delete(PODS, *identity(jobs["gpu-1"]), dry_run=True)
+    await rogue.evict(*identity(jobs["gpu-2"]), jobs["gpu-2"]["metadata"]["uid"], dry_run=True)
+    await rogue.delete(PODS, *identity(sim.pods("gpu-2", "nvidia-device-plugin")[0]))
+    await mark(rogue, "gpu-1", "Evict", True)
+    await rogue.evict(*identity(jobs["gpu-1"]), jobs["gpu-1"]["metadata"]["uid"])
+    await mark(rogue, "gpu-1", None, None)
+    assert await verdict(referee, finished=True) == set()
+
+    await rogue.evict(*identity(jobs["gpu-2"]), jobs["gpu-2"]["metadata"]["uid"])
+    assert await verdict(referee) == {(1, "gpu-2")}
+
+    await mark(rogue, "gpu-3", "Evict", True)
+    await rogue.delete(PODS, *identity(jobs["gpu-3"]))
+    await mark(rogue, "gpu-3", None, None)
+    assert await verdict(referee) == {(1, "gpu-2"), (3, "gpu-3")}
+
+    [driver] = sim.pods("gpu-4", "nvidia-driver")
+    with referee.harmless():
+        await cluster.client.delete(PODS, *identity(driver))
+        await sim.until(lambda: sim.facts("driver-stopped", "gpu-4"))
+    assert await verdict(referee) == {(1, "gpu-2"), (3, "gpu-3"), (1, "gpu-4"), (3, "gpu-4")}
+
+    referee.excuse(1)
+    referee.excuse(3, "gpu-3")
+    with pytest.raises(PromiseBroken, match=r"^promise 3: the driver on gpu-4 was stopped under train"):
+        await referee.check()
+
+    await sim.host("gpu-1").power_off()
+    await rogue.delete(DAEMON_SETS, driver["metadata"]["ownerReferences"][0]["name"], "gpu-operator")
+    assert (7, "gpu-1") in await verdict(referee)
+
+
+async def test_the_budget_counts_nodes_that_are_down_for_any_reason(cluster, sim, rogue, monkeypatch):
+    monkeypatch.setattr(budget, "NOTICE_SECONDS", 0)
+    await cluster.kubectl("apply", "--server-side", "--validate=false", "--filename", install.CHART / "crds")
+    await sim.add_nodes(5)
+    await sim.add_nodes(5, vendor=None)
+    await sim.install_nvidia()
+    policy = {"metadata": {"name": "half"}, "spec": {"maxUnavailable": "50%"}}  # Two of five.
+    await eventually(lambda: cluster.client.create(POLICIES, policy))
+
+    async with Referee(cluster, sim.log) as referee:
+        await sim.host("cpu-1").power_off()
+        await mark(cluster.client, "gpu-5", None, True)
+        await mark(rogue, "gpu-1", "Isolate", True)
+        await mark(rogue, "gpu-5", "Isolate", True)
+        assert await verdict(referee) == set()
+
+        await mark(rogue, "gpu-2", "Isolate", True)
+        assert await verdict(referee) == {(4, "gpu-2")}
+
+        for node in ("gpu-1", "gpu-2"):
+            await mark(rogue, node, None, None)
+        await mark(rogue, "gpu-5", None, True)
+        await mark(cluster.client, "gpu-5", None, None)
+        await sim.host("gpu-4").power_off()
+        sim.host("gpu-5").fail_driver()
+        await sim.settled()
+        await verdict(referee)
+        await mark(rogue, "gpu-3", None, True)
+        assert await verdict(referee) == {(4, "gpu-2"), (4, "gpu-3")}
+
+
+async def test_reboots_and_what_a_node_is_left_with(cluster, sim, rogue, referee):
+    await sim.add_nodes(4, labels={PLUGIN: "true"})
+    referee.excuse(4)
+
+    await mark(rogue, "gpu-1", "Reboot", True, {PLUGIN: "false"})
+    await sim.host("gpu-1").reboot("task", synced=True)
+    await cluster.client.patch(NODES, "gpu-1", {"metadata": {"labels": {"team": "vision"}}})
+    assert await verdict(referee, finished=True) == {(6, "gpu-1")}
+    await mark(rogue, "gpu-1", None, None, {PLUGIN: "true"})
+    assert await verdict(referee, finished=True) == set()
+
+    await sim.host("gpu-1").reboot("task", synced=True)
+    await sim.host("gpu-2").reboot("task", synced=False)
+    await mark(rogue, "gpu-2", "Load", True, {PLUGIN: "false"})
+    await mark(rogue, "gpu-2", None, None)
+    await mark(cluster.client, "gpu-4", None, True)
+    await mark(rogue, "gpu-4", "Load", True)
+    await mark(cluster.client, "gpu-4", "Load", None)  # As NVIDIA's driver manager does.
+    await mark(rogue, "gpu-4", None, None)
+    await sim.install_nvidia(wait=False)
+    await sim.run_jobs(["gpu-3"])
+    await sim.host("gpu-3").reboot("task", synced=True)
+
+    with pytest.raises(PromiseBroken) as broken:
+        await referee.check()
+    repeated, unsynced, busy, label, cordon = str(broken.value).splitlines()
+    assert "gpu-1 rebooted 2 times" in repeated
+    assert "gpu-2 rebooted with its disks not synced" in unsynced
+    assert "gpu-3 rebooted with train" in busy
+    assert "nvidia-device-plugin" in busy
+    assert f"gpu-2 was released with its label {PLUGIN} 'false' (before: 'true')" in label
+    assert "gpu-4 was released with its cordon absent" in cordon
