@@ -7,7 +7,8 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
@@ -48,12 +49,15 @@ class Client:
         configuration = Configuration()
         # As in client-go: many clusters' CAs lack extensions that Python 3.13 demands by default.
         configuration.disable_strict_ssl_verification = True
+        # Left to itself, aiohttp would look for a proxy and a netrc file, in a thread, at every request.
+        configuration.client_session_kwargs = {"trust_env": False}
 
         async def load() -> None:
             if not path and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
                 config.load_incluster_config(configuration)
             else:
                 await config.load_kube_config(path and str(path), context, configuration, persist_config=False)
+                configuration.proxy = configuration.proxy or _proxy_for(configuration.host)
 
         try:
             await load()
@@ -238,6 +242,14 @@ class Client:
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
             cause = "timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
             raise errors.Unreachable(f"cannot reach the cluster at {self._configuration.host}: {cause}") from error
+
+
+def _proxy_for(server: str) -> str | None:
+    """The environment's proxy, which as in kubectl is never used for loopback."""
+    url = urlsplit(server)
+    if url.hostname in ("127.0.0.1", "::1", "localhost") or proxy_bypass(url.netloc):
+        return None
+    return getproxies().get(url.scheme)
 
 
 def _dry(dry_run: bool) -> Query:

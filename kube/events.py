@@ -28,7 +28,6 @@ class _Series:
     event: Obj
     last_seen: float
     count: int = 1
-    created: bool = False
     failures: int = 0
 
 
@@ -75,6 +74,7 @@ class Recorder:
                 if series := self._unsent.pop(key, None):
                     try:
                         await self._send(series)
+                        series.failures = 0
                     except errors.KubeError as error:
                         series.failures += 1
                         if series.failures < MAX_TRIES:
@@ -85,13 +85,12 @@ class Recorder:
     async def _send(self, series: _Series) -> None:
         repeats = {"series": {"count": series.count, "lastObservedTime": micro_time(series.last_seen)}}
         metadata = series.event["metadata"]
-        if series.created:
-            with contextlib.suppress(errors.NotFound):  # Expired: create it again.
+        if series.count > 1:
+            with contextlib.suppress(errors.NotFound):  # Expired, or never sent: create it.
                 await self._client.patch(EVENTS, metadata["name"], repeats, metadata["namespace"])
                 return
         with contextlib.suppress(errors.Conflict):  # An earlier try landed after all.
             await self._client.create(EVENTS, series.event | (repeats if series.count > 1 else {}))
-        series.created = True
 
     def _event(self, reference: Obj, reason: str, note: str, warning: bool, action: str, now: float) -> Obj:
         encoded = note.encode(errors="replace")

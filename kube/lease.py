@@ -82,7 +82,7 @@ class Lease:
                     self._held_until = -math.inf
                     return False
         except (errors.KubeError, TimeoutError) as error:
-            log.warning("could not hold the Lease: %s", error or "timed out")
+            log.warning("could not hold the Lease: %s", str(error) or "timed out")
             return False
         self._held_until = started + self._deadline
         return True

@@ -1,0 +1,77 @@
+import asyncio
+
+import pytest
+
+from kube.lease import Lease, NotLeader
+from kube.resources import CONFIG_MAPS, LEASES
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def candidates(client, clock, *identities):
+    return [Lease(client, "leader", "default", identity, 15, clock) for identity in identities]
+
+
+async def test_one_of_many_leads_and_a_release_hands_over_at_once(client):
+    leases = candidates(client, Clock(), *"abcde")
+    won = await asyncio.gather(*(lease.try_hold() for lease in leases))
+    assert won.count(True) == 1
+    leader, follower = leases[won.index(True)], leases[won.index(False)]
+
+    await follower.release()
+    assert not await follower.try_hold()
+
+    await leader.release()
+    with pytest.raises(NotLeader):
+        leader.check()
+    assert await follower.try_hold()
+    assert (await client.get(LEASES, "leader", "default"))["spec"]["leaseTransitions"] == 1
+
+
+async def test_a_paused_leader_is_fenced_before_its_successor_starts(client, proxy):
+    clock = Clock()
+    old, new = candidates(client, clock, "old", "new")
+    fenced = client.fenced(old.check)
+    assert await old.try_hold()
+    assert not await new.try_hold()
+    await fenced.create(CONFIG_MAPS, {"metadata": {"name": "in-time", "namespace": "default"}})
+
+    clock.now = 11
+    with pytest.raises(NotLeader):
+        await fenced.delete(CONFIG_MAPS, "in-time", "default")
+    assert not await new.try_hold()
+
+    clock.now = 16
+    assert await new.try_hold()
+    assert not await old.try_hold()
+    assert await fenced.get(CONFIG_MAPS, "in-time", "default")
+    assert proxy.count("DELETE") == 0
+
+
+async def test_a_renewed_lease_is_not_taken_whatever_its_timestamps_say(client):
+    clock = Clock()
+    leader, follower = candidates(client, clock, "leader", "follower")
+    for clock.now in range(0, 60, 10):
+        assert await leader.try_hold()
+        await client.patch(LEASES, "leader", {"spec": {"renewTime": "2001-01-01T00:00:00.000000Z"}}, "default")
+        assert not await follower.try_hold()
+
+
+async def test_a_leader_outlasts_a_lost_answer_and_gives_up_when_cut_off(client, proxy):
+    clock = Clock()
+    lease = Lease(client, "leader", "default", "leader", 1.5, clock)
+    proxy.inject("lost", "POST")
+    await lease.acquire()
+
+    def time_passes(*_):
+        clock.now += 0.3
+
+    proxy.inject(500, "PUT", times=1000)
+    proxy.on_answer = time_passes
+    with pytest.raises(NotLeader, match="default/leader"):
+        await lease.keep()
