@@ -9,6 +9,7 @@ import typer
 
 # Each module has either a `command` function or, for a group, a Typer `app`.
 COMMANDS = {
+    "status": ("cli.status", "Look"),
     "check": ("cli.check", "Before a change"),
     "rules": ("cli.rules", "Before a change"),
     "rollout": ("cli.rollout", "Act"),

@@ -1,0 +1,1 @@
+"""How the on-call commands' reports look in a terminal."""

@@ -1,0 +1,58 @@
+"""What Events and the Lease tell of the controller's work. They are not in the snapshot, so commands fetch them."""
+
+from collections.abc import Iterable
+
+from policy import durations
+from policy.model import Model
+from policy.snapshot import Snapshot
+from vendors import objects
+from vendors.objects import Obj
+
+CLOCK_SKEW_SECONDS = 30  # The Lease has the controller's time, and we have the user's.
+
+
+class Event(Model):
+    at: str
+    """When it last happened."""
+    reason: str
+    message: str
+    warning: bool
+    count: int
+
+
+def event(obj: Obj) -> Event:
+    """From an events.k8s.io Event, which the kubelet and older controllers fill in differently."""
+    times = (objects.dig(obj, "series", "lastObservedTime"), obj.get("deprecatedLastTimestamp"), obj.get("eventTime"))
+    return Event(
+        at=objects.timestamp(objects.seconds(next(filter(None, times), obj["metadata"]["creationTimestamp"])) or 0),
+        reason=obj.get("reason", ""),
+        message=obj.get("note", ""),
+        warning=obj.get("type") == "Warning",
+        count=objects.dig(obj, "series", "count") or obj.get("deprecatedCount") or 1,
+    )
+
+
+def in_order(events: Iterable[Obj]) -> list[Event]:
+    """Oldest first. Only eventTime tells apart the stages of one second."""
+    return [event(obj) for obj in sorted(events, key=lambda obj: (event(obj).at, obj.get("eventTime") or ""))]
+
+
+def flapping(events: Iterable[Obj], snapshot: Snapshot, now: float) -> dict[str, str]:
+    """The flaps in the controller's `Snapshot.unsettled`, from the Event that it repeats at each change."""
+    since = objects.timestamp(now - durations.seconds(snapshot.settings.flapping.window))
+    flaps = sorted((obj for obj in events if obj.get("reason") == "Flapping"), key=lambda obj: event(obj).at)
+    return {objects.key({"metadata": obj["regarding"]}): obj.get("note", "") for obj in flaps if event(obj).at > since}
+
+
+def controller_trouble(lease: Obj | None, snapshot: Snapshot, now: float) -> str | None:
+    """Why no controller seems to be at work."""
+    spec = objects.dig(lease, "spec", default={})
+    silence = now - (objects.seconds(spec.get("renewTime")) or 0)
+    if not spec.get("holderIdentity"):
+        cause = "no controller holds the Lease"
+    elif silence > spec.get("leaseDurationSeconds", 0) + CLOCK_SKEW_SECONDS:
+        cause = f"the controller last renewed its Lease {durations.describe(silence)} ago"
+    else:
+        return None
+    pods = f"-n {snapshot.namespace} -l app.kubernetes.io/component=controller"
+    return f"{cause}, so nothing moves and rollouts' records are out of date. Run: kubectl describe pods {pods}"

@@ -1,0 +1,67 @@
+"""What needs attention outside any rollout."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+from policy import adoption, holds, names, pending, refresh
+from policy.model import Model
+from policy.rollout.fleet import Fleet
+from vendors import VENDORS, objects
+
+Kind = Literal[
+    "Connection", "Controller", "AuditMode", "Policy", "Flapping", "Pending", "Upgrader", "Operands", "Held", "Skipped"
+]
+
+
+class Notice(Model):
+    kind: Kind
+    message: str
+    nodes: tuple[str, ...] = ()
+
+
+def of(fleet: Fleet) -> list[Notice]:
+    about: dict[tuple[Kind, str], list[str]] = defaultdict(list)
+    for node in sorted(fleet.nodes, key=lambda node: (len(node.name), node.name)):
+        for key in dict.fromkeys(_about_node(fleet, node.name)):
+            about[key].append(node.name)
+    grouped = (Notice(kind=kind, message=message, nodes=tuple(nodes)) for (kind, message), nodes in about.items())
+    return [*_general(fleet), *grouped]
+
+
+def _general(fleet: Fleet) -> Iterator[Notice]:
+    if not fleet.snapshot.settings.enforcing:
+        message = "gpuguard only reports: it changes and denies nothing. Run: gpuguard doctor"
+        yield Notice(kind="AuditMode", message=message)
+    for name, policy in fleet.policies.items():
+        if policy.problem:
+            yield Notice(kind="Policy", message=f"{policy.problem}. Run: kubectl edit gpurolloutpolicy {name}")
+        for condition in policy.status.conditions:
+            if (condition.type, condition.status) == ("Overlapping", "True"):
+                yield Notice(kind="Policy", message=f"{name}: {condition.message}")
+    for key, reason in sorted(fleet.snapshot.unsettled.items()):
+        yield Notice(kind="Flapping", message=f"{key}: {reason}")
+
+
+def _about_node(fleet: Fleet, name: str) -> Iterator[tuple[Kind, str]]:
+    snapshot, node = fleet.snapshot, fleet.snapshot.node(name)
+    assert node
+    for item in pending.on(node):
+        change = f"{objects.name(item.source)} changed ({item.change}), and nobody will roll that out"
+        yield "Pending", f"{change}. To start, {pending.command(snapshot.resources)}"
+    if not fleet.policy_of(node):
+        drivers = {each.vendor for each in node.outdated if adoption.wakes_upgrader(each.daemon, node.resources)}
+        for vendor, module in node.modules.items():
+            if module.is_outdated and VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
+                drivers.add(vendor)
+        for vendor in sorted(drivers):
+            whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
+            yield "Upgrader", f"{whose}. To see what gpuguard would do in its place: gpuguard plan"
+    if node.skipped and fleet.needs(node):
+        yield "Skipped", f"outdated, and left alone. To include one: kubectl label node NODE {names.SKIP}-"
+    if (step := refresh.step(node, snapshot.unsettled)).outdated:
+        state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
+        yield "Operands", f"outdated operand pods {state}. Run: gpuguard why NODE"
+    if held := holds.held(node.obj):
+        dropped = f"Node Feature Discovery dropped {holds.listed(sorted(held))}"
+        yield "Held", f"{dropped}, which gpuguard keeps so that the driver stays. Run: gpuguard why NODE"
