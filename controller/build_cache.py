@@ -1,18 +1,19 @@
 """Puts the compiler cache's kit on each node that builds a driver, and collects its hits and misses."""
 
-import hashlib
-
 import pydantic
 from prometheus_client import Counter
 
+from controller import scope, tasks
 from controller.context import Context
 from controller.host import build_cache as kit
 from controller.host import pods as task_pods
 from kube import errors, resources
 from policy import build_cache_visits as visits
+from policy import names
 from policy.build_cache_visits import Record
 from policy.nodes import NodeView
 from policy.pods import Pod
+from policy.rules import verdicts
 from policy.snapshot import Changes
 from vendors import objects
 from vendors.objects import Obj
@@ -41,7 +42,7 @@ class BuildCache:
     async def reconcile(self, changes: Changes) -> float | None:
         if not (self._context.settings.enforcing and self._context.settings.host_tasks.enabled):
             return None
-        for name in [*self._context.snapshot.resources["Node"]] if changes.everything else sorted(changes.nodes):
+        for name in scope.nodes(self._context.snapshot, changes):
             self._review(name)
         for name in sorted(self._visiting):
             await self._finish(name)
@@ -68,7 +69,7 @@ class BuildCache:
             self._due.pop(name, None)
 
     def _task_on(self, node: NodeView) -> Pod | None:
-        return next((pod for pod in node.pods if pod.task == TASK and pod.namespace == self._context.namespace), None)
+        return next((pod for pod in node.tasks if pod.task == TASK and pod.namespace == self._context.namespace), None)
 
     async def _start(self, name: str) -> None:
         node = await self._context.fresh_node(name, with_pods=False)
@@ -76,18 +77,16 @@ class BuildCache:
         if node is None or visit is None or visit.not_before > self._context.clock():
             return
         try:
-            created = await self._context.client.create(resources.PODS, self._task_pod(node, visit.goal))
+            await tasks.start(self._context, self._task_pod(node, visit.goal), tasks.name(TASK, node), node)
         except errors.Forbidden as error:  # By Pod Security or a quota, which a quick retry would not change.
             namespace = self._context.namespace
             await self._fail(node, visit.goal, str(error), f"kubectl describe namespace {namespace}")
-        else:
-            self._context.cluster.observe(created)
 
     def _task_pod(self, node: NodeView, goal: Record) -> Obj:
-        settings, path = self._context.settings, self._settings.path
+        path = self._settings.path
         options = ["--max-size-mi", str(self._settings.max_size_mi)] if goal.kit else ["--remove"]
         pod = task_pods.task(
-            settings,
+            self._context.settings,
             self._context.namespace,
             node.name,
             TASK,
@@ -95,14 +94,7 @@ class BuildCache:
             host_path=path,
             create_host_path=True,
         )
-        pod["metadata"] |= {
-            # One name for each node, so that a repeated create cannot start a second task.
-            "name": f"{settings.install.name}-{TASK}-{hashlib.sha256(node.uid.encode()).hexdigest()[:10]}",
-            "annotations": {visits.ANNOTATION: _text(goal)},
-            "ownerReferences": [
-                {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid, "controller": True}
-            ],
-        }
+        pod["metadata"]["annotations"] = {names.BUILD_CACHE: _text(goal)}
         return pod
 
     async def _finish(self, name: str) -> None:
@@ -154,7 +146,7 @@ class BuildCache:
             self._context.events.emit(node.obj, "BuildCacheUnused", note + hint)
 
     async def _fail(self, node: NodeView, goal: Record, cause: str, command: str) -> None:
-        cause = "".join(character if character.isprintable() else " " for character in cause)[:400]
+        cause = verdicts.printable(cause)[:400]
         await self._write(node, goal.model_copy(update={"error": cause, "failed_at": int(self._context.clock())}))
         FAILURES.inc()
         note = (
@@ -167,7 +159,7 @@ class BuildCache:
         """False if the node says so already: an earlier pass got this far, and has counted and reported."""
         if visits.record_of(node.obj) == record:
             return False
-        patch = {"metadata": {"uid": node.uid, "annotations": {visits.ANNOTATION: _text(record) if record else None}}}
+        patch = {"metadata": {"uid": node.uid, "annotations": {names.BUILD_CACHE: _text(record) if record else None}}}
         self._context.cluster.observe(await self._context.client.patch(resources.NODES, node.name, patch))
         return True
 

@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import pydantic
 
-from policy import build_cache
+from policy import build_cache, names
 from policy.model import Model
 from policy.nodes import NodeView, OperandPod
 from policy.settings import BuildCache
 from vendors import objects
 from vendors.objects import Obj
 
-ANNOTATION = "gpuguard.io/build-cache"
 RETRY_SECONDS = 1800
 
 
@@ -35,7 +34,7 @@ class Visit(NamedTuple):
 
 
 def record_of(obj: Obj) -> Record | None:
-    text = objects.annotations(obj).get(ANNOTATION)
+    text = objects.annotations(obj).get(names.BUILD_CACHE)
     try:
         return None if text is None else Record.model_validate_json(text)
     except pydantic.ValidationError:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from policy import build_cache, operands
+from policy import build_cache, names, operands
 from policy import build_cache_visits as visits
 from policy.build_cache_visits import Record, Visit
 from policy.settings import BuildCache, Settings
@@ -41,7 +41,7 @@ def node(record=None, *, mounted=ON, driver_ready=True, ready=True, labels=None,
             {"name": "nvidia-driver-ctr", "state": {"running": {"startedAt": "1970-01-01T00:01:00Z"}}}
         ],
     }
-    annotations = {} if record is None else {visits.ANNOTATION: json.dumps(record)}
+    annotations = {} if record is None else {names.BUILD_CACHE: json.dumps(record)}
     obj = {
         "apiVersion": "v1",
         "kind": "Node",
