@@ -19,7 +19,8 @@ class Actor(Client):
 
     def __init__(self, admin: Client, activity: Activity, manager: str, user: str | None = None) -> None:
         configuration = copy.copy(admin._configuration)
-        configuration.client_session_kwargs = {"headers": {"Impersonate-User": user} if user else {}}
+        headers = {"Impersonate-User": user} if user else {}
+        configuration.client_session_kwargs = {**(configuration.client_session_kwargs or {}), "headers": headers}
         configuration.connection_pool_maxsize = 0  # Unlimited, so that watches never take a request's place.
         super().__init__(configuration, admin._reload_credentials, manager)
         self._activity = activity
@@ -48,6 +49,14 @@ class Actor(Client):
         """Create an object unless one of that name exists."""
         with contextlib.suppress(errors.Conflict):
             await self.create(resource, obj)
+
+    async def await_rights(self) -> None:
+        """A new role binding takes a moment to reach the authorizer."""
+        for failures in itertools.count():
+            with contextlib.suppress(errors.Forbidden):
+                await self.find(NAMESPACES, "default")
+                return
+            await self._activity.sleep(backoff(failures))
 
     async def ensure_namespace(self, name: str, labels: dict[str, str] | None = None) -> None:
         await self.ensure(NAMESPACES, {"metadata": {"name": name}})

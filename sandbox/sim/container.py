@@ -69,7 +69,7 @@ class Container:
     async def run(self) -> None:
         """Run until the restart policy lets the container rest."""
         policy = self.pod.obj["spec"]["restartPolicy"]
-        for failures in itertools.count(2):
+        for failures in itertools.count(2, 2):
             await self._pull()
             await self._attempt()
             if policy == "Never" or (self.succeeded and (self.init or policy == "OnFailure")):

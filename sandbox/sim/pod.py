@@ -62,7 +62,9 @@ class Pod:
         self.host.changed()
 
     def resume(self) -> None:
-        """Do what the pod calls for, on a host where none of its containers runs."""
+        """Start or stop the pod, whichever it calls for, unless that is under way."""
+        if _is_alive(self._stopping if self.deleted else self._running):
+            return
         if self.deleted:
             self._stopping = self.host.world.activity.spawn(self._stop())
         elif self._final_phase or objects.has_finished(self.obj):
@@ -130,3 +132,7 @@ class Pod:
             await self.host.world.client.delete(PODS, self.name, self.namespace, uid=self.uid, grace_seconds=0)
         del self.host.pods[self.uid]
         self.host.changed()
+
+
+def _is_alive(task: asyncio.Task[None] | None) -> bool:
+    return task is not None and not task.done()

@@ -1,5 +1,6 @@
 """What all simulators share: the cluster as they see it, the hosts, and the record of what really happened."""
 
+import asyncio
 import collections
 import dataclasses
 import time
@@ -71,7 +72,7 @@ class World:
         self.daemon_sets = self.mirror(DAEMON_SETS)
         self.pods_on: dict[str, dict[str, Obj]] = collections.defaultdict(dict)
         self.pods.listeners.append(self._index)
-        self._accounts: dict[str, Actor] = {}
+        self._accounts: dict[str, tuple[Actor, asyncio.Task[None]]] = {}
 
     def mirror(self, resource: Resource) -> Mirror:
         if resource not in self.mirrors:
@@ -87,16 +88,11 @@ class World:
         """A client that writes as this service account, so that admission sees who is asking."""
         user = f"system:serviceaccount:{namespace}:{name}"
         if user not in self._accounts:
-            await self.user.ensure_namespace(namespace)
-            await self.user.ensure(SERVICE_ACCOUNTS, {"metadata": {"name": name, "namespace": namespace}})
-            binding = {
-                "metadata": {"name": f"simulated-{namespace}-{name}"},
-                "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
-                "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": namespace}],
-            }
-            await self.user.ensure(ROLE_BINDINGS, binding)
-            self._accounts.setdefault(user, Actor(self.client, self.activity, name, user))
-        return self._accounts[user]
+            client = Actor(self.client, self.activity, name, user)
+            self._accounts[user] = client, self.activity.spawn(self._enrol(client, namespace, name))
+        client, enrolment = self._accounts[user]
+        await asyncio.shield(enrolment)
+        return client
 
     async def patch_node(self, client: Client, name: str, patch: Obj) -> None:
         self.nodes.observe(await client.patch(NODES, name, patch))
@@ -117,8 +113,19 @@ class World:
     async def close(self) -> None:
         self.hosts.clear()
         await self.activity.close()
-        for client in (self.client, self.user, *self._accounts.values()):
+        for client in (self.client, self.user, *(client for client, _ in self._accounts.values())):
             await client.close()
+
+    async def _enrol(self, client: Actor, namespace: str, name: str) -> None:
+        await self.user.ensure_namespace(namespace)
+        await self.user.ensure(SERVICE_ACCOUNTS, {"metadata": {"name": name, "namespace": namespace}})
+        binding = {
+            "metadata": {"name": f"simulated-{namespace}-{name}"},
+            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": namespace}],
+        }
+        await self.user.ensure(ROLE_BINDINGS, binding)
+        await client.await_rights()
 
     def _index(self, old: Obj | None, new: Obj | None) -> None:
         if old:

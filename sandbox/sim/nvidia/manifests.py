@@ -99,7 +99,7 @@ DRA_OPERANDS = (
 ADMIN_CLAIM = "nvidia-admin-access"
 
 
-def operands(owner: Obj, release: Release) -> Iterator[Obj]:
+def operands(owner: Obj, release: Release, os: str) -> Iterator[Obj]:
     """Every DaemonSet of a ClusterPolicy or GPUCluster but the GPU driver's."""
     spec = owner["spec"]
     wanted = list(DRA_OPERANDS if owner["kind"] == "GPUCluster" else CONTAINER_OPERANDS)
@@ -109,7 +109,7 @@ def operands(owner: Obj, release: Release) -> Iterator[Obj]:
         wanted += VM_OPERANDS
     for operand in wanted:
         if objects.dig(spec, f"{operand.section}.enabled", True):
-            yield _stamped(_operand(owner, release, operand))
+            yield _stamped(_operand(owner, release, operand, os))
 
 
 def driver(owner: Obj, release: Release, pool: Pool) -> Obj:
@@ -181,12 +181,13 @@ def standalone_dra_plugin(namespace: str) -> Obj:
     }
 
 
-def _operand(owner: Obj, release: Release, operand: Operand) -> Obj:
+def _operand(owner: Obj, release: Release, operand: Operand, os: str) -> Obj:
     spec = owner["spec"]
     validator = _image({"image": "gpu-operator", "version": release.name, **spec.get("validator", {})})
     settings = spec.get(operand.section, {})
     # The validators check each component themselves; other pods wait for the file that says so.
     checks = operand.section == "validator"
+    image = validator if checks else _image(settings) + (f"-{os}" if operand.section == "vgpuManager" else "")
     pod: Obj = {
         "nodeSelector": {DEPLOY + operand.suffix: "true", **operand.node_selector},
         "initContainers": [
@@ -195,7 +196,7 @@ def _operand(owner: Obj, release: Release, operand: Operand) -> Obj:
             else _container(name, validator, {}, {"COMPONENT": name.removesuffix("-validation")} if checks else {})
             for name in operand.init
         ],
-        "containers": [_container(operand.container, validator if checks else _image(settings), settings, {})],
+        "containers": [_container(operand.container, image, settings, {})],
     }
     if operand.admin_claim:
         pod["resourceClaims"] = [{"name": "gpus", "resourceClaimTemplateName": ADMIN_CLAIM}]
@@ -223,7 +224,7 @@ def _daemon_set(owner: Obj, name: str, selector: Obj, labels: Obj, pod: Obj, com
         "metadata": {
             "name": name,
             "namespace": NAMESPACE,
-            "labels": {**labels, "app": selector.get("app", name)},
+            "labels": objects.merge(labels, {"app": selector.get("app", name), "name": None}),
             "ownerReferences": objects.owned_by(owner),
         },
         "spec": {

@@ -21,6 +21,7 @@ class Operator:
     def __init__(self, world: World, client: Client, config: Config) -> None:
         self._world, self._client, self._config = world, client, config
         self._pools = collections.Counter(filter(None, map(_pool_of, world.nodes.items.values())))
+        self._os = "ubuntu22.04"
         self._queue = Queue(world.activity, self._reconcile, PASS_DELAY_SECONDS)
         world.nodes.listeners.append(self._on_node)
         for mirror in (*config.mirrors, world.daemon_sets):
@@ -34,6 +35,7 @@ class Operator:
 
     async def _reconcile(self, _: str) -> None:
         await self._world.stages.run("nvidia-operator")
+        self._os = min((pool.os for pool in +self._pools), default=self._os)
         for mirror in self._config.mirrors:
             for owner in list(mirror.items.values()):
                 await self._sync(mirror, owner)
@@ -52,7 +54,7 @@ class Operator:
 
     def _wanted(self, owner: Obj) -> list[Obj]:
         release = self._config.release
-        operands = [] if owner["kind"] == "NVIDIADriver" else manifests.operands(owner, release)
+        operands = [] if owner["kind"] == "NVIDIADriver" else manifests.operands(owner, release, self._os)
         return [*(manifests.driver(owner, release, pool) for pool in self._driver_pools(owner)), *operands]
 
     def _driver_pools(self, owner: Obj) -> set[Pool]:
