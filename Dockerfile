@@ -3,11 +3,13 @@ ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build
 COPY . /src
+# gpuguard speaks raw JSON, so the Kubernetes client's generated classes, most of its size, are dropped.
 # Hash-based bytecode stays valid when a registry or a reproducible build rewrites file times.
 RUN python -m venv /opt/gpuguard \
  && /opt/gpuguard/bin/pip install --quiet --no-cache-dir --no-compile /src \
  && /opt/gpuguard/bin/python -B -m controller.host.build_cache_bundle /opt/ccache \
  && /opt/gpuguard/bin/pip uninstall --yes py-rattler pip \
+ && find /opt/gpuguard/lib -type f -regex '.*/kubernetes/\(aio/\)?client/\(api\|models\)/[a-z].*' -delete \
  && /opt/gpuguard/bin/python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash /opt/gpuguard/lib
 
 FROM ${BASE_IMAGE}

@@ -140,7 +140,7 @@ certManager:
 uninstallHook:
   # Run `gpuguard release` before an uninstall, so that nodes and DaemonSets are handed back as they were.
   enabled: true
-  # How long it may take.
+  # How long it may take. Keep it under Helm's `--timeout`, five minutes by default.
   timeoutSeconds: 280
 
 # The priority class of the webhook, the controller and the uninstall hook.

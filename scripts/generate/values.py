@@ -54,7 +54,7 @@ CONSTRAINTS: dict[str, Schema] = {
     "controller.resources": {},
     "controller.nodeSelector": _STRINGS,
     "controller.tolerations": _OBJECTS,
-    "uninstallHook.timeoutSeconds": {"minimum": 1},
+    "uninstallHook.timeoutSeconds": {"minimum": 45},
     "podLabels": _STRINGS,
     "podAnnotations": _STRINGS,
 }

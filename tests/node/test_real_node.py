@@ -100,7 +100,19 @@ async def test_the_servers_run_restricted_under_their_own_accounts(node):
     for name, pod in running.items():
         assert [(state["ready"], state["restartCount"]) for state in pod["status"]["containerStatuses"]] == [(True, 0)]
         assert node.shell(f"kubectl exec -n gpuguard {name} -- id -u") == "65532"
-        assert {json.loads(line)["level"] for line in output(node, name).splitlines()} == {"info"}
+        log = output(node, name)
+        # The controller may warn that it started before the webhook.
+        assert {json.loads(line)["level"] for line in log.splitlines()} - {"warning"} == {"info"}, log
+        assert "forbidden" not in log
+
+
+def test_the_image_is_small_and_precompiled(node):
+    inside = "kubectl exec -n gpuguard deployment/gpuguard-controller --"
+
+    assert int(node.shell(f"{inside} du -sm /opt").split()[0]) < 150
+    files = node.shell(f"{inside} find /opt/gpuguard/lib -type f").splitlines()
+    assert sum(file.endswith(".py") for file in files) == sum(file.endswith(".pyc") for file in files) > 0
+    assert "node-task" in node.shell(f"{inside} gpuguard --help")
 
 
 async def test_an_upgrade_replaces_every_pod_and_loses_no_call(node):

@@ -9,7 +9,8 @@ metadata:
     # A failed Job stays, because its log names the nodes that stopped the uninstall.
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
-  backoffLimit: 1
+  # A refusal needs a decision, not another try.
+  backoffLimit: 0
   activeDeadlineSeconds: {{ .Values.uninstallHook.timeoutSeconds }}
   template:
     metadata:
@@ -22,4 +23,6 @@ spec:
           args:
             - release
             - --namespace={{ .Release.Namespace }}
+            # Short of the deadline, which would delete the pod and its log.
+            - --timeout={{ sub .Values.uninstallHook.timeoutSeconds 40 }}
 {{- end }}
