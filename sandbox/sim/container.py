@@ -31,7 +31,6 @@ class Container:
         # A sidecar is listed with the init containers but lives like the others.
         self.init = init and spec.get("restartPolicy") != "Always"
         self.ready = False
-        self.pulling = False
         self.starts = 0
         self.message: str | None = None
         self._program = program
@@ -45,6 +44,11 @@ class Container:
     @property
     def is_running(self) -> bool:
         return "running" in self._state
+
+    @property
+    def waiting_for(self) -> str | None:
+        reason: str | None = objects.dig(self._state, "waiting.reason")
+        return reason
 
     @property
     def succeeded(self) -> bool:
@@ -99,12 +103,8 @@ class Container:
             self.wait("ErrImagePull", f'failed to pull image "{self.image}": not found')
             await asyncio.sleep(activity.backoff(next(failures)))
         if self.image not in self.host.images:
-            self.pulling = True
-            try:
-                self.wait(self.pod.creating)
-                await self.host.pull(self.image)
-            finally:
-                self.pulling = False
+            self.wait(self.pod.creating)
+            await self.host.pull(self.image)
 
     async def _attempt(self) -> None:
         started = objects.now()

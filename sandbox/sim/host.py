@@ -162,11 +162,15 @@ class Host:
         self._clear_memory()
         self._resume()
 
-    async def reboot(self, asked_by: str = "", *, synced: bool = False) -> None:
+    def reboot(self, asked_by: str = "", *, synced: bool = False) -> asyncio.Task[None]:
+        """Give the reboot command. Await the result to wait until the host is back."""
         if self.ignore_reboot:
-            return
+            return self.world.activity.spawn(asyncio.sleep(0))
         self.reboots += 1
         self.record("reboot", asked_by, synced=synced)
+        return self.world.activity.spawn(self._power_cycle())
+
+    async def _power_cycle(self) -> None:
         await self.world.stages.run("shutdown", self.name)
         await self.power_off()
         await self.world.stages.run("boot", self.name)

@@ -28,7 +28,7 @@ async def _reboot(container: Container) -> None:
     host = container.host
     if _values(container, "--boot-id") == [host.boot_id]:
         await host.until(lambda: not host.starting)
-        host.world.activity.spawn(host.reboot(container.pod.name, synced=True))
+        host.reboot(container.pod.name, synced=True)
 
 
 async def _clear_files(container: Container) -> None:

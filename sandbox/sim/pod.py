@@ -43,7 +43,9 @@ class Pod:
 
     @property
     def is_starting(self) -> bool:
-        return any(container.pulling for container in self._containers)
+        """Whether it is on its way up, init containers included. Backing off is not starting."""
+        reasons = {container.waiting_for for container in self._containers} - {None}
+        return reasons == {self.creating} and _is_alive(self._running)
 
     @property
     def tasks(self) -> list[asyncio.Task[None] | None]:

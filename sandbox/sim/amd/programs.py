@@ -26,8 +26,7 @@ async def _label_node(container: Container) -> None:
 
 
 async def _reboot(container: Container) -> None:
-    host = container.host
-    host.world.activity.spawn(host.reboot(container.pod.name, synced="sync" in " ".join(container.argv)))
+    container.host.reboot(container.pod.name, synced="sync" in " ".join(container.argv))
 
 
 BY_CONTAINER: dict[str, Program] = {
