@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from controller.context import Context
 from controller.rollout import metrics, pods
 from kube import errors, resources
 from policy.nodes import NodeView
-from policy.rollout import drain, journal, schedule, stages, steps
+from policy.rollout import drain, journal, stages, steps
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
@@ -77,10 +78,7 @@ class Flights:
             if cached is None:
                 return None
             orders = fleet.orders(cached, now, self._awake_since)
-
-            def decide(node: NodeView, orders: Orders = orders, now: float = now) -> Step | None:
-                return _decide(fleet, node, orders, now)
-
+            decide = functools.partial(stages.decide, fleet, orders=orders, now=now)
             step = decide(cached)
             if isinstance(step, Wait):
                 return step
@@ -165,14 +163,3 @@ class Flights:
 def eviction_refusal(pod: str, namespace: str, error: errors.ApiError) -> str:
     cause = next((each["message"] for each in error.causes if each.get("reason") == "DisruptionBudget"), str(error))
     return f"pod {pod} cannot be evicted: {cause.rstrip('.')}. Run: kubectl get pdb -n {namespace}"
-
-
-def _decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | None:
-    found, rollout, slot = journal.read(node), orders.rollout, orders.slot
-    if found:
-        return stages.next_step(node, found, orders, now)
-    if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.hold or orders.window_closed:
-        return None
-    if schedule.obstacle(fleet, rollout, node):
-        return None
-    return stages.begin(node, None, rollout, slot, fleet.vendors(rollout, node, slot.reboot), now)

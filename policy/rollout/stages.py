@@ -7,8 +7,9 @@ from functools import cached_property
 from policy import durations, names, readiness
 from policy.nodes import NodeView
 from policy.pods import Pod
-from policy.rollout import drain, health, steps
-from policy.rollout.journal import Edit, Journal
+from policy.rollout import drain, health, schedule, steps
+from policy.rollout.fleet import Fleet
+from policy.rollout.journal import Edit, Journal, read
 from policy.rollout.record import Rollout, Slot, Stage
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
 from vendors import nfd
@@ -27,6 +28,18 @@ _TIMEOUTS = {
     Stage.START_OPERANDS: "verify",
     Stage.VERIFY: "verify",
 }
+
+
+def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | None:
+    """None once the node has no journal and is to get none."""
+    found, rollout, slot = read(node), orders.rollout, orders.slot
+    if found:
+        return next_step(node, found, orders, now)
+    if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.hold or orders.window_closed:
+        return None
+    if schedule.obstacle(fleet, rollout, node):
+        return None
+    return begin(node, None, rollout, slot, fleet.vendors(rollout, node, slot.reboot), now)
 
 
 def begin(
