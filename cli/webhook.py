@@ -10,6 +10,8 @@ from cli import common, logs
 from kube import errors
 from kube.client import Client
 
+PAGE_SIZE = 25  # A GPU node is tens of kilobytes of JSON.
+
 
 def command(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="all")] = None,
@@ -49,7 +51,7 @@ def command(
         common.fail(f"cannot listen on port {port}: {error}")
 
     async def run() -> None:
-        async with contextlib.nullcontext() if standalone else await Client.connect() as client:
+        async with contextlib.nullcontext() if standalone else await Client.connect(page_size=PAGE_SIZE) as client:
             certificate: serving.ServingCertificate
             if tls_cert and tls_key:
                 certificate = mounted.MountedCertificate(tls_cert, tls_key)

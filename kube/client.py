@@ -30,20 +30,29 @@ Query = Mapping[str, str | int | None]
 
 
 class Client:
-    def __init__(self, configuration: Configuration, reload: Callable[[], Awaitable[None]], manager: str) -> None:
+    def __init__(
+        self, configuration: Configuration, reload: Callable[[], Awaitable[None]], manager: str, page_size: int
+    ) -> None:
         self._configuration = configuration
         self._reload_credentials = reload
         self._manager = manager
+        self._page_size = page_size
         self._rest = RESTClientObject(configuration)
         self._fence: Callable[[], None] = lambda: None
 
     @classmethod
     async def connect(
-        cls, kubeconfig: str | Path | None = None, context: str | None = None, *, manager: str = "gpuguard"
+        cls,
+        kubeconfig: str | Path | None = None,
+        context: str | None = None,
+        *,
+        manager: str = "gpuguard",
+        page_size: int | None = None,
     ) -> Self:
         """Use `kubeconfig`, else $KUBECONFIG, else the pod's service account, else ~/.kube/config.
 
-        `manager` is the name under which writes appear in managedFields.
+        `manager` is the name under which writes appear in managedFields. A page is parsed whole, so `page_size`
+        bounds the memory that a list takes.
         """
         path = kubeconfig or os.environ.get("KUBECONFIG")
         configuration = Configuration()
@@ -61,7 +70,7 @@ class Client:
 
         try:
             await load()
-            return cls(configuration, load, manager)
+            return cls(configuration, load, manager, page_size or PAGE_SIZE)
         except Exception as error:  # The loader lets anything through, from YAML errors to a failed exec plugin.
             cause = " ".join(str(error).split())
             raise errors.Unreachable(f"cannot load credentials from {path or '~/.kube/config'}: {cause}") from error
@@ -93,7 +102,11 @@ class Client:
     async def pages(
         self, resource: Resource, namespace: str | None = None, *, labels: str | None = None, fields: str | None = None
     ) -> AsyncIterator[Obj]:
-        query: dict[str, str | int | None] = {"limit": PAGE_SIZE, "labelSelector": labels, "fieldSelector": fields}
+        query: dict[str, str | int | None] = {
+            "limit": self._page_size,
+            "labelSelector": labels,
+            "fieldSelector": fields,
+        }
         while True:
             page = await self.request("GET", resource.path(namespace), query)
             page["items"] = page.get("items") or []

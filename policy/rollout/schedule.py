@@ -147,7 +147,7 @@ class _Picker:
             end = max(canary.soak_ends(wanted, each) or self._now for each in soaking)
             names = ", ".join(each.node for each in soaking[:3])
             until = f" until {objects.timestamp(end)}" if all(each.finished_at for each in soaking) else ""
-            self._choice.hold = Hold(Phase.WAITING, f"canary {names} must stay healthy{until}")
+            self._choice.hold = Hold(Phase.WAITING, f"canary {names} must stay healthy{until}. Run: gpuguard status")
         return bool(soaking or self._choice.start)
 
     def _try(self, nodes: list[NodeView]) -> bool:

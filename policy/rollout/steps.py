@@ -12,6 +12,7 @@ REBOOT_TASK = "reboot"
 CLEAR_FILES_TASK = "clear-files"
 VERIFY_TASK = "verify"
 PROBE_IMAGE_TASK = "probe-image"
+FLIGHT_TASKS = (REBOOT_TASK, CLEAR_FILES_TASK, VERIFY_TASK)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ async def one_write(client, settings):
         async with alone:
             await client.request(method, path, query, *rest, **options)
             written.set_result(f"{method} {path}")
-            await asyncio.Event().wait()
+            return await asyncio.Future()
 
     mortal.request = request
     life = asyncio.create_task(driving.run_controller(Context.create(mortal, settings, "gpuguard")))

@@ -1,0 +1,178 @@
+"""The stages that take a node out: from Isolate to Reboot."""
+
+from policy import durations, readiness
+from policy.pods import Pod
+from policy.rollout import drain, health, steps
+from policy.rollout.flight import Flight, logs, workers
+from policy.rollout.record import Stage
+from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write
+from vendors.base import Module, Role
+
+CLEAR_FILES_SECONDS = 120  # The task is a precaution, so the node does not wait long for it.
+
+
+def isolate(flight: Flight) -> Step:
+    leaving = flight.departure.leaving
+    return flight.enter(Stage.EVICT, f"Making room: {drain.listed(leaving)}" if leaving else "No pod has to leave")
+
+
+def evict(flight: Flight) -> Step:
+    departure, rules = flight.departure, flight.orders.policy.drain
+    if flight.orders.hold:
+        return flight.give_back(flight.orders.hold)
+    done_waiting = not departure.awaited or flight.journal.evicting_since is not None
+    if done_waiting and not departure.leaving:
+        return flight.enter(Stage.STOP_OPERANDS, "No workload is left; stopping the operands")
+    if flight.orders.window_closed:
+        return flight.give_back("the maintenance window closed")
+    if departure.blockers:
+        return flight.give_back(departure.blockers[0])
+    if flight.journal.evicting_since is None:
+        return _await_jobs(flight) or Write(flight.edit.note(evicting_since=flight.now).patch())
+    deadline = max(flight.journal.evicting_since, flight.orders.awake_since) + durations.seconds(rules.timeout)
+    if flight.now >= deadline:
+        reason = f"{drain.listed(departure.leaving)} did not leave within {rules.timeout}"
+        return flight.give_back(reason, passed_over=True)
+    return _emptied(flight, deadline) or Wait("evicting", deadline)
+
+
+def _await_jobs(flight: Flight) -> Step | None:
+    awaited, rules = flight.departure.awaited, flight.orders.policy.drain
+    deadline = flight.journal.since + durations.seconds(rules.wait_timeout)
+    if awaited and flight.now < deadline:
+        return Wait(f"waiting for {drain.listed(awaited)} to finish", deadline)
+    if not awaited or rules.on_timeout == "Evict":
+        return None
+    reason = f"{drain.listed(awaited)} did not finish within {rules.wait_timeout}"
+    return flight.fail(reason) if rules.on_timeout == "Fail" else flight.give_back(reason, passed_over=True)
+
+
+def stop_operands(flight: Flight) -> Step:
+    if reason := flight.orders.hold or flight.reboot_missed:
+        return flight.give_back(reason)
+    if remaining := _emptied(flight) or _operands_stopped(flight):
+        return remaining
+    return flight.enter(Stage.UNLOAD, "The operands are gone")
+
+
+def unload(flight: Flight) -> Step:
+    modules = [module for module in flight.modules if _must_unload(flight, module)]
+    stale = [] if flight.will_reboot else _stale_drivers(flight)
+    if modules or stale:
+        if reason := flight.orders.hold or flight.reboot_missed:
+            return flight.give_back(reason)
+        if remaining := _emptied(flight) or _operands_stopped(flight):
+            return remaining
+        return _unload_module(flight, modules[0]) if modules else _replace(flight, stale)
+    if busy := [m for m in flight.modules if m.label in flight.journal.labels and not m.unloaded]:
+        return Wait(f"waiting for the kernel module to unload; see {workers(busy[0])}")
+    if flight.will_reboot:
+        return flight.enter(Stage.REBOOT, "Rebooting once no pod is starting")
+    if leaving := [pod for pod in health.driver_pods(flight.node) if pod.terminating]:
+        return Wait(f"waiting for {drain.listed(leaving)} to stop")
+    return flight.fence_lifted() or _clear_files(flight)
+
+
+def _unload_module(flight: Flight, module: Module) -> Step:
+    rollout = flight.orders.rollout
+    proven = rollout and module.image in rollout.status.images
+    if not module.image or (module.is_outdated and flight.orders.policy.image_check and not proven):
+        return Wait(f"waiting to know that the image of driver {module.target} exists")
+    return Write(flight.edit.set_labels({module.label: ""}).note(stopped=True).patch(), destructive=True)
+
+
+def _clear_files(flight: Flight) -> Step:
+    onward = flight.enter(Stage.LOAD, "Waiting for the driver")
+    drivers = health.driver_pods(flight.node)
+    replaced = flight.journal.drivers and not any(pod.uid in flight.journal.drivers for pod in drivers)
+    if not replaced or not flight.orders.host_tasks or not flight.orders.slot:
+        return onward
+    deadline = max(flight.journal.since, flight.orders.awake_since) + CLEAR_FILES_SECONDS
+    task = flight.task(steps.CLEAR_FILES_TASK)
+    if (task and task.finished) or flight.now >= deadline:
+        return onward
+    if task or not drivers or any(pod.admitted is None for pod in drivers):
+        return Wait("clearing readiness files", deadline)
+    if any(readiness.removable(flight.node, vendor) for vendor in flight.journal.involved):
+        return Run(steps.CLEAR_FILES_TASK, otherwise=onward)
+    return onward
+
+
+def reboot(flight: Flight) -> Step:
+    task = flight.task(steps.REBOOT_TASK)
+    if not flight.rebooted and task is None:
+        if reason := flight.orders.hold or flight.reboot_missed:
+            return flight.give_back(reason)
+        if not flight.will_reboot:
+            return flight.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
+        return _emptied(flight) or _operands_stopped(flight) or _quiet(flight) or Run(steps.REBOOT_TASK)
+    # No sooner, or the new driver's image would be unpacking as the node goes down, and be built twice.
+    if (flight.rebooted or not flight.node.ready) and _stale_drivers(flight) and not flight.orders.hold:
+        return _emptied(flight) or _replace(flight, _stale_drivers(flight))
+    if flight.rebooted and flight.node.ready:
+        return flight.enter(Stage.LOAD, f"Back on kernel {flight.node.kernel}; waiting for the driver")
+    if task and flight.node.ready and (task.trouble or task.phase == "Failed"):
+        return Wait(f"the reboot task is {task.trouble or task.phase}; see {logs(task)}")
+    return Wait("waiting for the node to come back" if not flight.node.ready else "waiting for the node to go down")
+
+
+def _quiet(flight: Flight) -> Step | None:
+    if not flight.node.ready:
+        return Wait("waiting for the node to be ready")
+    starting = [pod for pod in flight.node.pods if pod.starting and not pod.terminating]
+    return Wait(f"waiting for {drain.listed(starting)} to finish starting") if starting else None
+
+
+def _emptied(flight: Flight, deadline: float | None = None) -> Step | None:
+    """The step towards no workload being left. Each destructive step asks again: one may have slipped in."""
+    departure = flight.departure
+    if not departure.leaving:
+        return None
+    if departure.evictable and not departure.blockers:
+        return Evict(tuple(departure.evictable), deadline or flight.deadline or flight.now)
+    return Wait(next(iter(departure.blockers), f"waiting for {drain.listed(departure.leaving)} to stop"), deadline)
+
+
+def _operands_stopped(flight: Flight) -> Step | None:
+    """The step towards no operand being left. DRA plugins go last: claim holders cannot stop without them."""
+    departure, node = flight.departure, flight.node
+    plugins = [d for d in (*node.wanted, *(d for d, _ in node.operands)) if d.operand.role == Role.DRA_PLUGIN]
+    last = {daemon.operand.switch for daemon in plugins}
+    switches = [k for k, v in node.labels.items() if v == "true" and any(x.is_switch(k) for x in departure.vendors)]
+    first_pods = [(daemon, pod) for daemon, pod in departure.operands if daemon not in plugins]
+    first_switches = [switch for switch in switches if switch not in last]
+    running, switches = (first_pods, first_switches) if first_pods or first_switches else (departure.operands, switches)
+    if not running and not switches:
+        return None
+    if switches and (node.manager_running or node.activity):
+        return Wait(node.activity or "waiting for the driver manager to finish")
+    edit = flight.edit.set_labels(dict.fromkeys(switches, "false")).note(stopped=True)
+    unswitched = [(daemon, pod) for daemon, pod in running if daemon and not departure.is_switched(pod)]
+    for daemon, _ in unswitched:
+        edit = edit.taint(departure.fence(daemon))
+    if edit != flight.edit:
+        return Write(edit.patch(), destructive=True)
+    if doomed := tuple(pod for _, pod in unswitched if not pod.terminating):
+        return Delete(doomed, "operands stop before the driver does")
+    return Wait(f"waiting for {drain.listed([pod for _, pod in running])} to stop")
+
+
+def _replace(flight: Flight, drivers: list[Pod]) -> Delete:
+    return Delete(tuple(drivers), f"the node moves to driver {flight.journal.target}")
+
+
+def _must_unload(flight: Flight, module: Module) -> bool:
+    rollout = flight.orders.rollout
+    outdated = module.is_outdated and rollout is not None and flight.node.modules.get(rollout.spec.vendor) is module
+    return module.label not in flight.journal.labels and (outdated or (flight.journal.attempt > 1 and not module.ready))
+
+
+def _stale_drivers(flight: Flight) -> list[Pod]:
+    """Outdated driver pods, and on a retry the one that failed."""
+    rollout, retrying = flight.orders.rollout, flight.journal.attempt > 1 and not flight.rebooted
+    vendor = rollout.spec.vendor if rollout else None
+    outdated = [each.pod for each in flight.node.outdated if each.role == Role.DRIVER and each.vendor == vendor]
+    broken = [
+        p for p in health.driver_pods(flight.node) if retrying and p.uid in flight.journal.drivers and not p.ready
+    ]
+    return [pod for pod in {pod.uid: pod for pod in (*outdated, *broken)}.values() if not pod.terminating]
