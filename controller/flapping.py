@@ -12,6 +12,7 @@ from policy.snapshot import Changes
 from vendors import objects
 from vendors.objects import Obj
 
+UNSETTLED = Gauge("gpuguard_unsettled_objects", "DaemonSets and vendor resources that changed too recently to roll.")
 FLAPPING = Gauge("gpuguard_flapping_objects", "DaemonSets and vendor resources that keep changing back and forth.")
 
 
@@ -34,6 +35,7 @@ class Flapping:
         settled = [key for key, seconds in left.items() if seconds <= 0]
         for key in settled:
             del unsettled[key]
+        UNSETTLED.set(len(unsettled))
         FLAPPING.set(sum(bool(self._histories[key].flap) for key in unsettled))
         if settled:
             self._context.cluster.announce(Changes(everything=True))

@@ -17,12 +17,13 @@ from vendors import VENDORS, objects
 from vendors.base import Vendor
 
 _RECOVERY_LABEL = "gpuguard.io/recovery"
+MAX_TASKS = 4  # A driver in a crash loop would otherwise get one for each start.
 
 
 @dataclass
 class _Recovery:
-    early: set[str] = field(default_factory=set)
-    """The UIDs of operands that ran while the driver was not ready."""
+    early: set[readiness.Run] = field(default_factory=set)
+    """The operands that ran while the driver was not ready."""
     refused: bool = False
 
 
@@ -55,47 +56,37 @@ class Readiness:
             self._recoveries[key] = _Recovery()
         recovery = self._recoveries.get(key)
         if recovery and not driver.pod.ready:
-            recovery.early |= {operand.pod.uid for operand in readiness.under_way(node, vendor)}
-            if not recovery.refused and self._clearing(node, vendor):
+            recovery.early |= {readiness.run_of(node, operand.pod) for operand in readiness.under_way(node, vendor)}
+            if not recovery.refused and self._clearing(node, vendor, self._context.clock()):
                 await self._clear(name, vendor, recovery)
         elif driver.pod.ready and (not recovery or await self._restart_ahead(name, vendor, recovery)):
-            self._healthy[key] = readiness.run_of(node, driver.pod)
+            self._healthy[key] = readiness.run_of(node, driver.pod, self._healthy.get(key))
             await self._end(node, key)
 
-    def _clearing(self, node: NodeView, vendor: Vendor) -> tuple[str, readiness.Removal] | None:
-        """The task to start, by name. Each driver pod gets at most one for its own files and one for all."""
-        driver = readiness.driver_of(node, vendor)
-        removal = readiness.removable(node, vendor, self._context.clock())
-        if not (driver and removal and self._context.settings.host_tasks.enabled):
-            return None
-        some, every = (tasks.name(task_pods.CLEAR_FILES, node, driver.pod.uid, part) for part in ("some", "every"))
-        name = every if removal.names else some
-        done = any(pod.name in (name, every) for pod in self._tasks(node))
-        return None if done or driver.pod.ready or node.in_flight else (name, removal)
+    def _clearing(self, node: NodeView, vendor: Vendor, now: float) -> dict[str, readiness.Removal]:
+        """The tasks still to start, by name."""
+        started = {pod.name for pod in self._tasks(node)}
+        if len(started) >= MAX_TASKS or not self._context.settings.host_tasks.enabled:
+            return {}
+        occasions = readiness.unattended(node, vendor, now).items()
+        named = ((tasks.name(task_pods.CLEAR_FILES, node, occasion), removal) for occasion, removal in occasions)
+        return {name: removal for name, removal in named if name not in started}
 
     async def _clear(self, name: str, vendor: Vendor, recovery: _Recovery) -> None:
-        context = self._context
-        node = await context.fresh_node(name)
-        if not (node and (clearing := self._clearing(node, vendor))):
+        context, now = self._context, self._context.clock()
+        if not (node := await context.fresh_node(name)):
             return
-        task, removal = clearing
-        # Nothing holds the writers off here, so by the time the task runs any file may be a new one.
-        files = (*removal.names, *removal.stale_names)
-        pod = task_pods.clear_files(
-            context.settings, context.namespace, name, removal.directory, (), files, removal.before
-        )
-        pod["metadata"]["labels"][_RECOVERY_LABEL] = vendor.name
-        try:
-            await tasks.start(context, pod, task, node)
-        except errors.Forbidden as error:  # By Pod Security or a quota, which a quick retry would not change.
-            recovery.refused = True
-            note = f"Cannot clear {removal.directory}: {error}. See: kubectl describe namespace {context.namespace}"
-            context.events.emit(node.obj, "ClearingFailed", note, warning=True)
-        else:
-            note = (
-                f"The driver restarted, so stale files in {removal.directory} are being removed. "
-                f"See which: kubectl logs -n {context.namespace} {task}"
-            )
+        for task, removal in self._clearing(node, vendor, now).items():
+            pod = task_pods.clear_files(context.settings, context.namespace, name, *removal)
+            pod["metadata"]["labels"][_RECOVERY_LABEL] = vendor.name
+            try:
+                await tasks.start(context, pod, task, node)
+            except errors.Forbidden as error:  # By Pod Security or a quota, which a quick retry would not change.
+                recovery.refused = True
+                note = f"Cannot clear {removal.directory}: {error}. See: kubectl describe namespace {context.namespace}"
+                context.events.emit(node.obj, "ClearingFailed", note, warning=True)
+                return
+            note = f"Removing stale files in {removal.directory}, as the driver restarted. See: gpuguard why {name}"
             context.events.emit(node.obj, "ClearingReadinessFiles", note)
 
     async def _restart_ahead(self, name: str, vendor: Vendor, recovery: _Recovery) -> bool:

@@ -13,8 +13,8 @@ from vendors.objects import Obj
 def keeps_edits(daemon: Daemon) -> bool:
     """Whether what we write to a DaemonSet stays there without admission's help.
 
-    Some operators rewrite the whole spec on every pass. Helm and GitOps tools, whose DaemonSets have no owner,
-    would take our edit for drift or for a conflict.
+    The operator whose operands have switches compares only a hash of its own; others rewrite the whole spec on every
+    pass. Helm and GitOps tools, whose DaemonSets have no owner, would take our edit for drift or for a conflict.
     """
     return objects.controller(daemon.obj) is not None and daemon.operand.switch is not None
 

@@ -24,17 +24,17 @@ class Removal(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One start of a driver's container."""
+    """One start of a pod's container."""
 
     boot_id: str
     pod_uid: str
     started: float | None
 
 
-def removable(node: NodeView, vendor: Vendor, now: float | None = None) -> Removal | None:
+def removable(node: NodeView, vendor: Vendor) -> Removal | None:
     """What may be cleared at this moment.
 
-    While no driver container runs, the driver's files are stale up to `now`, or else up to its pod's admission.
+    A pod's status lags, so a container that shows no start may have written already. It is no older than its pod.
     """
     files = vendor.readiness_files
     own = [operand for operand in node.operands if operand.vendor == vendor.name]
@@ -44,11 +44,27 @@ def removable(node: NodeView, vendor: Vendor, now: float | None = None) -> Remov
     started = min((pod.started for pod in drivers if pod.started), default=None)
     if started is None and any(node.uses(pod, vendor) for pod in node.gpu_users):
         return None  # They were not evicted, so the old driver still serves them.
-    before = started or now or min((pod.admitted for pod in drivers if pod.admitted), default=None)
+    before = started or min((pod.admitted for pod in drivers if pod.admitted), default=None)
     names = () if any(operand.role in _WRITERS for operand in own) else files.of_operands
     if before is None:
         return Removal(files.directory, names, (), None) if names else None
     return Removal(files.directory, names, files.of_driver, objects.timestamp(before))
+
+
+def unattended(node: NodeView, vendor: Vendor, now: float) -> dict[str, Removal]:
+    """`removable` for a node on which nothing holds the writers off, as one task for each occasion.
+
+    By the time a task runs any file may be a new one, so each goes only if it is old.
+    """
+    removal, driver = removable(node, vendor), driver_of(node, vendor)
+    if removal is None or driver is None or driver.pod.ready or node.in_flight:
+        return {}
+    tasks = {f"driver files before {removal.before}": removal._replace(names=())} if removal.before else {}
+    if removal.names:
+        tasks[f"operand files of {driver.pod.uid}"] = Removal(
+            removal.directory, (), removal.names, objects.timestamp(now)
+        )
+    return tasks
 
 
 def driver_of(node: NodeView, vendor: Vendor) -> OperandPod | None:
@@ -57,8 +73,10 @@ def driver_of(node: NodeView, vendor: Vendor) -> OperandPod | None:
     return next((driver for driver in drivers if not driver.pod.terminating and not driver.daemon.ignored), None)
 
 
-def run_of(node: NodeView, driver: Pod) -> Run:
-    return Run(node.boot_id, driver.uid, driver.started)
+def run_of(node: NodeView, pod: Pod, known: Run | None = None) -> Run:
+    """Just after a reboot, a pod's status is still that of the boot before. So a `known` start keeps its boot."""
+    run = Run(node.boot_id, pod.uid, pod.started)
+    return known if known and known._replace(boot_id=node.boot_id) == run else run
 
 
 def has_restarted(node: NodeView, vendor: Vendor, driver: Pod, healthy: Run | None) -> bool:
@@ -82,12 +100,12 @@ def under_way(node: NodeView, vendor: Vendor) -> list[OperandPod]:
     ]
 
 
-def ahead(node: NodeView, vendor: Vendor, ready_at: float, seen_early: Collection[str]) -> list[OperandPod]:
-    """The operands to restart next, now that the driver is ready. `seen_early` are UIDs that ran before it was."""
+def ahead(node: NodeView, vendor: Vendor, ready_at: float, seen_early: Collection[Run]) -> list[OperandPod]:
+    """The operands to restart next, now that the driver is ready. `seen_early` ran before it was."""
     early = [
         operand
         for operand in under_way(node, vendor)
-        if (operand.pod.uid in seen_early or (operand.pod.started or ready_at) < ready_at)
+        if (run_of(node, operand.pod) in seen_early or (operand.pod.started or ready_at) < ready_at)
         and not (operand.daemon.operand.is_disruptive and node.gpu_users)
         and refresh.would_return(operand.daemon, node)
     ]

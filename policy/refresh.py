@@ -48,7 +48,7 @@ class Standing(NamedTuple):
     """By vendor, the node and operand that stop its refresh."""
 
 
-def step(node: NodeView, unsettled: Mapping[str, str]) -> Step:
+def step(node: NodeView, unsettled: Container[str]) -> Step:
     if node.skipped or node.in_flight:
         return Step()
     outdated = tuple(sorted(_outdated(node), key=_wave))
@@ -60,7 +60,7 @@ def step(node: NodeView, unsettled: Mapping[str, str]) -> Step:
     due = [operand for operand in outdated if would_return(operand.daemon, node)]
     if outdated and not due:
         return Step(outdated, laggards=laggards, wait="a taint would keep the new pods away")
-    due = [operand for operand in due if unsettled.keys().isdisjoint(_concerned(operand, node))]
+    due = [operand for operand in due if _has_settled(operand, node, unsettled)]
     toolkit_first = any(operand.role == Role.TOOLKIT for operand in due)
     down = [o for o in due if not o.pod.ready and not (toolkit_first and o.role == Role.VALIDATOR)]
     replace = tuple(operand for operand in down or due if _wave(operand) == _wave((down or due)[0]))
@@ -158,13 +158,12 @@ def _suspects(node: NodeView) -> tuple[Laggard, ...]:
     )
 
 
-def _concerned(operand: OperandPod, node: NodeView) -> Iterator[str]:
-    """The keys that must have settled: its own, its owner's, and those of what it stands on."""
-    yield operand.daemon.key
-    yield from (daemon.key for daemon in node.wanted if daemon.operand.role in (Role.DRIVER, Role.TOOLKIT))
+def _has_settled(operand: OperandPod, node: NodeView, unsettled: Container[str]) -> bool:
+    """Its own DaemonSet, those that it stands on, and its owner. Without a revision, a change shows on no pod."""
+    daemons = [operand.daemon, *(d for d in node.wanted if d.operand.role in (Role.DRIVER, Role.TOOLKIT))]
     vendor = VENDORS.get(operand.vendor)
-    if vendor and (owner := vendor.owner_of(operand.daemon.obj, node.resources)):
-        yield objects.key(owner)
+    owner = vendor.owner_of(operand.daemon.obj, node.resources) if vendor else None
+    return objects.key(owner or {}) not in unsettled and all(d.current and d.key not in unsettled for d in daemons)
 
 
 def _claim_in_motion(node: NodeView) -> Pod | None:

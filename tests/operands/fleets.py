@@ -1,0 +1,154 @@
+"""A small fleet as plain objects, for the pure decisions."""
+
+import copy
+
+from policy import templates
+from policy.snapshot import Snapshot
+from vendors import nfd, objects
+from vendors.amd import names as amd
+from vendors.nvidia import names as nvidia
+
+NOW = 1_800_000_000.0
+KERNEL = "6.8.0-1-generic"
+GPU = nvidia.PCI_LABELS[0]
+DRIVER, TOOLKIT, VALIDATOR, PLUGIN = "driver", "container-toolkit", "operator-validator", "device-plugin"
+DRA, VFIO = "dra-driver", "vfio-manager"
+AMD_VERSION = amd.VERSION.format(namespace="gpu", name="default")
+AMD_READY = amd.READY.format(namespace="gpu", name="default")
+
+
+class Fleet:
+    """One node, `n1`, that runs the first revision of each operand."""
+
+    def __init__(self, *operands, vendor="nvidia", upgrader=False):
+        self.vendor, self.pods, self.daemon_sets, self.revisions, self.extra = vendor, {}, {}, [], []
+        labels = {nfd.KERNEL: KERNEL, nfd.OS_ID: "ubuntu", nfd.OS_VERSION: "24.04"}
+        if vendor == "nvidia":
+            labels |= {GPU: "true"} | {nvidia.DEPLOY + name: "true" for name in operands}
+            self.owner = _object(nvidia.CLUSTER_POLICY.api_version, "ClusterPolicy", "cluster-policy", None)
+            self.owner["spec"] = {"driver": {"version": "1", "upgradePolicy": {"autoUpgrade": upgrader}}}
+        else:
+            labels |= {amd.PRESENCE_LABELS[0]: "true", AMD_VERSION: "1", AMD_READY: ""}
+            self.owner = _object(amd.DEVICE_CONFIG.api_version, "DeviceConfig", "default")
+            self.owner["spec"] = {"driver": {"enable": True, "version": "1", "upgradePolicy": {"enable": upgrader}}}
+        self.labels, self.taints = labels, []
+        self.node = _object("v1", "Node", "n1", None, labels=labels, annotations={})
+        self.node["spec"] = {"taints": self.taints}
+        self.node["status"] = {"nodeInfo": {"bootID": "boot-1", "kernelVersion": KERNEL}, "conditions": _ready(True)}
+        self.module_image = "amdgpu:os-1"
+        for name in operands:
+            self.add(name)
+            self.start(name)
+
+    def add(self, name, labels=None, selector=None):
+        switch = {nvidia.DEPLOY + name: "true"} if self.vendor == "nvidia" else {}
+        spec = {"nodeSelector": switch | (selector or {}), "containers": [{"name": "main", "image": f"{name}:1"}]}
+        if name == DRIVER:
+            spec["initContainers"] = [{"name": nvidia.MANAGER_CONTAINER, "image": "manager"}]
+        full_name = name if self.vendor == "nvidia" else f"default-{name}"
+        daemon_set = _object("apps/v1", "DaemonSet", full_name, labels=labels or {}, **_owned_by(self.owner))
+        daemon_set["spec"] = {
+            "selector": {"matchLabels": {"app": name}},
+            "updateStrategy": {"type": "OnDelete"},
+            "template": {"metadata": {"labels": {"app": name, "helm.sh/chart": "1"}}, "spec": spec},
+        }
+        self.daemon_sets[name] = daemon_set
+        self.revise(name)
+
+    def template(self, name):
+        return self.daemon_sets[name]["spec"]["template"]
+
+    def revise(self, name, image=None, chart=None, tolerate=False, number=None):
+        template = self.template(name)
+        if image:
+            template["spec"]["containers"][0]["image"] = f"{name}:{image}"
+        if chart:
+            template["metadata"]["labels"]["helm.sh/chart"] = chart
+        if tolerate:
+            template["spec"]["tolerations"] = list(templates.TOLERATIONS)
+        hash_ = f"r{len(self.revisions)}"
+        metadata = {"labels": {"controller-revision-hash": hash_}, **_owned_by(self.daemon_sets[name])}
+        revision = _object("apps/v1", "ControllerRevision", f"{name}-{hash_}", **metadata)
+        revision |= {"revision": number or len(self.revisions) + 1, "data": {"spec": {"template": template}}}
+        self.revisions.append(copy.deepcopy(revision))
+        return self
+
+    def start(self, name, **state):
+        """Put a pod of the newest revision in place of the operand's present one."""
+        revision = next(r for r in reversed(self.revisions) if objects.name(r).startswith(f"{name}-r"))
+        labels = self.template(name)["metadata"]["labels"] | objects.labels(revision)
+        pod = _object("v1", "Pod", f"{name}-pod", labels=labels, **_owned_by(self.daemon_sets[name]))
+        pod["metadata"]["uid"] = objects.uid(self.pods.get(name, pod)) + "+"
+        pod["spec"] = copy.deepcopy(self.template(name)["spec"]) | {"nodeName": "n1"}
+        self.pods[name] = pod
+        return self.set(name, **state)
+
+    def set(self, name, ready=True, started=NOW - 1000, created=NOW - 2000, restarts=0, terminating=False):
+        """`started=None` is a pod still in its init containers."""
+        pod = self.pods[name]
+        pod["metadata"]["creationTimestamp"] = objects.timestamp(created)
+        pod["metadata"]["deletionTimestamp"] = objects.timestamp(NOW) if terminating else None
+        state = {"running": {"startedAt": objects.timestamp(started)}} if started else {}
+        done = {"terminated": {"exitCode": 0}} if started else {}
+        pod["status"] = {
+            "phase": "Running" if started else "Pending",
+            "startTime": objects.timestamp(created),
+            "conditions": _ready(ready and bool(started)),
+            "initContainerStatuses": [{"name": nvidia.MANAGER_CONTAINER, "state": done}],
+            "containerStatuses": [{"name": "main", "state": state, "restartCount": restarts}],
+        }
+        return self
+
+    def run_job(self, claim=False, **state):
+        container = {"name": "main", "resources": {} if claim else {"limits": {f"{self.vendor}.com/gpu": "1"}}}
+        claims = [{"resourceClaimName": "gpu"}] if claim else []
+        spec = {"nodeName": "n1", "containers": [container], "resourceClaims": claims}
+        self.pods["job"] = _object("v1", "Pod", "job") | {"spec": spec}
+        return self.set("job", **state)
+
+    def add_policy(self, **spec):
+        self.extra.append(_object("gpuguard.io/v1alpha1", "GPURolloutPolicy", "mine", None) | {"spec": spec})
+
+    def power_off(self):
+        self.node["status"]["conditions"] = _ready(False)
+
+    def reboot(self):
+        self.node["status"]["nodeInfo"]["bootID"] += "+"
+
+    def ignore(self, name):
+        self.daemon_sets[name]["metadata"]["annotations"] = {"gpuguard.io/ignore": "true"}
+
+    def snapshot(self):
+        loaded = [{"namespace": "gpu", "name": "default", "config": {"containerImage": self.module_image}}]
+        modules = _object(amd.NODE_MODULES.api_version, amd.NODE_MODULES.kind, "n1", None)
+        modules["status"] = {"modules": loaded if self.module_image else []}
+        items = [self.owner, self.node, modules, *self.daemon_sets.values(), *self.revisions, *self.pods.values()]
+        return Snapshot.of(copy.deepcopy(items + self.extra))
+
+    def view(self):
+        return self.snapshot().node("n1")
+
+    def daemon(self, name):
+        return self.snapshot().daemons[objects.uid(self.daemon_sets[name])]
+
+
+def named(operands):
+    return [operand.daemon.operand.name for operand in operands]
+
+
+def _object(api_version, kind, name, namespace="gpu", **metadata):
+    metadata |= {"name": name, "uid": f"uid-{name}", "resourceVersion": "1"}
+    return {
+        "apiVersion": api_version,
+        "kind": kind,
+        "metadata": metadata | ({"namespace": namespace} if namespace else {}),
+    }
+
+
+def _owned_by(owner):
+    identity = {"name": objects.name(owner), "uid": objects.uid(owner), "controller": True}
+    return {"ownerReferences": [{"apiVersion": owner["apiVersion"], "kind": owner["kind"], **identity}]}
+
+
+def _ready(ready):
+    return [{"type": "Ready", "status": str(ready)}]
