@@ -17,7 +17,12 @@ from sandbox import tools
 from sandbox.control_plane import ADMIN, ControlPlane
 from sandbox.errors import SandboxError
 
-GPUGUARD = (sys.executable, "-m", "cli")
+GPUGUARD = (
+    sys.executable,
+    "-P",
+    "-m",
+    "cli",
+)  # -P: a folder named like one of ours, where the user stands, is not ours.
 # Children run the code that we run, wherever it was imported from.
 PYTHON_ENV = {"PYTHONPATH": str(Path(__file__).resolve().parent.parent)}
 TOKEN_SECONDS = 365 * 24 * 3600

@@ -18,8 +18,10 @@ HOST = "127.0.0.1"
 START_SECONDS = 120
 STOP_SECONDS = 30
 
-# The janitor leads the process group of all children. Its input ends when we close it or die, even by SIGKILL.
-_JANITOR = 'trap "" HUP INT TERM; read _; rm -rf -- "$0"; kill -KILL 0'
+# All children share a process group, which an idle leader keeps in being. The janitor's input ends when we
+# close it or die, even by SIGKILL. A dying child may still add a file, hence the second try.
+_LEADER = ("/bin/sleep", str(2**31 - 1))
+_JANITOR = 'trap "" HUP INT TERM; read _; kill -s KILL -- "-$1"; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
 _MEMORY = Path("/dev/shm")
 _MEMORY_NEEDED = 1 << 30  # etcd preallocates its log, and containers often have only 64 MiB here.
 
@@ -32,14 +34,9 @@ class Workspace:
         self.directory = Path(tempfile.mkdtemp(prefix="gpuguard-", dir=_MEMORY if roomy else None))
         self.logs = self.directory / "logs"
         self.logs.mkdir()
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, self.directory],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=0,
-        )
-        self.group = self._janitor.pid
+        self._leader = _apart(*_LEADER)
+        self.group = self._leader.pid
+        self._janitor = _apart("/bin/sh", "-c", _JANITOR, self.directory, str(self.group))
         self._processes: list[Process] = []
         self._reservations: list[socket.socket] = []
 
@@ -65,8 +62,15 @@ class Workspace:
         for process in reversed(self._processes):
             process.kill()
         self._janitor.communicate()
+        self._leader.communicate()
         for reservation in self._reservations:
             reservation.close()
+
+
+def _apart(*command: str | Path) -> subprocess.Popen[bytes]:
+    """In a process group of its own, which Ctrl-C does not reach."""
+    silent = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, process_group=0)
 
 
 class Process:
