@@ -1,4 +1,5 @@
 import asyncio
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from sandbox.sim import Simulation
 from tests.support import wipe
 
 UPSTREAM = Path(__file__).resolve().parents[2] / "shared" / "upstream"
+
+# The tests start gpuguard hundreds of times, and compiling it anew would be a third of each start.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 class ClusterUnderTest(Cluster):
