@@ -1,13 +1,18 @@
 """Reads that the snapshot does not cover. A report can do without each, so a missing permission only leaves a gap."""
 
 import contextlib
+from collections.abc import Iterable
 
 from controller.cluster import VENDOR_RESOURCES
 from controller.context import Context
+from controller.rollout import preflight
 from kube import errors, resources
-from kube.resources import Obj
+from kube.resources import Obj, Resource
 from policy import authors
 from policy.explain import history
+from policy.nodes import NodeView
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
 from vendors import objects
 
 
@@ -40,3 +45,25 @@ async def controller_trouble(context: Context) -> str | None:
     """Raises Forbidden."""
     lease = await context.client.find(resources.LEASES, context.settings.install.name, context.namespace)
     return history.controller_trouble(lease, context.snapshot, context.clock())
+
+
+async def eviction_refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
+    """The controller's dry run of a node's evictions. Raises Forbidden if the refusal is about us."""
+    reason = await preflight.refusal(context, fleet, rollout, node, with_tasks=False)
+    if reason and 'cannot create resource "pods/eviction"' in reason:
+        raise errors.Forbidden(403, {"message": reason})
+    return reason
+
+
+async def budgets(context: Context, namespaces: Iterable[str]) -> list[Obj]:
+    found = []
+    for namespace in sorted(set(namespaces)):
+        with contextlib.suppress(errors.Forbidden):
+            found += await context.client.list(resources.DISRUPTION_BUDGETS, namespace)
+    return found
+
+
+async def whole(context: Context, *kinds: Resource) -> dict[str, dict[str, Obj]]:
+    """The snapshot's resources, with these kinds untrimmed: the rules read a DaemonSet's status."""
+    listed = {kind.kind: {objects.key(obj): obj for obj in await context.client.list(kind)} for kind in kinds}
+    return {**context.snapshot.resources, **listed}

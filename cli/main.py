@@ -1,8 +1,11 @@
 """The entry point. Commands load on demand, so that a server pays only for its own imports."""
 
 import importlib
+import os
+import shlex
 import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +13,9 @@ import typer
 # Each module has either a `command` function or, for a group, a Typer `app`.
 COMMANDS = {
     "status": ("cli.status", "Look"),
+    "why": ("cli.why", "Look"),
+    "doctor": ("cli.doctor", "Look"),
+    "plan": ("cli.plan", "Before a change"),
     "check": ("cli.check", "Before a change"),
     "rules": ("cli.rules", "Before a change"),
     "rollout": ("cli.rollout", "Act"),
@@ -20,6 +26,9 @@ COMMANDS = {
     "node-task": ("cli.node_task", "Run by the chart"),
     "sandbox": ("cli.sandbox", "Try it"),
 }
+
+PLUGIN = "kubectl-gpuguard"
+_CONNECTION_FLAGS = ("--kubeconfig", "--context", "--namespace", "-n")
 
 
 def _show_version(wanted: bool) -> None:
@@ -34,9 +43,12 @@ def _root(
     """Make the NVIDIA and AMD GPU operators safe to upgrade."""
 
 
-def build(arguments: list[str]) -> typer.Typer:
+def build(arguments: list[str], *, as_plugin: bool = False) -> typer.Typer:
     app = typer.Typer(
-        no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+        add_completion=not as_plugin,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
@@ -49,5 +61,21 @@ def build(arguments: list[str]) -> typer.Typer:
     return app
 
 
+def with_flags_last(arguments: list[str]) -> list[str]:
+    """kubectl takes `--context prod` before its command as well as after it."""
+    end = 0
+    while end < len(arguments) and arguments[end].partition("=")[0] in _CONNECTION_FLAGS:
+        end += 1 if "=" in arguments[end] else 2
+    return [*arguments[end:], *arguments[:end]]
+
+
 def main() -> None:
-    build(sys.argv[1:])()
+    arguments, as_plugin = with_flags_last(sys.argv[1:]), Path(sys.argv[0]).stem == PLUGIN
+    build(arguments, as_plugin=as_plugin)(arguments, prog_name="kubectl gpuguard" if as_plugin else "gpuguard")
+
+
+def complete_for_kubectl() -> None:
+    """kubectl completes a plugin's arguments by running `kubectl_complete-PLUGIN` with the words so far."""
+    words = [PLUGIN, *sys.argv[1:]]
+    os.environ.update(COMP_WORDS=shlex.join(words), COMP_CWORD=str(len(words) - 1), _GPUGUARD_COMPLETE="complete_bash")
+    build([])(prog_name="gpuguard")

@@ -20,6 +20,7 @@ _COMMAND = re.compile(
 )
 _EMPTY_LEAD = re.compile(r"(?:^|(?<=\.) )(?:Run|Next|See):$|; see$|^, or$")
 _SHELL_WORD = re.compile(r"(?:-{1,2}[a-z-]+ (?!-))?(?:'[^']*'|\S)+")  # An option stays with its value.
+_JSON_JOINT = re.compile(r'(?<=,)(?=\{?"[A-Za-z])|(?<=:\{)(?="[A-Za-z])')
 
 
 class Page:
@@ -42,9 +43,8 @@ class Page:
     def line(self, *parts: Part, indent: int = 0, hang: int = 2) -> None:
         """Styled parts. What does not fit goes on further lines, `hang` columns further in."""
         text = Text.assemble(*((clean(p), "") if isinstance(p, str) else (clean(p[0]), p[1]) for p in parts))
-        wrapped = textwrap.wrap(
-            text.plain, self.width - indent, subsequent_indent=" " * hang, break_on_hyphens=False, tabsize=1
-        )
+        hang = min(hang, (self.width - indent) // 2)
+        wrapped = textwrap.wrap(text.plain, self.width - indent, subsequent_indent=" " * hang, break_on_hyphens=False)
         position = 0
         for number, piece in enumerate(wrapped):
             piece = piece[hang:] if number else piece
@@ -64,9 +64,7 @@ class Page:
 
     def command(self, command: str, *, indent: int = 0) -> None:
         """A long command is continued with backslashes, so that it can still be pasted."""
-        words = _SHELL_WORD.findall(clean(command))
-        indent = max(min(indent, self.width - max(map(len, words), default=0) - 6), 0)
-        for number, row in enumerate(_rows(words, self.width - indent - 2)):
+        for number, row in enumerate(_rows(clean(command), self.width - indent - 2)):
             self.lines.append(Text.assemble(" " * indent, ("  " if number else "$ ", "dim"), (row, "cyan")))
 
     def changes(self, changes: Sequence[str], *, indent: int, limit: int | None = None) -> None:
@@ -86,13 +84,14 @@ class Page:
         if count > 0:
             self.line((f"and {count:,} more{hint}", "dim"), indent=indent)
 
-    def bar(self, width: int, total: int, *shares: tuple[int, str]) -> list[Part]:
-        """A bar of (count, style) shares. The first is the work done, and none that is above zero vanishes."""
-        done, busy, empty = "#>-" if self.ascii_only else "█▒░"
-        cells = [max(width * count // max(total, 1), 1) if count else 0 for count, _ in shares]
-        cells[cells.index(max(cells))] -= max(sum(cells) - width, 0)
-        parts: list[Part] = [((busy if i else done) * n, shares[i][1]) for i, n in enumerate(cells)]
-        return [*parts, (empty * (width - sum(cells)), "dim")]
+    def bar(self, width: int, total: int, done: int, busy: int, failed: int, blocked: int) -> list[Part]:
+        """No share that is above zero vanishes."""
+        cells = [max(width * count // max(total, 1), 1) if count else 0 for count in (done, busy, failed, blocked)]
+        # Rounding goes to the nodes still to come or, if there are none, to the largest share.
+        cells.append(max(width - sum(cells), 1) if total > done + busy + failed + blocked or not total else 0)
+        cells[cells.index(max(cells))] += width - sum(cells)
+        marks, styles = "#>x!-" if self.ascii_only else "█▓▒▒░", ("green", "cyan", "red", "yellow", "dim")
+        return [(mark * count, style) for mark, count, style in zip(marks, cells, styles, strict=True)]
 
 
 def clean(text: str) -> str:
@@ -107,12 +106,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _rows(words: list[str], width: int) -> Iterator[str]:
+def _rows(command: str, width: int) -> Iterator[str]:
     row = ""
-    for number, word in enumerate(words):
-        if row and len(row) + len(word) + (1 if number == len(words) - 1 else 3) > width:
+    for word in _SHELL_WORD.findall(command):
+        first, *rest = _JSON_JOINT.split(word) if len(word) + 4 > width else [word]
+        if len(row) > 4 and (rest or len(row) + len(first) + 3 > width):
             yield f"{row} \\"
-            row = f"  {word}"
-        else:
-            row = f"{row} {word}" if row else word
+            row = " "
+        row = f"{row} {first}" if row else first
+        for piece in rest:  # Inside quotes a line just ends, and JSON does not mind.
+            if len(row) + len(piece) + 2 > width:
+                yield row
+                row = "    "
+            row += piece
     yield row

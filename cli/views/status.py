@@ -52,12 +52,17 @@ def purpose(kind: str, vendor: str, old: str, new: str) -> str:
     return f"{title} driver {old} -> {new}" if old and old != new else f"{title} driver {new}, new settings"
 
 
+def gist(message: str, node: str) -> str:
+    """A message without names and numbers, to find those that say the same."""
+    return " ".join(word for word in message.replace(node, "").split() if not re.search(r"[/\d]", word))
+
+
 def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], now: float) -> None:
     page.gap()
     what = purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
     page.line((f"Rollout {rollout.name}", "bold"), f"  {what}  ", (rollout.phase, STYLES.get(rollout.phase, "cyan")))
-    shares = ((rollout.in_flight, "cyan"), (rollout.failed, "red"), (rollout.blocked, "yellow"))
-    bar = page.bar(min(page.width - 46, 40), rollout.total, (rollout.updated, "green"), *shares)
+    shares = (rollout.updated, rollout.in_flight, rollout.failed, rollout.blocked)
+    bar = page.bar(min(max(page.width - 46, 10), 40), rollout.total, *shares)
     page.line(*bar, f"  {rollout.updated:,}/{rollout.total:,} done{_time(rollout, now)}", indent=2)
     counts = {"in flight": rollout.in_flight, "failed": rollout.failed, "blocked": rollout.blocked}
     counts["to come"] = rollout.total - rollout.updated - sum(counts.values())
@@ -139,8 +144,7 @@ def _grouped(nodes: Sequence[NodeState]) -> list[list[NodeState]]:
     groups: dict[tuple[str, str], list[NodeState]] = defaultdict(list)
     for node in nodes:
         alone = len(nodes) <= MAX_ROWS and node.since
-        gist = re.sub(r"\S*[/\d]\S*", "", node.message.replace(node.name, ""))
-        groups[node.stage, node.name if alone else gist].append(node)
+        groups[node.stage, node.name if alone else gist(node.message, node.name)].append(node)
     return list(groups.values())
 
 

@@ -47,8 +47,9 @@ def _about_node(fleet: Fleet, name: str) -> Iterator[tuple[Kind, str]]:
     snapshot, node = fleet.snapshot, fleet.snapshot.node(name)
     assert node
     for item in pending.on(node):
-        change = f"{objects.name(item.source)} changed ({item.change}), and nobody will roll that out"
-        yield "Pending", f"{change}. To start, {pending.command(snapshot.resources)}"
+        change = f"{objects.name(item.source)} has changed, and nobody will roll that out"
+        start = pending.command(snapshot.resources)
+        yield "Pending", f"{change}. For the diff: gpuguard why NODE. To start the rollout, {start}"
     if not fleet.policy_of(node):
         drivers = {each.vendor for each in node.outdated if adoption.wakes_upgrader(each.daemon, node.resources)}
         for vendor, module in node.modules.items():

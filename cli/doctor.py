@@ -1,0 +1,35 @@
+"""gpuguard doctor"""
+
+import typer
+
+from cli import common, installed, lookups, output, probes
+from cli.output import Format
+from cli.views import doctor as view
+from controller.context import Context
+from kube import resources
+from kube.client import Client
+from policy.explain import doctor
+from policy.rollout.fleet import Fleet
+
+
+def command(
+    format_: output.Output = Format.TEXT,
+    namespace: installed.Namespace = None,
+    kubeconfig: common.Kubeconfig = None,
+    context: common.KubeContext = None,
+) -> None:
+    """Check that gpuguard really protects the cluster. Exits with 1 if there is a problem."""
+
+    async def run(client: Client) -> doctor.Checkup:
+        return await report(await installed.context(client, namespace))
+
+    checkup = common.with_cluster(run, kubeconfig, context)
+    output.show(checkup, view.draw, format_)
+    raise typer.Exit(0 if checkup.healthy else 1)
+
+
+async def report(context: Context) -> doctor.Checkup:
+    await lookups.recall_flapping(context)
+    probed = [finding for check in probes.PROBES for finding in await probes.run(check, context)]
+    whole = await lookups.whole(context, resources.DAEMON_SETS)
+    return doctor.checkup([*probed, *doctor.of_fleet(Fleet(context.snapshot), whole)])

@@ -1,0 +1,115 @@
+"""gpuguard plan"""
+
+import asyncio
+from typing import Annotated
+
+import typer
+
+from cli import common, installed, lookups, manifests, output
+from cli.output import Format
+from cli.views import plan as view
+from controller.cluster import VENDOR_RESOURCES
+from controller.context import Context
+from kube import errors, resources
+from kube.client import Client
+from policy.explain import edits, future, plan
+from policy.nodes import NodeView
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
+from policy.rules import catalogue, engine
+from vendors import fields, objects
+
+_NO_DRY_RUNS = (
+    "You may not create pods/eviction, even as a dry run, so disruption budgets were not tried and may block more nodes"
+)
+
+
+def command(
+    files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--filename", "-f", metavar="FILE", help="An edited vendor resource, its Helm values, or a policy."
+        ),
+    ] = None,
+    every_wave: Annotated[bool, typer.Option("--all", help="List every wave, node and pod.")] = False,
+    format_: output.Output = Format.TEXT,
+    namespace: installed.Namespace = None,
+    kubeconfig: common.Kubeconfig = None,
+    context: common.KubeContext = None,
+) -> None:
+    """Show what a rollout would do: order, evictions, blockers and time. Writes nothing.
+
+    Exits with 1 if admission would deny one of the files, and 2 if one is unreadable.
+    """
+    try:
+        documents = [each for name in files or () for file in manifests.files(name) for each in manifests.read(file)]
+    except manifests.Unreadable as error:
+        common.fail(str(error), 2)
+
+    async def run(client: Client) -> plan.Plan:
+        found = await installed.context(client, namespace)
+        return await report(found, documents if files else None)
+
+    planned = common.with_cluster(run, kubeconfig, context)
+    output.show(planned, lambda page, each: view.draw(page, each, everything=every_wave), format_)
+    raise typer.Exit(0 if planned.allowed else 1)
+
+
+async def report(context: Context, documents: list[manifests.Document] | None = None) -> plan.Plan:
+    await lookups.recall_flapping(context)
+    made, judged = await _edits(context, documents) if documents is not None else ([], [])
+    try:
+        ahead = future.after(context.snapshot, made, context.clock())
+    except (fields.UnknownShape, *edits.MISSHAPEN) as error:
+        if not made:
+            raise
+        common.fail(f"the edit has a shape that gpuguard cannot plan for: {error}. Run: gpuguard check FILE", 2)
+    refusals, notes = {}, []
+    for rollout in ahead.fleet.active:
+        refusals[rollout.name], complete = await _refusals(context, ahead.fleet, rollout)
+        notes += [] if complete else [_NO_DRY_RUNS]
+    return plan.of(context.snapshot, ahead, judged, refusals, context.clock(), notes)
+
+
+async def _edits(
+    context: Context, documents: list[manifests.Document]
+) -> tuple[list[edits.Edit], list[plan.PlannedEdit]]:
+    known = (resources.POLICIES, *(VENDOR_RESOURCES[k.kind] for k in catalogue.KINDS if k.kind in VENDOR_RESOURCES))
+    present = (kind for kind in known if context.snapshot.resources[kind.kind])
+    live = await lookups.whole(context, resources.DAEMON_SETS, *present)  # With what was last applied to them.
+    made, judged = [], []
+    for document in documents:
+        try:
+            found = list(edits.of(document.obj, live))
+        except edits.Unplannable as error:
+            common.fail(f"{document.file}:{document.line()}: {error}", 2)
+        for edit in found:
+            made.append(edit)
+            judged.append(plan.judged(edit, engine.judge(edit.new, edit.old, context.settings, live)))
+            live[edit.new["kind"]] = live.get(edit.new["kind"], {}) | {objects.key(edit.new): edit.new}
+    if not made:
+        common.fail(
+            "the files hold no GPURolloutPolicy, and no resource or Helm values of an operator that runs here", 2
+        )
+    return made, judged
+
+
+async def _refusals(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[dict[str, str], bool]:
+    """Why nodes cannot drain, and whether we were allowed to try them all. If not, the controller may have."""
+    recorded, turn = {each.node: each.reason for each in rollout.status.blocked}, asyncio.Semaphore(8)
+    refusals, untried = {}, []
+
+    async def ask(node: NodeView) -> None:
+        async with turn:
+            try:
+                reason = await lookups.eviction_refusal(context, fleet, rollout, node)
+            except errors.Forbidden:
+                untried.append(node.name)
+                reason = recorded.get(node.name)
+        if reason:
+            refusals[node.name] = reason
+
+    for result in await asyncio.gather(*map(ask, plan.to_try(fleet, rollout)), return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+    return refusals, not untried

@@ -1,0 +1,138 @@
+"""The checks of `gpuguard doctor` that ask the API server. They make only reads and dry runs."""
+
+import base64
+from collections.abc import Awaitable, Callable
+
+from certs import issuing, rotation
+from cli import lookups
+from controller import canary
+from controller.context import Context
+from controller.host import pods
+from kube import errors, resources
+from kube.resources import Obj
+from policy import durations
+from policy.explain import doctor
+from policy.explain.doctor import Finding, finding
+from vendors import objects
+
+# Ours and cert-manager's are both renewed 30 days ahead.
+EXPIRY_WARNING_SECONDS = 14 * rotation.DAY
+
+Probe = Callable[[Context], Awaitable[list[Finding]]]
+
+
+async def controller(context: Context) -> list[Finding]:
+    trouble = await lookups.controller_trouble(context)
+    if trouble is None:
+        return [finding("controller", "ok", "a controller holds the Lease")]
+    message, _, command = trouble.partition(". Run: ")
+    return [finding("controller", "problem", message, command)]
+
+
+async def webhook(context: Context) -> list[Finding]:
+    for resource, configuration in (await _configurations(context)).items():
+        if configuration is None:
+            message = f"the {resource} {context.settings.install.name} is missing, so writes go unguarded"
+            return [finding("webhook", "problem", message, _reinstall(context))]
+    result = await canary.probe(context.client)
+    if result.reachable:
+        return [finding("webhook", "ok", f"{result.detail}, as a dry run shows")]
+    if "cannot create resource" in result.detail:
+        raise errors.Forbidden(403, {"message": result.detail})
+    if result.reachable is None:
+        return [finding("webhook", "problem", f"cannot try the webhook: {result.detail}", _reinstall(context))]
+    message = f"{result.detail}. If its pods are ready, a firewall may keep the control plane from their port"
+    return [finding("webhook", "problem", message, f"kubectl get pods {_webhook_pods(context)}", _logs(context))]
+
+
+async def certificates(context: Context) -> list[Finding]:
+    now, check = context.clock(), "certificates"
+    hooks = [hook for each in (await _configurations(context)).values() if each for hook in each["webhooks"]]
+    bundles = {hook["name"]: base64.b64decode(hook["clientConfig"].get("caBundle", "")) for hook in hooks}
+    if empty := [
+        name for name, pem in bundles.items() if not any(issuing.is_current(c, now) for c in issuing.read(pem))
+    ]:
+        message = "the caBundle of these hooks is empty or expired, so the API server cannot call them"
+        return [finding(check, "problem", message, _logs(context), items=empty)]
+    try:
+        secret = await _serving_secret(context)
+    except errors.Forbidden:
+        message = "every caBundle is current, but you may not read the Secret with the serving certificate"
+        return [finding(check, "skipped", message, f"kubectl auth can-i get secrets -n {context.namespace}")]
+    chain = issuing.read(base64.b64decode(objects.dig(secret, "data", "tls.crt", default="")))
+    if not chain:
+        return [finding(check, "problem", "no Secret holds a serving certificate", _logs(context))]
+    left = issuing.expiry(chain[0]) - now
+    if left < EXPIRY_WARNING_SECONDS:
+        when = f"expires in {durations.describe(left)}" if left > 0 else f"expired {durations.describe(-left)} ago"
+        return [finding(check, "problem", f"the serving certificate {when}, and is not being renewed", _logs(context))]
+    trusted = (name for name, pem in bundles.items() if any(rotation.is_trusted(each, pem, now) for each in chain))
+    if distrusting := sorted(bundles.keys() - set(trusted)):
+        message = "the caBundle of these hooks does not trust the serving certificate"
+        return [finding(check, "problem", message, _logs(context), items=distrusting)]
+    return [finding(check, "ok", f"trusted by every hook, and good for {int(left // rotation.DAY)} more days")]
+
+
+async def host_tasks(context: Context) -> list[Finding]:
+    check, namespace = "host-tasks", context.namespace
+    if not context.settings.host_tasks.enabled:
+        message = "host tasks are off, so no node can be rebooted and no stale readiness file is cleared"
+        return [finding(check, "advice", message, doctor.helm_set(namespace, "hostTasks.enabled=true"))]
+    allow = f"kubectl label namespace {namespace} {doctor.POD_SECURITY}=privileged --overwrite"
+    level = objects.labels(await context.client.get(resources.NAMESPACES, namespace)).get(doctor.POD_SECURITY)
+    if level not in (None, "privileged"):
+        message = f"Pod Security level {level} in namespace {namespace} refuses the pods that reboot nodes"
+        return [finding(check, "problem", message, allow)]
+    # The cluster's default level, and other admission policies, show only when asked. No such node or boot exists.
+    pod = pods.reboot(context.settings, namespace, "gpuguard-doctor.invalid", "none")
+    pod["metadata"]["name"] = "gpuguard-doctor"
+    try:
+        await context.client.create(resources.PODS, pod, dry_run=True)
+    except errors.ApiError as error:
+        if "cannot create resource" not in str(error):
+            command = allow if "PodSecurity" in str(error) else "kubectl get validatingwebhookconfigurations"
+            return [finding(check, "problem", f"the pod that reboots a node would be refused: {error}", command)]
+        if level is None:
+            raise
+    return [finding(check, "ok", f"namespace {namespace} admits the pod that reboots a node")]
+
+
+PROBES: dict[str, Probe] = {
+    "controller": controller,
+    "webhook": webhook,
+    "certificates": certificates,
+    "host-tasks": host_tasks,
+}
+
+
+async def run(check: str, context: Context) -> list[Finding]:
+    try:
+        return await PROBES[check](context)
+    except errors.Forbidden as error:
+        cause = str(error).rpartition("is forbidden: ")[2]
+        return [finding(check, "skipped", f"not checked: {cause}", "kubectl auth can-i --list")]
+
+
+async def _configurations(context: Context) -> dict[str, Obj | None]:
+    kinds = (resources.MUTATING_WEBHOOKS, resources.VALIDATING_WEBHOOKS)
+    return {kind.kind: await context.client.find(kind, context.settings.install.name) for kind in kinds}
+
+
+async def _serving_secret(context: Context) -> Obj | None:
+    """cert-manager's if it injects the caBundle, or else the webhook's own."""
+    name = context.settings.install.name
+    configuration = await context.client.find(resources.VALIDATING_WEBHOOKS, name) or {}
+    suffix = "serving" if "cert-manager.io/inject-ca-from" in objects.annotations(configuration) else "tls"
+    return await context.client.find(resources.SECRETS, f"{name}-{suffix}", context.namespace)
+
+
+def _webhook_pods(context: Context) -> str:
+    return f"-n {context.namespace} -l app.kubernetes.io/component=webhook"
+
+
+def _logs(context: Context) -> str:
+    return f"kubectl logs {_webhook_pods(context)}"
+
+
+def _reinstall(context: Context) -> str:
+    return f"helm upgrade gpuguard charts/gpuguard -n {context.namespace} --reuse-values"

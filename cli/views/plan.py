@@ -1,0 +1,139 @@
+"""The view of `gpuguard plan`."""
+
+from collections import defaultdict
+
+from cli.views import status
+from cli.views.page import Page, counted, some
+from policy import durations
+from policy.explain.plan import Blocked, Plan, PlannedEdit, PlannedNode, PlannedRollout, Wave
+
+MAX_ROWS = 16
+MAX_CHANGES = 10
+MAX_BLOCKED = 5
+_EVERYTHING = " (--all lists them)"
+
+_ACTIONS = {"deny": ("denied", "bold red"), "warn": ("warning", "yellow"), "audit": ("note", "cyan")}
+_KINDS = {"InFlight": "in flight", "Canaries": "canary", "Estimated": "estimated"}
+_WAITS = {"Soak": "after the canaries' soak", "Window": "when the next maintenance window opens"}
+
+
+def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
+    for edit in plan.edits:
+        _edit(page, edit, everything)
+    if plan.rehearsal:
+        page.gap()
+        page.line("Every driver is up to date. This is how the next change would roll out.", hang=0)
+    for rollout in plan.rollouts:
+        _rollout(page, rollout, everything)
+    if plan.refreshes:
+        page.heading("Operand pods to replace, node by node, with no drain")
+        for each in plan.refreshes:
+            page.line(f"{each.daemon_set}: {counted(each.pods, 'pod')}", indent=2)
+    if not plan.rollouts:
+        page.gap()
+        more = "" if plan.edits else " To try out a change: gpuguard plan -f FILE"
+        page.message(f"No node would be drained.{more}")
+    if plan.notes:
+        page.heading("Notes")
+        for note in plan.notes:
+            page.message(note, "- ", indent=2, hang=2)
+    if not plan.allowed:
+        page.gap()
+        page.line(("Admission would deny the edit, so none of this would begin.", "bold red"))
+
+
+def _edit(page: Page, edit: PlannedEdit, everything: bool) -> None:
+    page.gap()
+    page.line(
+        (f"{edit.kind} {edit.name}", "bold"), "  ", "new" if edit.new else "edited" if edit.changes else "unchanged"
+    )
+    page.changes(edit.changes, indent=2, limit=None if everything else MAX_CHANGES)
+    for finding in edit.findings:
+        page.message(finding.message, _ACTIONS[finding.action], ": ", indent=2, hang=2)
+    if not edit.findings:
+        page.line(("Admission would allow it.", "green"), indent=2)
+
+
+def _rollout(page: Page, rollout: PlannedRollout, everything: bool) -> None:
+    page.gap()
+    title = f"Rollout {rollout.name}" if rollout.exists else f"Under policy {rollout.policy}"
+    page.line(
+        (title, "bold"), "  ", status.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
+    )
+    nodes = [node for wave in rollout.waves for node in wave.nodes]
+    counts = {"eviction": sum(len(node.evicts) for node in nodes), "reboot": sum(node.reboot for node in nodes)}
+    totals = ", ".join(counted(count, noun) if count else f"no {noun}" for noun, count in counts.items())
+    if not nodes:
+        page.line("No node can start.", indent=2)
+    else:
+        page.line(f"{counted(len(nodes), 'node')} in {counted(len(rollout.waves), 'wave')}, {totals}", indent=2)
+        source = f"as measured in {rollout.measured_in}" if rollout.measured_in else "assumed until one has been timed"
+        each = durations.describe(rollout.seconds_per_node)
+        page.line(f"About {status.roughly(rollout.seconds)}, at {each} a node, {source}", indent=2)
+    if rollout.hold:
+        page.message(rollout.hold, ("Held: ", "yellow"), indent=2, hang=2)
+    _waves(page, rollout, everything)
+    if rollout.blocked:
+        page.gap()
+        page.line((f"Blocked, and passed over: {counted(len(rollout.blocked), 'node')}", "yellow"), indent=2)
+        _blocked(page, rollout.blocked, everything)
+
+
+def _waves(page: Page, rollout: PlannedRollout, everything: bool) -> None:
+    rows = [(number, wave, node) for number, wave in enumerate(rollout.waves, 1) for node in wave.nodes]
+    if not rows:
+        return
+    page.gap()
+    if len(rows) > MAX_ROWS and not everything:
+        _wave_summaries(page, rollout.waves)
+        return
+    width = max(4, *(len(node.name) for *_, node in rows))
+    page.line((f"WAVE  START    {'NODE'.ljust(width)}  WHAT HAPPENS", "dim"), indent=2)
+    for number, wave, node in rows:
+        first = node is wave.nodes[0]
+        if first and wave.after:
+            page.line((f"({_WAITS[wave.after]})", "dim"), indent=8)
+        when = _when(number, wave) if first else ""
+        lead = [when.ljust(15), node.name.ljust(width), "  "]
+        hang = width + 17 if width + 17 < page.width // 2 else 17
+        page.line(*lead, _happenings(wave, node, everything), indent=2, hang=hang)
+
+
+def _wave_summaries(page: Page, waves: tuple[Wave, ...]) -> None:
+    page.line(("WAVE  START    EVICTS  NODES", "dim"), indent=2)
+    for number, wave in enumerate(waves[:MAX_ROWS], 1):
+        if wave.after:
+            page.line((f"({_WAITS[wave.after]})", "dim"), indent=8)
+        evicts, kind = sum(len(node.evicts) for node in wave.nodes), _KINDS.get(wave.kind)
+        names = some([node.name for node in wave.nodes], 2) + (f" ({kind})" if kind else "")
+        page.line(_when(number, wave).ljust(15), f"{evicts:<8,}", names, indent=2, hang=23)
+    page.more(len(waves) - MAX_ROWS, f" waves{_EVERYTHING}", indent=2)
+    if len(waves) <= MAX_ROWS:
+        page.line(("--all lists every node and pod", "dim"), indent=2)
+
+
+def _when(number: int, wave: Wave) -> str:
+    return f"{number:<6}{'+' + durations.describe(wave.starts_in) if wave.starts_in else 'now'}"
+
+
+def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
+    limit = max(len(node.evicts), len(node.waits_for)) if everything else 2
+    parts = [
+        _KINDS.get(wave.kind),
+        node.waits_for and f"waits for {some(node.waits_for, limit)}",
+        f"evicts {some(node.evicts, limit)}" if node.evicts else "evicts nothing",
+        node.reboot and "reboots",
+    ]
+    return "; ".join(str(part) for part in parts if part)
+
+
+def _blocked(page: Page, blocked: tuple[Blocked, ...], everything: bool) -> None:
+    groups: dict[str, list[Blocked]] = defaultdict(list)
+    for each in blocked:
+        alone = everything or len(blocked) <= MAX_BLOCKED
+        groups[each.name if alone else status.gist(each.message, each.name)].append(each)
+    shown = list(groups.values())[: None if everything else MAX_BLOCKED]
+    for first, *alike in shown:
+        name = f"{first.name} and {len(alike):,} like it" if alike else first.name
+        page.message(first.message, f"{name}: ", indent=2, hang=2)
+    page.more(len(blocked) - sum(map(len, shown)), _EVERYTHING, indent=2)

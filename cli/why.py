@@ -1,0 +1,112 @@
+"""gpuguard why"""
+
+import asyncio
+import contextlib
+import difflib
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from cli import common, installed, lookups, output
+from cli.output import Format
+from cli.views import why as view
+from controller.context import Context
+from kube import errors, resources
+from kube.client import Client
+from kube.resources import Obj
+from policy import operands
+from policy.daemons import Daemon
+from policy.explain import daemon_set, node, reasons
+from policy.explain.reasons import Evidence, Why
+from policy.nodes import NodeView
+from policy.rollout.fleet import Fleet
+from policy.settings import Settings
+from policy.snapshot import Snapshot
+from vendors import objects
+
+COMPLETION_SECONDS = 3
+
+_NODE_PREFIXES = ("node", "nodes", "no")
+_DAEMON_SET_PREFIXES = ("daemonset", "daemonsets", "daemonset.apps", "ds")
+
+
+def _complete(ctx: typer.Context, incomplete: str) -> list[str]:
+    async def names(kubeconfig: Path | None, context: str | None) -> list[str]:
+        async with asyncio.timeout(COMPLETION_SECONDS), await Client.connect(kubeconfig, context) as client:
+            known = [each for each in await client.list(resources.DAEMON_SETS) if operands.identify(each, Settings())]
+            return [objects.name(each) for each in (*await client.list(resources.NODES), *known)]
+
+    try:
+        found = asyncio.run(names(ctx.params.get("kubeconfig"), ctx.params.get("context")))
+    except (errors.KubeError, TimeoutError):
+        return []  # A shell has no place for an error.
+    return [name for name in found if name.startswith(incomplete)]
+
+
+def command(
+    name: Annotated[
+        str,
+        typer.Argument(metavar="NODE|DAEMONSET", help="Its name; also node/NAME or ds/NAME.", autocompletion=_complete),
+    ],
+    format_: output.Output = Format.TEXT,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The DaemonSet's, if several share its name.")
+    ] = None,
+    kubeconfig: common.Kubeconfig = None,
+    context: common.KubeContext = None,
+) -> None:
+    """Explain why a driver restarted, is pending or is stuck."""
+
+    async def run(client: Client) -> Why:
+        found = await installed.context(client, None)
+        return await report(found, find(found.snapshot, name, namespace))
+
+    output.show(common.with_cluster(run, kubeconfig, context), view.draw, format_)
+
+
+def find(snapshot: Snapshot, wanted: str, namespace: str | None = None) -> NodeView | Daemon:
+    prefix, _, name = wanted.rpartition("/")
+    if prefix in ("", *_NODE_PREFIXES) and (found := snapshot.node(name)):
+        return found
+    daemons = [] if prefix in _NODE_PREFIXES else [each for each in snapshot.daemons.values() if each.name == name]
+    if prefix not in ("", *_DAEMON_SET_PREFIXES):
+        daemons = [each for each in daemons if each.key == wanted]
+    daemons = [each for each in daemons if objects.namespace(each.obj) == namespace] or daemons
+    if len(daemons) > 1:
+        common.fail(f"several DaemonSets have that name. Name one of: {', '.join(each.key for each in daemons)}")
+    return daemons[0] if daemons else _unknown(snapshot, wanted, name)
+
+
+def _unknown(snapshot: Snapshot, wanted: str, name: str) -> NoReturn:
+    names = [*snapshot.resources["Node"], *(each.name for each in snapshot.daemons.values())]
+    close = [each for each in names if name and name in each] or difflib.get_close_matches(name, names)
+    hint = f"Did you mean {' or '.join(close[:3])}?" if close else "Run: gpuguard status"
+    common.fail(f"there is no node or GPU operand DaemonSet named {wanted}. {hint}")
+
+
+async def report(context: Context, subject: NodeView | Daemon) -> Why:
+    await lookups.recall_flapping(context)
+    fleet, trouble = Fleet(context.snapshot), None
+    with contextlib.suppress(errors.Forbidden):
+        trouble = await lookups.controller_trouble(context)
+    daemons = [subject] if isinstance(subject, Daemon) else [d for d in subject.wanted if d.operand.is_disruptive]
+    written = [obj for daemon in daemons for obj in reasons.sources(fleet, daemon)]
+    written += [module.owner for module in subject.modules.values()] if isinstance(subject, NodeView) else []
+    authors = {objects.uid(obj): author for obj in written if (author := await lookups.author(context, obj))}
+    events = await lookups.events(context, subject.obj)
+    if isinstance(subject, Daemon):
+        return daemon_set.why(fleet, subject, Evidence(events, authors, trouble), context.clock())
+    refusal, rollout = None, node.rollout_of(fleet, subject)
+    if rollout and subject.name not in fleet.slots:
+        with contextlib.suppress(errors.Forbidden):
+            refusal = await lookups.eviction_refusal(context, fleet, rollout, subject)
+    budgets = await lookups.budgets(context, (pod.namespace for pod in node.to_evict(fleet, subject)))
+    ready_since = _ready_since(await context.client.find(resources.NODES, subject.name) or {})
+    return node.why(fleet, subject, Evidence(events, authors, trouble, refusal, budgets, ready_since), context.clock())
+
+
+def _ready_since(whole_node: Obj) -> float | None:
+    conditions = objects.dig(whole_node, "status", "conditions", default=[])
+    ready = (each for each in conditions if (each["type"], each["status"]) == ("Ready", "True"))
+    return next((objects.seconds(each.get("lastTransitionTime")) for each in ready), None)

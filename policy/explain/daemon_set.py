@@ -1,0 +1,93 @@
+"""Why a DaemonSet's pods are outdated, who is going to replace them, and what last changed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from policy import adoption, names, pending, strategy
+from policy.daemons import Change, Daemon
+from policy.explain import history, reasons
+from policy.explain.reasons import Evidence, Reason, Why
+from policy.nodes import NodeView
+from policy.rollout.fleet import Fleet
+from policy.rules.verdicts import counted
+from vendors import VENDORS, objects
+
+MAX_REVISIONS = 3
+
+
+def why(fleet: Fleet, daemon: Daemon, evidence: Evidence, now: float) -> Why:
+    pods = [(node, pod) for node in fleet.snapshot.nodes() if (pod := node.pod_of(daemon))]
+    behind: dict[str, list[NodeView]] = defaultdict(list)
+    for node, pod in pods:
+        if daemon.change_for(pod) in (Change.OPERAND, Change.DISRUPTIVE):
+            behind[pod.revision].append(node)
+    outdated = [node for nodes in behind.values() for node in nodes]
+    unready = [node.name for node, pod in pods if not pod.ready and not node.in_flight]
+    found = [*_standing(fleet, daemon, evidence), *_who_rolls(fleet, daemon, outdated)]
+    if unready:
+        message = f"not ready on {_some(unready)}. Run: gpuguard why {unready[0]}"
+        found.append(Reason(topic="Unavailable", message=message))
+    writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
+    for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
+        nodes = _some([node.name for node in behind[revision]])
+        message = f"it has changed since revision {daemon.revisions[revision]['revision']}, which runs on {nodes}"
+        changes = reasons.changes_since(daemon, revision)
+        found.append(Reason(topic="Outdated", message=message, changes=changes, writers=writers))
+    if not behind:
+        changes = reasons.last_change(daemon)
+        message = "no pod is behind it" if changes else "none that its revisions remember"
+        found.append(Reason(topic="LastChange", message=message, changes=changes, writers=writers))
+    vendor = VENDORS.get(daemon.operand.vendor)
+    what = f"{vendor.title} {daemon.operand.name}" if vendor else "an extra operand"
+    return Why(
+        time=objects.timestamp(now),
+        kind="DaemonSet",
+        name=daemon.key,
+        summary=f"{what}, {counted(len(pods), 'pod')}, {len(outdated) or 'none'} outdated",
+        reasons=tuple(found),
+        events=None if evidence.events is None else tuple(history.in_order(evidence.events)),
+    )
+
+
+def _standing(fleet: Fleet, daemon: Daemon, evidence: Evidence) -> Iterator[Reason]:
+    if evidence.controller_trouble:
+        yield Reason(topic="Controller", message=evidence.controller_trouble)
+    if daemon.ignored:
+        command = f"kubectl annotate {objects.kubectl_name(daemon.obj)} {names.IGNORE}-"
+        yield Reason(topic="Unprotected", message=f"it opts out, so gpuguard leaves it alone. To end that: {command}")
+    elif not strategy.is_on_delete(daemon.obj):
+        message = "it is on RollingUpdate, so any change restarts its pods at once. Run: gpuguard doctor"
+        yield Reason(topic="Unprotected", message=message)
+    for obj in reasons.sources(fleet, daemon):
+        if flap := fleet.snapshot.unsettled.get(objects.key(obj)):
+            yield Reason(topic="Flapping", message=flap.partition(". See who writes it")[0])
+    kernel = daemon.operand.kernel
+    if kernel and not any(daemon in node.wanted or node.kernel == kernel for node in fleet.snapshot.nodes()):
+        cleanup = fleet.snapshot.settings.cleanup
+        fate = f"gpuguard deletes it once that has held for {cleanup.grace}" if cleanup.enabled else "cleanup is off"
+        yield Reason(topic="Unneeded", message=f"no node runs kernel {kernel}; {fate}")
+
+
+def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterator[Reason]:
+    for rollout in fleet.active:
+        if daemon.key in rollout.spec.targets and outdated:
+            message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
+            yield Reason(topic="Queued", message=f"{message}. Run: gpuguard status")
+    if stranded := [node.name for node in outdated if any(each.source is daemon.obj for each in pending.on(node))]:
+        message = f"nobody will roll the change out on {_some(stranded)}"
+        yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(fleet.snapshot.resources)}")
+    if skipped := [node.name for node in outdated if node.skipped]:
+        command = f"kubectl label node {skipped[0]} {names.SKIP}-"
+        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {_some(skipped)}. Run: {command}")
+    ungoverned = [node for node in outdated if not fleet.policy_of(node)]
+    if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
+        message = "the change is left to the vendor's own upgrader. To see what gpuguard would do: gpuguard plan"
+        yield Reason(topic="Pending", message=message)
+    if outdated and not daemon.operand.is_disruptive:
+        on = fleet.snapshot.settings.refresh.enabled
+        how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
+        yield Reason(topic="Operands", message=f"{how}. If one stays: gpuguard why {outdated[0].name}")
+
+
+def _some(nodes: list[str]) -> str:
+    return ", ".join(nodes[:2]) + (f" and {len(nodes) - 2} more" if len(nodes) > 2 else "")

@@ -1,0 +1,81 @@
+"""What the files given to `plan` would make of the cluster's objects."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import orjson
+
+from policy import diff
+from policy.rules import catalogue, charts
+from policy.snapshot import POLICY
+from vendors import VENDORS, helm, objects
+from vendors.advisors import ADVISORS
+from vendors.base import Resources
+from vendors.objects import Obj
+
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+MISSHAPEN = (TypeError, AttributeError, KeyError)
+"""What reading an edit raises when it has a shape that the API server's schema would refuse."""
+
+
+class Unplannable(Exception):
+    pass
+
+
+class Edit(NamedTuple):
+    old: Obj | None
+    new: Obj
+    caveat: str | None = None
+
+
+def of(document: Obj, live: Resources) -> Iterator[Edit]:
+    """`live` has whole objects, as the API server returns them. A document that is none of ours gives nothing."""
+    if catalogue.kind_of(document):
+        yield _applied(document, live)
+        return
+    found = [each.values for each in charts.values_in(document)]
+    for values in found or ([] if "kind" in document else [document]):
+        for name, vendor in VENDORS.items():
+            for owner in vendor.owners(live):
+                if spec := ADVISORS[name].from_values(values, owner):
+                    new = owner | {"spec": helm.over(owner.get("spec", {}), spec)}
+                    yield Edit(owner, new, ADVISORS[name].values_caveat(values))
+
+
+def _applied(document: Obj, live: Resources) -> Edit:
+    """As `kubectl apply` would leave it. A copy from `kubectl get` is whole, so what it lacks was taken out."""
+    kind, name, spec = document["kind"], objects.name(document), document.get("spec") or {}
+    annotations = objects.dig(document, "metadata", "annotations", default={})
+    if not name or not isinstance(spec, dict) or not isinstance(annotations, dict):
+        raise Unplannable(f"a {kind} needs a metadata.name, and mappings for its spec and annotations")
+    same = [
+        obj
+        for obj in live.get(kind, {}).values()
+        if objects.name(obj) == name
+        and objects.namespace(obj) in ("", objects.namespace(document) or objects.namespace(obj))
+    ]
+    if len(same) > 1:
+        raise Unplannable(f"several namespaces have a {kind} named {name}; give metadata.namespace")
+    if not same and kind != POLICY:
+        raise Unplannable(f"the cluster has no {kind} named {name} to edit. To judge a new one: gpuguard check FILE")
+    if not same:
+        metadata = {"name": name, "annotations": annotations, "creationTimestamp": "9999-01-01T00:00:00Z"}
+        return Edit(None, {"apiVersion": document["apiVersion"], "kind": kind, "metadata": metadata, "spec": spec})
+    (old,) = same
+    if not objects.uid(document):
+        spec = helm.over(old.get("spec", {}), diff.merged(_removals(_last_applied(old), spec), spec))
+    metadata = old["metadata"] | {"annotations": {**objects.annotations(old), **annotations}}
+    return Edit(old, old | {"metadata": metadata, "spec": spec})
+
+
+def _last_applied(obj: Obj) -> Obj:
+    try:
+        spec = objects.dig(orjson.loads(objects.annotations(obj).get(LAST_APPLIED, "{}")), "spec")
+    except orjson.JSONDecodeError:
+        return {}
+    return spec if isinstance(spec, dict) else {}
+
+
+def _removals(applied: Obj, spec: Obj) -> Obj:
+    nested = (key for key, value in applied.items() if isinstance(value, dict) and isinstance(spec.get(key), dict))
+    return dict.fromkeys(applied.keys() - spec.keys()) | {key: _removals(applied[key], spec[key]) for key in nested}

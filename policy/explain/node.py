@@ -1,0 +1,190 @@
+"""Why a node is stuck, why its driver is pending, and why that last restarted."""
+
+from collections.abc import Iterator
+
+from policy import durations, holds, names, pending, refresh, selectors
+from policy.explain import drivers, history, reasons, restart, status
+from policy.explain.reasons import Evidence, Reason, Why
+from policy.nodes import NodeView
+from policy.pods import Pod
+from policy.rollout import drain, journal, schedule
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout, Stage
+from vendors import VENDORS, objects
+from vendors.base import Role
+from vendors.objects import Obj
+
+
+def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
+    events = None if evidence.events is None else tuple(history.in_order(evidence.events))
+    found = journal.peek(node)
+    return Why(
+        time=objects.timestamp(now),
+        kind="Node",
+        name=node.name,
+        summary=_summary(node),
+        reasons=(
+            *_standing(fleet, node, evidence, now),
+            *_budgets(fleet, node, evidence),
+            *_outdated(fleet, node, evidence),
+            *_held(fleet, node, now),
+            *_operands(fleet, node),
+            *restart.reasons_for(fleet, node, evidence, now),
+        ),
+        journal=found.as_json() if found else None,
+        events=events,
+    )
+
+
+def rollout_of(fleet: Fleet, node: NodeView) -> Rollout | None:
+    """The rollout that has the node, or else the first that is going to."""
+    if node.name in fleet.slots:
+        return fleet.slots[node.name][0]
+    return next((rollout for rollout in fleet.active if node in fleet.pending(rollout)), None)
+
+
+def to_evict(fleet: Fleet, node: NodeView) -> list[Pod]:
+    rollout = rollout_of(fleet, node)
+    return fleet.departure(rollout, node).evictable if rollout else []
+
+
+def _summary(node: NodeView) -> str:
+    if not node.vendors and not node.in_flight:
+        return "no GPU that gpuguard knows of"
+    running = [
+        f"{VENDORS[each.vendor].title} driver {each.version}{' (outdated)' if each.outdated else ''}"
+        for each in drivers.on(node)
+    ]
+    count = len(node.gpu_users)
+    workloads = f"{count or 'no'} GPU workload{'s' if count > 1 else ''}"
+    return ", ".join(["out of service" if node.outage else "in service", *running, workloads])
+
+
+def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Reason]:
+    if evidence.controller_trouble:
+        yield Reason(topic="Controller", message=evidence.controller_trouble)
+    rollout = rollout_of(fleet, node)
+    if state := status.in_flight(fleet, node):
+        yield _in_flight(fleet, state, rollout, now)
+        return
+    if node.outage:
+        yield Reason(topic="Unavailable", message=f"{node.outage}. Run: kubectl describe node {node.name}")
+    if rollout:
+        yield _awaiting_turn(fleet, rollout, node, evidence, now)
+    elif node.skipped and fleet.needs(node):
+        command = f"kubectl label node {node.name} {names.SKIP}-"
+        yield Reason(topic="Skipped", message=f"its label {names.SKIP} keeps rollouts away. Run: {command}")
+    elif any(pending.on(node)):
+        message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
+        yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(node.resources)}")
+    elif fleet.needs(node) and fleet.policy_of(node):
+        message = "a rollout opens once the change has settled. Run: gpuguard status --watch"
+        yield Reason(topic="Queued", message=message)
+    elif fleet.needs(node):
+        message = "the change is left to the vendor's own upgrader. To see what gpuguard would do: gpuguard plan"
+        yield Reason(topic="Pending", message=message)
+
+
+def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, now: float) -> Reason:
+    since = objects.seconds(state.since)
+    age = "" if since is None else durations.describe(now - since)
+    if state.stage != Stage.FAILED:
+        who = f"rollout {rollout.name}" if rollout else "a rollout that no longer exists"
+        doing = f": {state.message}" if state.message else ""
+        return Reason(topic="InFlight", message=f"{who} has had it in stage {state.stage} for {age or '0s'}{doing}")
+    if not age:  # Its journal is unusable.
+        return Reason(topic="Failed", message=state.message)
+    retry, undo = (f"gpuguard rollout {verb} {state.rollout}" for verb in ("retry", "undo"))
+    ways = f"{retry}, or {undo}" if rollout else f"gpuguard release --node {state.name}"
+    return Reason(topic="Failed", message=f"{age} ago, {state.message}. It stays isolated until you run: {ways}")
+
+
+def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Reason:
+    recorded = {each.node: each.reason for each in rollout.status.blocked}
+    if blocker := schedule.obstacle(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
+        return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: {blocker}")
+    choice = schedule.choose(fleet, rollout, schedule.Findings(recorded), now)
+    if node in choice.start and rollout.status.phase == "Waiting":  # Only the controller asks the gates.
+        wait = rollout.status.message
+    elif node in choice.start:
+        wait = "it is next. Run: gpuguard status --watch"
+    elif choice.hold and (
+        fleet.hold(rollout) or not (choice.start or rollout.status.in_flight) or choice.hold.phase == "Waiting"
+    ):
+        wait = choice.hold.reason
+    else:
+        wait = "other nodes go first. For the order: gpuguard plan"
+    return Reason(topic="Queued", message=f"rollout {rollout.name} has yet to start it: {wait}")
+
+
+def _budgets(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+    for budget in evidence.budgets:
+        spec, state, namespace = budget["spec"], budget.get("status", {}), objects.namespace(budget)
+        covered = [pod for pod in to_evict(fleet, node) if _covers(budget, pod)]
+        if covered and not state.get("disruptionsAllowed"):
+            limit = next((f" ({key}: {spec[key]})" for key in ("minAvailable", "maxUnavailable") if key in spec), "")
+            healthy = f"{state.get('currentHealthy', 0)} of {state.get('expectedPods', 0)} pods are healthy"
+            yield Reason(
+                topic="Budget",
+                message=f"PodDisruptionBudget {objects.key(budget)}{limit} protects {drain.listed(covered)}: "
+                f"{healthy}, and it wants {state.get('desiredHealthy', 0)}. gpuguard never forces it, and goes on "
+                "by itself once it allows an eviction. Add a replica elsewhere, let the pod finish, or relax it: "
+                f"kubectl edit pdb {objects.name(budget)} -n {namespace}",
+            )
+
+
+def _covers(budget: Obj, pod: Pod) -> bool:
+    selector = budget["spec"].get("selector")
+    return (
+        pod.namespace == objects.namespace(budget) and selector is not None and selectors.matches(selector, pod.labels)
+    )
+
+
+def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+    concerned = [objects.key(obj) for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
+    for key in dict.fromkeys([*concerned, *(objects.key(module.owner) for module in node.modules.values())]):
+        if flap := fleet.snapshot.unsettled.get(key):
+            yield Reason(topic="Flapping", message=f"{key}: {flap}")
+    for daemon, pod in node.outdated:
+        yield Reason(
+            topic="Outdated",
+            message=f"{daemon.name} has changed since pod {pod.name} was made",
+            changes=reasons.changes_since(daemon, pod.revision),
+            writers=reasons.writers(reasons.sources(fleet, daemon), evidence),
+        )
+    for module in node.modules.values():
+        if module.is_outdated:
+            yield Reason(
+                topic="Outdated",
+                message=f"{module.owner['kind']} {objects.key(module.owner)} asks for another driver",
+                changes=(f"driver version: {module.requested or '(none)'} -> {module.target}",),
+                writers=reasons.writers([module.owner], evidence),
+            )
+
+
+def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:
+    if held := holds.held(node.obj):
+        grace, age = fleet.snapshot.settings.label_hold.grace, durations.describe(now - min(held.values()))
+        yield Reason(
+            topic="Held",
+            message=f"Node Feature Discovery dropped {holds.listed(sorted(held))} {age} ago. Losing that would stop "
+            f"the driver, so gpuguard keeps it for {grace}, and after that while a GPU workload runs. Look for "
+            f"NFD's worker: kubectl get pods -A --field-selector spec.nodeName={node.name}",
+        )
+
+
+def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+    step = refresh.step(node, fleet.snapshot.unsettled)
+    if outdated := [each.daemon.name for each in step.outdated if each.role != Role.DRIVER]:
+        state = f"They wait, because {step.wait}" if step.wait else "They are replaced in turn, with no drain"
+        if not fleet.snapshot.settings.refresh.enabled:
+            state = "refresh.enabled is off, so deleting them is left to you"
+        message = f"outdated pods of {', '.join(outdated)}. {state}. For the diff: gpuguard why {outdated[0]}"
+        yield Reason(topic="Operands", message=message)
+    for daemon, pod, _ in step.laggards:
+        if pod:
+            state = f"pod {pod.name} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
+            command = f"kubectl describe pod -n {pod.namespace} {pod.name}"
+        else:
+            state, command = f"{daemon.name} has no pod here", f"kubectl describe {objects.kubectl_name(daemon.obj)}"
+        yield Reason(topic="Operands", message=f"{state}. Run: {command}")
