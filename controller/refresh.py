@@ -10,7 +10,7 @@ from kube import resources
 from policy import durations, flapping, names, refresh
 from policy.nodes import NodeView, OperandPod
 from policy.refresh import Laggard, Standing, Step
-from policy.snapshot import Changes
+from policy.snapshot import ROLLOUT, Changes
 from vendors import objects
 
 OUTDATED = Gauge("gpuguard_refresh_outdated_nodes", "Nodes with operand pods that are still to be replaced.")
@@ -37,12 +37,16 @@ class Refresh:
         self._repairs: set[str] = set()
         self._lagging: dict[str, tuple[float, tuple[Laggard, ...]]] = {}
         self._deleted: dict[str, set[str]] = {}  # By node, the UIDs of pods that the cache may still show as live.
+        self._reboots: set[tuple[str, str]] = set()
         self._told_waiting: set[str] = set()
         self._told_failed: set[tuple[str, str]] = set()
 
     async def reconcile(self, changes: Changes) -> float | None:
         if not (self._context.settings.enforcing and self._settings.enabled):
             return None
+        if changes.everything or ROLLOUT in changes.kinds:
+            known, self._reboots = self._reboots, refresh.queued_reboots(self._context.snapshot)
+            changes.nodes |= {name for name, _ in known ^ self._reboots}
         for name in scope.nodes(self._context.snapshot, changes, [*self._outdated, *self._lagging]):
             node = self._review(name)
             if node and refresh.left_behind(node):
@@ -57,7 +61,7 @@ class Refresh:
 
     def _review(self, name: str) -> NodeView | None:
         node = self._context.snapshot.node(name)
-        step = refresh.step(node, self._context.snapshot.unsettled) if node else Step()
+        step = refresh.step(node, self._context.snapshot.unsettled, self._reboots) if node else Step()
         deleted = self._deleted.pop(name, set())
         if going := [operand for operand in step.outdated if operand.pod.uid in deleted]:
             self._deleted[name] = deleted
@@ -109,7 +113,7 @@ class Refresh:
             if obj := await context.client.find(resources.DAEMON_SETS, daemon.name, objects.namespace(daemon.obj)):
                 context.cluster.observe(obj)
         node = await context.fresh_node(name)
-        step = refresh.step(node, context.snapshot.unsettled) if node else Step()
+        step = refresh.step(node, context.snapshot.unsettled, self._reboots) if node else Step()
         if node is None or _outline(step) != _outline(planned):
             self._index(name, step)
             return

@@ -7,6 +7,8 @@ from policy import pending, strategy, templates
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
+from policy.rollout.fleet import Fleet
+from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
 from vendors.base import Role
 
@@ -48,14 +50,15 @@ class Standing(NamedTuple):
     """By vendor, the node and operand that stop its refresh."""
 
 
-def step(node: NodeView, unsettled: Container[str]) -> Step:
+def step(node: NodeView, unsettled: Container[str], reboots: Container[tuple[str, str]] = ()) -> Step:
+    """`reboots` is from `queued_reboots`."""
     if node.skipped or node.in_flight:
         return Step()
     outdated = tuple(sorted(_outdated(node), key=_wave))
     if reason := _out_of_reach(node):
         return Step(outdated, laggards=_suspects(node), wait=reason)
     laggards = tuple(_laggards(node))
-    if outdated and (reason := _awaited_reboot(node)):
+    if outdated and (reason := _awaited_reboot(node, reboots)):
         return Step(outdated, laggards=laggards, wait=reason)
     due = [operand for operand in outdated if would_return(operand.daemon, node)]
     if outdated and not due:
@@ -67,6 +70,11 @@ def step(node: NodeView, unsettled: Container[str]) -> Step:
     if not down and any(operand.role == Role.DRA_PLUGIN for operand in replace) and (pod := _claim_in_motion(node)):
         return Step(outdated, laggards=laggards, wait=f"pod {pod.key} needs the DRA plugin to start or stop")
     return Step(outdated, replace, bool(down), laggards)
+
+
+def queued_reboots(snapshot: Snapshot) -> set[tuple[str, str]]:
+    """The nodes that a rollout was asked to reboot, each with its boot ID at the time."""
+    return {boot for rollout in Fleet(snapshot).active for boot in rollout.owed_boots.items()}
 
 
 def standing(
@@ -130,12 +138,13 @@ def _out_of_reach(node: NodeView) -> str | None:
     return node.activity or node.driver_trouble
 
 
-def _awaited_reboot(node: NodeView) -> str | None:
+def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str | None:
     """A reboot can corrupt an image that is being unpacked, and its drain replaces the operands anyway."""
     for module in node.modules.values():
         if module.is_outdated:
             return f"it has yet to be drained for driver {module.target}"
-    if node.outdated and any(objects.dig(policy, "spec", "reboot") == "Always" for policy in pending.policies_of(node)):
+    always = any(objects.dig(policy, "spec", "reboot") == "Always" for policy in pending.policies_of(node))
+    if (always and node.outdated) or (node.name, node.boot_id) in reboots:
         return "a rollout has yet to reboot it"
     return None
 

@@ -109,6 +109,10 @@ class Fleet:
     def add_policy(self, **spec):
         self.extra.append(_object("gpuguard.io/v1alpha1", "GPURolloutPolicy", "mine", None) | {"spec": spec})
 
+    def ask_for_reboot(self):
+        spec = {"type": "Reboot", "policy": "mine", "reboots": [{"node": "n1", "bootID": "boot-1"}]}
+        self.extra.append(_object("gpuguard.io/v1alpha1", "GPURollout", "reboot", None) | {"spec": spec})
+
     def power_off(self):
         self.node["status"]["conditions"] = _ready(False)
 

@@ -69,6 +69,15 @@ def test_a_node_is_left_alone(obstacle, reason):
     assert reason in step(fleet).wait if reason else not step(fleet).outdated
 
 
+def test_a_node_waits_for_the_reboot_that_was_asked_of_it():
+    fleet = outdated(PLUGIN)
+    fleet.ask_for_reboot()
+    reboots = refresh.queued_reboots(fleet.snapshot())
+    assert "reboot" in refresh.step(fleet.view(), (), reboots).wait
+    fleet.reboot()
+    assert refresh.step(fleet.view(), (), reboots).replace
+
+
 def test_a_cordon_or_a_pending_driver_is_no_obstacle():
     fleet = outdated(DRIVER, PLUGIN).revise(DRIVER, image="2")
     fleet.taints.append({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"})
