@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import Annotated
@@ -52,10 +53,10 @@ def up(
     """
     from sandbox import keeper
 
-    if precompiled and vendor == Vendor.AMD:
-        common.fail("--precompiled is about NVIDIA's drivers; leave it out, or use --vendor both", 2)
     vendors = [Vendor.NVIDIA.value, Vendor.AMD.value] if vendor == Vendor.BOTH else [vendor.value]
-    with _errors_as_one_line():
+    with _failing_an_eval(), _errors_as_one_line():
+        if precompiled and vendor == Vendor.AMD:
+            common.fail("--precompiled is about NVIDIA's drivers; leave it out, or use --vendor both", 2)
         home = keeper.up(keeper.Fleet(vendors, nodes, precompiled, jobs), _say)
     _say("\nThe sandbox is up. To point this shell at it:\n")
     typer.echo(f"export KUBECONFIG={shlex.quote(str(home.kubeconfig))}")
@@ -75,26 +76,45 @@ def down() -> None:
 
 
 def _things_to_try(vendors: list[str], precompiled: bool) -> dict[str, list[str]]:
+    from sandbox import credentials
+
     if Vendor.NVIDIA in vendors:
         resource, version, node = "clusterpolicy cluster-policy", "595" if precompiled else "595.91.07", "gpu-1"
     else:
         resource, version, node = "-n kube-amd-gpu deviceconfig default", "30.30.0", "amd-1"
 
+    # Naming the context keeps a pasted command away from whatever other cluster the shell points at.
+    kubectl = f"kubectl --context {credentials.CONTEXT}"
+
     def set_driver(version: str) -> str:
-        return f"""kubectl patch {resource} --type merge -p '{{"spec":{{"driver":{{"version":"{version}"}}}}}}'"""
+        return f"""{kubectl} patch {resource} --type merge -p '{{"spec":{{"driver":{{"version":"{version}"}}}}}}'"""
 
     return {
         "Look around": ["gpuguard status", "gpuguard doctor", "kubectl get pods --all-namespaces"],
         "Roll out a new driver": [set_driver(version), "gpuguard status --watch", f"gpuguard why {node}"],
-        "Roll out one that never loads, and take it back": [set_driver(f"{version}-bad"), "gpuguard rollout undo"],
+        "Roll out one that never loads, and take it back": [
+            set_driver(f"{version}-bad"),
+            f"gpuguard rollout undo --context {credentials.CONTEXT}",
+        ],
         "Cut a node's power, and restore it": [
-            f"kubectl annotate node {node} sandbox.gpuguard.io/do=power-{state}" for state in ("off", "on")
+            f"{kubectl} annotate node {node} sandbox.gpuguard.io/do=power-{state}" for state in ("off", "on")
         ],
     }
 
 
 def _say(text: str) -> None:
     typer.echo(text, err=True)
+
+
+@contextlib.contextmanager
+def _failing_an_eval() -> Iterator[None]:
+    """An `eval` of no output succeeds, and the commands after it would go to the user's own cluster."""
+    try:
+        yield
+    except BaseException:
+        if not sys.stdout.isatty():
+            typer.echo("false")
+        raise
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from sandbox.processes import HOST
 
+CONTEXT = "gpuguard-sandbox"
+
 
 def write_key(path: Path) -> ec.EllipticCurvePrivateKey:
     key = ec.generate_private_key(ec.SECP256R1())
@@ -39,7 +41,7 @@ def write_certificate(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
 
 
 def write_kubeconfig(path: Path, server: str, certificate: Path, token: str) -> Path:
-    name = "gpuguard-sandbox"
+    name = CONTEXT
     cluster = {"server": server, "certificate-authority-data": base64.b64encode(certificate.read_bytes()).decode()}
     config = {
         "apiVersion": "v1",

@@ -32,6 +32,7 @@ def shell(installed, tmp_path):
     (tmp_path / "gpuguard" / "tools").symlink_to(tools.cache_directory() / "tools")
     path = f"{installed / 'bin'}:{os.environ['PATH']}"
     env = os.environ | {"PYTHONPATH": str(installed), "XDG_CACHE_HOME": str(tmp_path), "PATH": path}
+    env["KUBECONFIG"] = str(tmp_path / "none")
 
     def run(command, stdin=""):
         return subprocess.run(command, shell=True, env=env, cwd=tmp_path, input=stdin, capture_output=True, text=True)
@@ -56,11 +57,11 @@ async def test_the_installed_package_checks_manifests_and_keeps_a_sandbox(instal
     assert checked.returncode == 1
     assert "nvidia-max-unavailable-zero" in checked.stdout
 
-    session = shell('eval "$(gpuguard sandbox up --nodes 2)" && kubectl get nodes,gpurolloutpolicies -o name')
-    assert session.stdout.split() == ["node/gpu-1", "node/gpu-2", "gpurolloutpolicy.gpuguard.io/default"], (
-        session.stderr
-    )
-    again = shell("gpuguard sandbox up")
+    listing = "kubectl --context gpuguard-sandbox get nodes,gpurolloutpolicies -o name"
+    session = shell(f'eval "$(gpuguard sandbox up --nodes 2)" && {listing}')
+    assert session.returncode == 0, session.stderr
+    assert session.stdout.split() == ["node/gpu-1", "node/gpu-2", "gpurolloutpolicy.gpuguard.io/default"]
+    again = shell('eval "$(gpuguard sandbox up)"')
     assert again.returncode == 1
     assert again.stderr.startswith("error: a sandbox is already up")
 
