@@ -1,7 +1,6 @@
 import pytest
 
 from kube import cache, errors
-from kube import client as client_module
 from kube.resources import CONFIG_MAPS, Resource
 from tests.support import eventually
 
@@ -70,7 +69,7 @@ async def test_a_watch_that_gets_410_lists_again_and_forgets_what_was_deleted(cl
 
 
 async def test_a_list_that_fails_half_way_changes_nothing(client, proxy, put, monkeypatch):
-    monkeypatch.setattr(client_module, "PAGE_SIZE", 1)
+    monkeypatch.setattr(client, "_page_size", 1)
     await put("a")
     await put("b")
     store = store_of(client)

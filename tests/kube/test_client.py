@@ -2,7 +2,6 @@ import asyncio
 
 import pytest
 
-from kube import client as client_module
 from kube import errors
 from kube.client import Client
 from kube.resources import CONFIG_MAPS, DISRUPTION_BUDGETS, PODS, SERVICE_ACCOUNTS
@@ -16,7 +15,7 @@ def config_map(name):
 
 
 async def test_lists_come_in_pages_of_one_consistent_moment(client, proxy, put, monkeypatch):
-    monkeypatch.setattr(client_module, "PAGE_SIZE", 2)
+    monkeypatch.setattr(client, "_page_size", 2)
     for name in "abcde":
         await put(name)
 
