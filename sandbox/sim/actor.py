@@ -22,7 +22,7 @@ class Actor(Client):
         headers = {"Impersonate-User": user} if user else {}
         configuration.client_session_kwargs = {**(configuration.client_session_kwargs or {}), "headers": headers}
         configuration.connection_pool_maxsize = 0  # Unlimited, so that watches never take a request's place.
-        super().__init__(configuration, admin._reload_credentials, manager)
+        super().__init__(configuration, admin._reload_credentials, manager, admin._page_size)
         self._activity = activity
         self._slots = asyncio.Semaphore(CONCURRENT_REQUESTS)
 

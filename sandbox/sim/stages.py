@@ -13,6 +13,7 @@ Stage = Literal[
     "manager",
     "build",
     "load",
+    "unload",
     "stop",
     "shutdown",
     "boot",

@@ -36,21 +36,14 @@ class Kmm:
         wanted = self._wanted(host)
         await self._write(host, "spec", wanted)
         if host.driver and self._entry(host, "status").get("config") != wanted.get("config"):
-            if host.workloads:
-                if name not in self._busy:
-                    self._busy.add(name)
-                    host.record("module-busy", host.driver)
-                return
-            self._busy.discard(name)
-            host.record("driver-stopped", host.driver)
-            host.unload_driver()
-        if not host.driver:
+            await self._unload(host)
+        elif host.driver:
+            await self._mark(host, ready=True)
+        if host.up and not host.driver:
             await self._write(host, "status", {})
             await self._mark(host, ready=False)
             if wanted:
                 await self._load(host, wanted)
-        if host.driver:
-            await self._mark(host, ready=True)
 
     def _wanted(self, host: Host) -> Obj:
         """The node's entry for the module; empty if it should not be loaded."""
@@ -84,12 +77,24 @@ class Kmm:
                 }
         return {}
 
+    async def _unload(self, host: Host) -> None:
+        await self._world.stages.run("unload", host.name, _worker(host))
+        if not host.driver:
+            return
+        if not host.workloads:
+            self._busy.discard(host.name)
+            host.record("driver-stopped", host.driver)
+            host.unload_driver()
+        elif host.name not in self._busy:
+            self._busy.add(host.name)
+            host.record("module-busy", host.driver)
+
     async def _load(self, host: Host, entry: Obj) -> None:
         image, boot_id = entry["config"]["containerImage"], host.boot_id
         version = image.partition(f"{host.kernel}-")[2]
         if "bad" in version or self._world.lacks(image):
             return
-        await self._world.stages.run("load", host.name, f"kmm-worker-{host.name}-{names.CONFIG}")
+        await self._world.stages.run("load", host.name, _worker(host))
         if host.up and host.boot_id == boot_id:
             host.load_driver(version)
             await self._write(host, "status", {**entry, "bootId": boot_id, "lastTransitionTime": objects.now()})
@@ -114,3 +119,7 @@ class Kmm:
         if (names.READY in objects.labels(host.node)) != ready:
             labels = {names.READY: "" if ready else None}
             await self._world.patch_node(self._client, host.name, {"metadata": {"labels": labels}})
+
+
+def _worker(host: Host) -> str:
+    return f"kmm-worker-{host.name}-{names.CONFIG}"
