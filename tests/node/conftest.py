@@ -1,8 +1,10 @@
 """A one-node cluster with a real kubelet and containerd, on a machine of its own inside this one."""
 
+import contextlib
 import hashlib
 import os
 import shutil
+import signal
 import ssl
 import subprocess
 import tempfile
@@ -71,11 +73,9 @@ def node(trees):
     with tempfile.TemporaryDirectory(prefix="gpuguard-node-") as temporary:
         scratch = Path(temporary)
         prepare(scratch, trees)
-        isolate = ["bash", HERE / "isolate.sh", trees / "node", scratch]
-        subprocess.run([*isolate, "shared", "bash", "/mnt/source/tests/node/build-images.sh"], check=True)
-        start = [*isolate, "private", "bash", "/mnt/source/tests/node/start-node.sh"]
-        # Leaving the block closes its input, which ends it; so does our death.
-        with subprocess.Popen(start, stdin=subprocess.PIPE, env={"PATH": os.environ["PATH"]}) as machine:
+        with isolated(trees, scratch, "shared", "build-images.sh") as build:
+            assert build.wait() == 0, "the image did not build"
+        with isolated(trees, scratch, "private", "start-node.sh") as machine:
             deadline = time.monotonic() + START_SECONDS
             while not (scratch / "ready").exists():
                 if machine.poll() is not None or time.monotonic() > deadline:
@@ -84,6 +84,32 @@ def node(trees):
                 time.sleep(0.2)
             yield Node(scratch)
     assert host_state() == before
+
+
+@contextlib.contextmanager
+def isolated(trees, scratch, network, script):
+    """Run a script as a machine of its own. It ends with the block; the node also ends if we die."""
+    command = [
+        "bash",
+        HERE / "isolate.sh",
+        trees / "node",
+        scratch,
+        network,
+        "bash",
+        f"/mnt/source/tests/node/{script}",
+    ]
+    env = os.environ if network == "shared" else {"PATH": os.environ["PATH"]}  # Proxies are out of the node's reach.
+    (scratch / "pid").unlink(missing_ok=True)
+    # In a process group of its own, so that Ctrl-C cannot cut its clean-up short.
+    machine = subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0)
+    try:
+        yield machine
+    finally:
+        machine.stdin.close()
+        if machine.poll() is None:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                os.kill(int((scratch / "pid").read_text()), signal.SIGKILL)
+        machine.wait()
 
 
 def prepare(scratch, trees):
