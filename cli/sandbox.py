@@ -58,7 +58,7 @@ def up(
         if precompiled and vendor == Vendor.AMD:
             common.fail("--precompiled is about NVIDIA's drivers; leave it out, or use --vendor both", 2)
         home = keeper.up(keeper.Fleet(vendors, nodes, precompiled, jobs), _say)
-    _say("\nThe sandbox is up. To point this shell at it:\n")
+    _say("\nThe sandbox is up." + (" To point this shell at it:\n" if sys.stdout.isatty() else ""))
     typer.echo(f"export KUBECONFIG={shlex.quote(str(home.kubeconfig))}")
     typer.echo(f'export PATH={shlex.quote(str(home.bin))}:"$PATH"')
     for purpose, commands in _things_to_try(vendors, precompiled).items():
@@ -92,8 +92,8 @@ def _things_to_try(vendors: list[str], precompiled: bool) -> dict[str, list[str]
     return {
         "Look around": ["gpuguard status", "gpuguard doctor", "kubectl get pods --all-namespaces"],
         "Roll out a new driver": [set_driver(version), "gpuguard status --watch", f"gpuguard why {node}"],
-        "Roll out one that never loads, and take it back": [
-            set_driver(f"{version}-bad"),
+        "Roll out one that never loads and, once that has halted, take it back": [
+            set_driver("600.bad"),
             f"gpuguard rollout undo --context {credentials.CONTEXT}",
         ],
         "Cut a node's power, and restore it": [

@@ -110,6 +110,13 @@ class Installation:
             raise SandboxError(f"{error}\n{self.hook.tail()}") from error
         await self._follow()
 
+    async def revive(self) -> None:
+        """Start the replicas that have exited."""
+        async with self._following:
+            for replica in (*self.webhook.replicas, *self.controller.replicas):
+                if not replica.running:
+                    await replica.start()
+
     async def admission_works(self) -> None:
         """Wait until the API server really calls the webhook."""
 

@@ -141,10 +141,8 @@ async def _keep(fleet: Fleet) -> None:
         say(_READY)
         while True:  # As a kubelet would. A controller exits, for one, when a laptop's sleep costs it the Lease.
             await asyncio.sleep(RESTART_SECONDS)
-            for replica in (*gpuguard.webhook.replicas, *gpuguard.controller.replicas):
-                if not replica.running:
-                    with contextlib.suppress(SandboxError):
-                        await replica.start()
+            with contextlib.suppress(SandboxError):
+                await gpuguard.revive()
 
 
 async def _furnish(cluster: Cluster, sim: Simulation, fleet: Fleet, say: scenario.Say) -> Installation:
