@@ -1,6 +1,7 @@
 """Reading Kubernetes objects as raw JSON, where any field may be absent."""
 
 import json
+import shlex
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -114,4 +115,5 @@ def kubectl_name(obj: Obj) -> str:
 
 
 def patch_command(obj: Obj, spec: Obj) -> str:
-    return f"kubectl patch {kubectl_name(obj)} --type merge -p '{json.dumps({'spec': spec}, separators=(',', ':'))}'"
+    patch = json.dumps({"spec": spec}, separators=(",", ":"))
+    return f"kubectl patch {kubectl_name(obj)} --type merge -p {shlex.quote(patch)}"
