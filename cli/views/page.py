@@ -20,7 +20,7 @@ _COMMAND = re.compile(
 )
 _EMPTY_LEAD = re.compile(r"(?:^|(?<=\.) )(?:Run|Next|See):$|; see$|^, or$")
 _SHELL_WORD = re.compile(r"(?:-{1,2}[a-z-]+ (?!-))?(?:'[^']*'|\S)+")  # An option stays with its value.
-_JSON_JOINT = re.compile(r'(?<=,)(?=\{?"[A-Za-z])|(?<=:\{)(?="[A-Za-z])')
+_JSON_JOINT = re.compile(r'(?<=,)(?=\{?"[A-Za-z])|(?<=[:\[]\{)(?="[A-Za-z])')
 
 
 class Page:

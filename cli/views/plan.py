@@ -39,7 +39,7 @@ def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
             page.message(note, "- ", indent=2, hang=2)
     if not plan.allowed:
         page.gap()
-        page.line(("Admission would deny the edit, so none of this would begin.", "bold red"))
+        page.line(("Admission would deny the edit, so it would change nothing.", "bold red"))
 
 
 def _edit(page: Page, edit: PlannedEdit, everything: bool) -> None:

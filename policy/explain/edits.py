@@ -1,7 +1,7 @@
 """What the files given to `plan` would make of the cluster's objects."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -17,6 +17,8 @@ LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 MISSHAPEN = (TypeError, AttributeError, KeyError)
 """What reading an edit raises when it has a shape that the API server's schema would refuse."""
 
+_TYPES = {str: "text, in quotes", bool: "true or false", dict: "a mapping", list: "a list"}
+
 
 class Unplannable(Exception):
     pass
@@ -30,6 +32,13 @@ class Edit(NamedTuple):
 
 def of(document: Obj, live: Resources) -> Iterator[Edit]:
     """`live` has whole objects, as the API server returns them. A document that is none of ours gives nothing."""
+    for edit in _edits(document, live):
+        if edit.old and edit.new["kind"] != POLICY:  # The rules judge a policy's shape.
+            _check_types(edit.old.get("spec"), edit.new["spec"], "spec")
+        yield edit
+
+
+def _edits(document: Obj, live: Resources) -> Iterator[Edit]:
     if catalogue.kind_of(document):
         yield _applied(document, live)
         return
@@ -66,6 +75,15 @@ def _applied(document: Obj, live: Resources) -> Edit:
         spec = helm.over(old.get("spec", {}), diff.merged(_removals(_last_applied(old), spec), spec))
     metadata = old["metadata"] | {"annotations": {**objects.annotations(old), **annotations}}
     return Edit(old, old | {"metadata": metadata, "spec": spec})
+
+
+def _check_types(old: Any, new: Any, path: str) -> None:
+    """We have no schema, but the API server refuses a field that changes its type, budgets apart."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted(old.keys() & new.keys()):
+            _check_types(old[key], new[key], f"{path}.{key}")
+    elif None not in (old, new) and type(old) is not type(new) and "maxUnavailable" not in path:
+        raise Unplannable(f"{path} must be {_TYPES.get(type(old), 'a number')}")
 
 
 def _last_applied(obj: Obj) -> Obj:

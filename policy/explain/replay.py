@@ -105,7 +105,7 @@ class _Replay:
         failed = self._land()
         visits, after = 0, ""
         while True:
-            after = self._await_window() or after
+            after, moment = self._await_window() or after, self._now
             later = _Later(self._fleet, self._memory)
             choice = schedule.choose(later, self._rollout, self._findings, self._now)
             visits += len(later.nodes)
@@ -116,7 +116,7 @@ class _Replay:
                 if visits > MAX_NODE_VISITS and not choice.canaries:
                     self._estimate(len(choice.start))
             elif len(choice.pending) > len(choice.blocked) and self._soak():
-                after = "Soak"
+                after = "Soak" if self._now > moment else after
             else:
                 stuck = {node.name: choice.hold.reason for node in choice.pending if choice.hold}
                 return Outcome(self._waves, failed | stuck | choice.blocked, self._end)

@@ -18,7 +18,7 @@ _MIG_PAUSE = f"{names.PAUSED}mig-change"
 class NvidiaAdvisor(Advisor):
     checks = {
         "pause-labels": "no operand is left paused",
-        "driver-manager": "NVIDIA's driver manager evicts nothing behind a rollout's back",
+        "driver-manager": "it evicts nothing on nodes that a policy selects",
         "rebuilds": "no NVIDIA driver is compiled at boot",
     }
 

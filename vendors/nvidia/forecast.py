@@ -31,7 +31,7 @@ _SECTIONS = {
 _SHARED = "daemonsets"
 _NOT_IN_TEMPLATE = ("upgradePolicy", "updateStrategy", "rollingUpdate", "serviceMonitor", "service", "default")
 _REPLACING = ("usePrecompiled", "useNvidiaDriverCRD")
-_ONLY_IN_CHART = ("nvidiaDriverCRD", "create", "data", "resourceQuota")
+_ONLY_IN_CHART = ("nvidiaDriverCRD", "create", "data", "resourceQuota", "mps")
 
 
 def of(old: Obj, new: Obj, resources: Resources) -> advice.Forecast:
@@ -65,7 +65,9 @@ def from_values(values: Obj, owner: Obj) -> Obj:
     if owner["kind"] == names.NVIDIA_DRIVER.kind:  # The chart makes only the one named `default`.
         driver = values.get("driver") if objects.name(owner) == "default" else None
         return _as_spec(objects.without(driver, "enabled"), spec) if isinstance(driver, dict) else {}
-    return _as_spec({section: values[section] for section in (*_SECTIONS, _SHARED) if section in values}, spec)
+    # One file has the sections of both a ClusterPolicy and a GPUCluster.
+    own = (section for section in (*_SECTIONS, _SHARED) if section in values and section in spec)
+    return _as_spec({section: values[section] for section in own}, spec)
 
 
 def _as_spec(values: Obj, live: Obj) -> Obj:

@@ -1,0 +1,147 @@
+import pytest
+
+from cli.views import status as view
+from policy import names
+from policy.explain import history, status
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Waiting
+from tests.oncall.reports import advance, fleet, fleet_of, prose, text
+from tests.operands import fleets
+from vendors import objects
+
+
+def report(model):
+    return status.of(fleet(model), model.now)
+
+
+def test_a_rollout_shows_its_progress_versions_and_nodes_in_flight():
+    model = advance(fleet_of(8, {"maxUnavailable": 2}), lambda rollout: rollout.updated == 2)
+    model.tick()
+
+    assert text(view.draw, report(model)).splitlines() == [
+        "8 GPU nodes, 6 in service; policy: default",
+        "",
+        "Rollout default-1  NVIDIA driver 580 -> 595  Progressing",
+        "  ########>>>>>>>>------------------  2/8 done, about 11m left",
+        "  2 in flight, 4 to come",
+        "",
+        "Drivers",
+        "  NVIDIA 595  2 nodes",
+        "  NVIDIA 580  6 nodes  outdated",
+        "",
+        "Nodes",
+        "  n2  StopOperands  1m",
+        "  n3  StopOperands  1m",
+    ]
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [{}, {"maxUnavailable": 3}, {"maxUnavailable": 4, "canary": {"soak": "30m"}}],
+    ids=["one", "three", "canary"],
+)
+def test_the_time_remaining_is_what_it_then_takes(policy):
+    model = advance(fleet_of(10, policy), lambda rollout: rollout.updated)
+    promised = model.now + report(model).rollouts[0].seconds_remaining
+
+    assert model.run() == "Complete"
+    assert model.now == pytest.approx(promised, abs=model.step)
+
+
+def test_no_time_is_promised_before_a_node_has_been_timed():
+    assert report(advance(fleet_of(3, {}), lambda rollout: rollout.in_flight)).rollouts[0].seconds_remaining is None
+
+
+def test_a_rollout_that_awaits_approval_shows_its_diff():
+    shown = prose(view.draw, report(advance(fleet_of(2, {"approval": "Manual"}), lambda _: True)))
+
+    assert "spec.containers[main].image: nvidia/driver:580 -> nvidia/driver:595" in shown
+    assert "$ gpuguard rollout approve default-1" in shown
+
+
+def test_promise_8_a_failed_node_comes_first_with_the_commands_that_go_on():
+    model = fleet_of(4, {})
+    model.hosts["n0"].broken = True
+    model.set_ready(model.hosts["n3"], False)
+    model.add_policy({"maxUnavailable": 2})
+    assert model.run() == "Halted"
+
+    assert [(node.name, node.stage) for node in report(model).nodes] == [("n0", "Failed"), ("n3", "Blocked")]
+    shown = prose(view.draw, report(model))
+    assert "Load timed out" in shown
+    assert "$ gpuguard rollout retry $ gpuguard rollout undo" in shown
+
+
+def test_a_forged_journal_is_named_and_not_believed():
+    model = fleet_of(1, version=None)
+    model.patch(model.hosts["n0"], {"metadata": {"annotations": {names.JOURNAL: "\x1b[2J"}}})
+
+    assert "$ gpuguard release --node n0" in prose(view.draw, report(model))
+
+
+def test_two_thousand_nodes_take_one_screen():
+    model = fleet_of(2000, {"maxUnavailable": 60})
+    for number in range(1900, 1940):
+        model.set_ready(model.hosts[f"n{number}"], False)
+    model.reconcile()
+    blocked = [Waiting(node=f"n{n}", reason=f"pod jobs/p-{n} cannot be evicted") for n in range(1990, 2000)]
+    rollout = model.rollout.with_status(blocked=(*model.rollout.status.blocked, *blocked), blocked_count=500)
+    model.snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
+
+    shown = text(view.draw, report(model))
+
+    assert len(shown.splitlines()) <= 24
+    assert "20 StopOperands, 500 Blocked" in shown
+    assert "n1900 +39" in shown
+    assert "n1990 +9" in shown
+
+
+def test_what_no_rollout_covers_is_reported_too():
+    one = fleets.Fleet(fleets.DRIVER, fleets.PLUGIN).revise(fleets.DRIVER, image="2").revise(fleets.PLUGIN, image="2")
+    held = f'{{"version":1,"labels":{{"{fleets.GPU}":"{objects.timestamp(fleets.NOW)}"}}}}'
+    one.node["metadata"]["annotations"][names.HELD_LABELS] = held
+    snapshot = one.snapshot()
+    snapshot.unsettled["gpu/driver"] = "It is flapping"
+
+    found = status.of(Fleet(snapshot), fleets.NOW)
+
+    assert [notice.kind for notice in found.notices] == ["Flapping", "Pending", "Operands", "Held"]
+    assert "| kubectl create -f -" in prose(view.draw, found)
+    assert "$ gpuguard why n1" in prose(view.draw, found)
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_a_change_that_the_vendors_upgrader_has_is_not_called_pending(vendor):
+    one = fleets.Fleet(fleets.DRIVER if vendor == "nvidia" else fleets.PLUGIN, vendor=vendor, upgrader=True)
+    one.owner["spec"]["driver"]["version"] = "2"
+    if vendor == "nvidia":
+        one.revise(fleets.DRIVER, image="2")
+
+    found = status.of(Fleet(one.snapshot()), fleets.NOW)
+
+    assert [notice.kind for notice in found.notices] == ["Upgrader"]
+    assert [(each.version, each.outdated) for each in found.drivers] == [("1", True)]
+
+
+@pytest.mark.parametrize(
+    ("holder", "age", "cause"), [("a", 40, None), ("a", 300, "renewed its Lease 5m ago"), ("", 0, "no controller")]
+)
+def test_a_dead_controller_shows_in_its_lease(holder, age, cause):
+    spec = {"holderIdentity": holder, "leaseDurationSeconds": 15, "renewTime": objects.timestamp(fleets.NOW - age)}
+
+    trouble = history.controller_trouble({"spec": spec}, fleets.Fleet().snapshot(), fleets.NOW)
+
+    assert trouble is None if cause is None else cause in trouble
+
+
+@pytest.mark.parametrize(("age", "flapping"), [(599, {"gpu/driver": "flap"}), (601, {})])
+def test_a_flap_ends_with_the_controllers_window(age, flapping):
+    event = {
+        "metadata": {"creationTimestamp": objects.timestamp(0)},
+        "regarding": {"namespace": "gpu", "name": "driver"},
+        "series": {"count": 9, "lastObservedTime": objects.timestamp(fleets.NOW - age)},
+        "reason": "Flapping",
+        "note": "flap",
+    }
+
+    assert history.flapping([event], fleets.Fleet().snapshot(), fleets.NOW) == flapping
