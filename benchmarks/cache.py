@@ -6,12 +6,11 @@ Each size runs in a process of its own. No API server is involved: objects enter
 import asyncio
 import dataclasses
 import random
-import re
+import resource
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import orjson
 
@@ -95,7 +94,7 @@ async def measure(nodes):
             for reconciler in running:
                 await reconciler.reconcile(change)
         costs += [time.process_time() - began] if changes else []
-    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"{nodes:6}{nodes * PODS_PER_NODE:9}{peak:10.0f}{statistics.median(costs) * 1e6:21.0f}")
 
 

@@ -82,7 +82,7 @@ async def test_protected_jobs_are_waited_for_then_passed_over_then_taken_once_id
 
     clock.skip(2 * 3600)
     await driving.rollout(cluster, "Blocked", says="did not finish within 2h")
-    assert (sim.host("gpu-1").workloads, sim.host("gpu-1").driver) == ([job["metadata"]["name"]], OLD)
+    assert (sim.host("gpu-1").workloads, sim.host("gpu-1").driver) == ((job["metadata"]["name"],), OLD)
     await sim.until(lambda: not sim.node("gpu-1")["spec"].get("unschedulable"))
 
     sim.finish(job)
