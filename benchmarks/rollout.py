@@ -1,4 +1,4 @@
-"""Whole rollouts on a real API server with simulated nodes: `python -m benchmarks.rollout [own|ideal|scale]`."""
+"""Whole rollouts on a real API server with simulated nodes: `python -m benchmarks.rollout [own|ideal|NODES]`."""
 
 import asyncio
 import collections
@@ -77,35 +77,34 @@ async def own():
 
 async def ideal(nodes=200, budget=50):
     async with fleet(nodes) as bench:
-        bench.sim.times = REALISTIC
+        vars(bench.sim.times).update(vars(REALISTIC))
         seconds, _ = await bench.roll("595.0", budget)
         # Operands stop, then the driver stops, then the new one starts.
         best = math.ceil(nodes / budget) * (2 * REALISTIC.stop + REALISTIC.manager + REALISTIC.build + REALISTIC.load)
         print(f"{nodes} nodes, {budget} at a time: {seconds:.0f} s, {seconds / best:.2f} of the ideal {best:.0f} s")
 
 
-async def scale(sizes=(100, 1000)):
-    for nodes in sizes:
-        async with fleet(nodes) as bench:
-            cpu_before, _ = bench.controller_usage()
-            seconds, calls = await bench.roll("595.0", "5%")
-            cpu, memory = bench.controller_usage()
-            await asyncio.sleep(10)  # For the last Events to be sent.
-            bench.proxy.requests.clear()
-            await asyncio.sleep(IDLE_SECONDS)
-            stored = (each for each in bench.proxy.requests if each.is_write and "dryRun" not in each.query)
-            idle = collections.Counter(each.path.split("/")[-2] for each in stored)
-            print(
-                f"{nodes} nodes: {seconds:.0f} s, {calls / nodes:.1f} API calls a node, "
-                f"{(cpu - cpu_before) / nodes * 1000:.0f} ms of controller CPU a node, {memory:.0f} MiB; "
-                f"writes in {IDLE_SECONDS} idle seconds: {dict(idle)}",
-                flush=True,
-            )
+async def scale(nodes):
+    async with fleet(nodes) as bench:
+        cpu_before, _ = bench.controller_usage()
+        seconds, calls = await bench.roll("595.0", "5%")
+        cpu, memory = bench.controller_usage()
+        await asyncio.sleep(10)  # For the last Events to be sent.
+        bench.proxy.requests.clear()
+        await asyncio.sleep(IDLE_SECONDS)
+        stored = (each for each in bench.proxy.requests if each.is_write and "dryRun" not in each.query)
+        idle = collections.Counter(each.path.split("/")[-2] for each in stored)
+        print(
+            f"{nodes} nodes: {seconds:.0f} s, {calls / nodes:.1f} API calls a node, "
+            f"{(cpu - cpu_before) / nodes * 1000:.0f} ms of controller CPU a node, {memory:.0f} MiB; "
+            f"writes in {IDLE_SECONDS} idle seconds: {dict(idle)}",
+            flush=True,
+        )
 
 
 async def main(names):
-    for name in names or ("own", "ideal", "scale"):
-        await {"own": own, "ideal": ideal, "scale": scale}[name]()
+    for name in names or ("own", "ideal", "100", "1000"):
+        await (scale(int(name)) if name.isdecimal() else {"own": own, "ideal": ideal}[name]())
 
 
 if __name__ == "__main__":

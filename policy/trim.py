@@ -4,10 +4,11 @@ import sys
 
 from policy import pods
 from policy.pods import Pod
-from vendors import objects
+from vendors import VENDORS, objects
 from vendors.objects import Obj
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_VENDOR_OF = {kind.kind: vendor for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.support_kinds)}
 
 
 def kept(obj: Obj) -> Obj | Pod:
@@ -32,6 +33,8 @@ def trimmed(obj: Obj) -> Obj:
             results = objects.dig(obj, "status", "allocation", "devices", "results", default=[])
             devices = [{"driver": result["driver"], "pool": result["pool"]} for result in results]
             return _unversioned(obj, status={"allocation": {"devices": {"results": devices}}})
+        case kind if kind in _VENDOR_OF:
+            return _unversioned(obj, spec=obj.get("spec", {}), status=_VENDOR_OF[kind].relevant_status(obj))
     return obj
 
 

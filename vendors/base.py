@@ -161,6 +161,10 @@ class Vendor(ABC):
     def helm_values(self, owner: Obj, settings: Obj) -> Obj:
         """Driver settings as values of the vendor's chart."""
 
+    def relevant_status(self, obj: Obj) -> Obj:
+        """The part of an owner's or a support kind's status that we read. The rest changes all the time."""
+        return {}
+
     def driver_version(self, template: Obj) -> str:
         """The version that a driver's pod template installs."""
         image = str(template["spec"]["containers"][0].get("image", ""))

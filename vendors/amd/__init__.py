@@ -73,6 +73,11 @@ class Amd(Vendor):
     def helm_values(self, owner: Obj, settings: Obj) -> Obj:
         return {"deviceConfig": {"spec": settings}}
 
+    def relevant_status(self, obj: Obj) -> Obj:
+        reports = objects.dig(obj, "status", "nodeModuleStatus", default={}).items()
+        states = ((node, report.get("status")) for node, report in reports)
+        return {"nodeModuleStatus": {node: {"status": s} for node, s in states if s in names.UPGRADING_STATES}}
+
     def module(self, node: Obj, resources: Resources) -> Module | None:
         return next(filter(None, (kmm.module(node, config, resources) for config in self.owners(resources))), None)
 
