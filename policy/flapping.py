@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from policy import diff, durations, templates
+from policy import diff, durations, names, templates
 from policy.daemons import Daemon
 from policy.settings import Flapping
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
+from vendors.base import Role
 from vendors.objects import Obj
 
 # A rollback is one return to an earlier form, and trying the change again is a second.
@@ -19,6 +20,8 @@ MAX_REMEMBERED = 32
 class Form(NamedTuple):
     uid: str
     content: Obj
+    undo: str = ""
+    """The last `rollout undo` that was written to the vendor's resource."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,18 @@ def subjects(snapshot: Snapshot) -> Iterator[tuple[Obj, Form]]:
     """Everything whose change starts a restart, in a form that cosmetic changes leave the same."""
     for daemon in snapshot.daemons.values():
         keys = templates.bookkeeping_of(daemon.obj, daemon.bookkeeping_keys)
-        yield daemon.obj, Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys))
+        owner = VENDORS[daemon.operand.vendor].owner_of(daemon.obj, snapshot.resources)
+        undo = _undo(owner) if owner and daemon.operand.role == Role.DRIVER else ""
+        yield daemon.obj, Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys), undo)
     for vendor in VENDORS.values():
         for owner in vendor.owners(snapshot.resources):
-            yield owner, Form(objects.uid(owner), vendor.driver_settings(owner))
+            yield owner, Form(objects.uid(owner), vendor.driver_settings(owner), _undo(owner))
 
 
 def record(history: History | None, form: Form, now: float, settings: Flapping) -> History:
     """The history after seeing `form`. The same object, if that is no change."""
-    if history is None:
+    # An undo is a deliberate return, often with a node down, so what came before must not hold it back.
+    if history is None or (form.undo and all(form.undo != earlier.undo for _, earlier in history.forms)):
         return History(((now, form),))
     previous = history.forms[-1][1]
     if form == previous:
@@ -83,6 +89,10 @@ def past_flap(daemon: Daemon) -> str:
         return ""
     changes = daemon.changes_since(newest[1])
     return _alternation(changes) if changes else ""
+
+
+def _undo(owner: Obj) -> str:
+    return objects.annotations(owner).get(names.UNDO, "")
 
 
 def _alternation(changes: list[diff.Change]) -> str:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policy import authors, flapping
+from policy import authors, flapping, names
 from policy.settings import Flapping
 from tests.operands.fleets import DRIVER, Fleet
 
@@ -48,6 +48,24 @@ def test_a_daemon_set_that_is_recreated_in_a_loop_flaps(uids, flaps):
 
 def test_a_change_after_a_quiet_window_is_an_ordinary_one():
     assert not flapping.record(play("ABABA"), flapping.Form("uid", {"image": "B"}), 700, SETTINGS).flap
+
+
+def test_an_undo_starts_the_count_afresh_but_only_once():
+    def see(history, image, undo):
+        return flapping.record(history, flapping.Form("uid", {"image": image}, undo), 10, SETTINGS)
+
+    history = see(play("ABABAB"), "A", "default-2/0")
+    assert history.settles_at(SETTINGS) == 10 + 15
+    for _ in range(2):  # A GitOps tool replaces the resource, and the undo is written again.
+        history = see(see(history, "B", ""), "A", "default-2/0")
+    assert history.flap
+
+
+def test_an_undo_shows_on_the_resource_and_on_its_driver():
+    snapshot = Fleet(DRIVER).snapshot()
+    for owner in snapshot.resources["ClusterPolicy"].values():
+        owner["metadata"]["annotations"] = {names.UNDO: "default-2/0"}
+    assert [form.undo for _, form in flapping.subjects(snapshot)] == ["default-2/0"] * 2
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
