@@ -1,19 +1,34 @@
 """Asks Prometheus whether nodes may start. Any doubt closes the gate."""
 
+import asyncio
 import base64
 import fnmatch
 import ssl
 from typing import Any
 
 import httpx
+import orjson
+from prometheus_client import Counter
 
 from kube import errors, resources
 from kube.client import Client
 from policy.rollout.spec import Gates
 
-TIMEOUT_SECONDS = 5
+TIMEOUT_SECONDS = 10  # For all of a gate's queries together, since the nodes in flight wait meanwhile.
+MAX_ANSWER_BYTES = 1 << 20
+MAX_CAUSE_LENGTH = 200
 
+CHECKS = Counter(
+    "gpuguard_gate_checks_total", "Gate checks, by outcome: open, closed or failed (no usable answer).", ["outcome"]
+)
+_OPEN, _CLOSED, _FAILED = (CHECKS.labels(outcome) for outcome in ("open", "closed", "failed"))
+
+_KEYS = ("token", "ca.crt")
 _FIRING = 'count by (alertname) (ALERTS{alertstate="firing"})'
+
+
+class _Unusable(Exception):
+    """Prometheus answered, but not with series."""
 
 
 async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
@@ -21,36 +36,69 @@ async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
     where = f"See {gates.prometheus}, or run: kubectl edit gpurolloutpolicy"
     try:
         secret = await read_secret(client, namespace, gates.token_secret) if gates.token_secret else {}
-        headers = {"Authorization": f"Bearer {secret['token']}"} if "token" in secret else {}
-        trust = ssl.create_default_context(cadata=secret.get("ca.crt"))
-        async with httpx.AsyncClient(headers=headers, verify=trust, timeout=TIMEOUT_SECONDS) as http:
-            firing = await _query(http, gates.prometheus, _FIRING) if gates.alerts else []
-            for name in sorted(series["metric"].get("alertname", "") for series in firing):
-                if any(fnmatch.fnmatchcase(name, pattern) for pattern in gates.alerts):
-                    return f"alert {name} is firing. {where}"
-            for query in gates.queries:
-                if await _query(http, gates.prometheus, query):
-                    return f"the gate query returns results: {query}. {where}"
-    except errors.ApiError as error:
-        return (
-            f"the gate's Secret {gates.token_secret} cannot be read: {error}. Run: kubectl get secrets -n {namespace}"
-        )
-    except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError, ValueError, LookupError, TypeError) as error:
-        cause = "the request is malformed" if isinstance(error, httpx.LocalProtocolError) else str(error)[:200]
-        return f"Prometheus gave no usable answer ({cause or type(error).__name__}), so the gate is closed. {where}"
-    return None
+        if gates.token_secret and not any(map(secret.get, _KEYS)):
+            raise ValueError("it has neither `token` nor `ca.crt`")
+        if not (secret.get("token", "").isprintable() and "".join(secret.get(key, "") for key in _KEYS).isascii()):
+            raise ValueError("`token` must be one line, and both it and `ca.crt` ASCII")
+    except (errors.ApiError, ValueError) as error:
+        _FAILED.inc()
+        look = f"kubectl describe secret -n {namespace} {gates.token_secret}"
+        return f"the gate's Secret {gates.token_secret} cannot be used: {error}. Run: {look}"
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            objection = await _objection(gates, secret)
+    except (_Unusable, httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+        _FAILED.inc()
+        return f"Prometheus gave no usable answer ({_cause(error)}), so the gate is closed. {where}"
+    (_CLOSED if objection else _OPEN).inc()
+    return objection and f"{objection}. {where}"
 
 
 async def read_secret(client: Client, namespace: str, name: str) -> dict[str, str]:
     secret = await client.get(resources.SECRETS, name, namespace)
-    return {key: base64.b64decode(value).decode().strip() for key, value in secret.get("data", {}).items()}
+    data = secret.get("data", {})
+    return {key: base64.b64decode(value).decode("utf-8-sig", "replace").strip() for key, value in data.items()}
 
 
-async def _query(http: httpx.AsyncClient, server: str, query: str) -> list[Any]:
-    response = await http.post(f"{server.rstrip('/')}/api/v1/query", data={"query": query})
-    if response.status_code in (400, 422):
-        raise ValueError(response.json()["error"])
-    if response.status_code != 200:
-        raise ValueError(f"HTTP {response.status_code}")
-    result: list[Any] = response.json()["data"]["result"]
-    return result
+async def _objection(gates: Gates, secret: dict[str, str]) -> str | None:
+    headers = {"Authorization": f"Bearer {secret['token']}"} if secret.get("token") else {}
+    # Loading the system's CAs takes long enough to hold up everything else.
+    trust = await asyncio.to_thread(ssl.create_default_context, cadata=secret.get("ca.crt"))
+    async with httpx.AsyncClient(base_url=gates.prometheus, headers=headers, verify=trust, timeout=None) as http:
+        firing = await _query(http, _FIRING) if gates.alerts else []
+        for name in sorted(labels.get("alertname", "") for labels in firing):
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in gates.alerts):
+                return f"alert {name} is firing"
+        for query in gates.queries:
+            if await _query(http, query):
+                return f"the gate query returns results: {query}"
+    return None
+
+
+async def _query(http: httpx.AsyncClient, query: str) -> list[dict[str, Any]]:
+    """The labels of each series that the query returns."""
+    body = bytearray()
+    async with http.stream("POST", "api/v1/query", data={"query": query}) as response:
+        if response.status_code not in (200, 400, 422):  # The last two come with an explanation.
+            raise _Unusable(f"HTTP {response.status_code}")
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > MAX_ANSWER_BYTES:
+                raise _Unusable(f"over {MAX_ANSWER_BYTES >> 20} MiB of results for {query}")
+    try:
+        answer = orjson.loads(body)
+        if answer["status"] != "success":
+            raise _Unusable(f"{answer['error']}, in {query}")
+        if answer.get("warnings"):  # As when Thanos misses the very store that has the series.
+            raise _Unusable(f"it may be incomplete: {answer['warnings'][0]}")
+        if answer["data"]["resultType"] not in ("vector", "matrix"):
+            raise _Unusable(f"a {answer['data']['resultType']}, which is never empty, for {query}")
+        return [dict(series["metric"]) for series in answer["data"]["result"]]
+    except (ValueError, LookupError, TypeError):
+        raise _Unusable(f"HTTP {response.status_code}, but not from Prometheus's API") from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return f"none within {TIMEOUT_SECONDS} s"
+    return str(error)[:MAX_CAUSE_LENGTH] or type(error).__name__
