@@ -20,8 +20,8 @@ CLUSTER_REPORTS = Resource("wgpolicyk8s.io/v1alpha2", "ClusterPolicyReport", "cl
 
 VIOLATIONS = Gauge(
     "gpuguard_audit_violations",
-    "Rule violations in existing objects, by the rule's action, or `accepted`.",
-    ["rule", "action", "kind", "namespace", "name"],
+    "Rule violations in existing objects, by the rule's action, or accepted.",
+    ["rule", "action", "kind", "object_namespace", "object_name"],
 )
 OBJECTS = Gauge("gpuguard_audit_objects", "Objects that the audit judged.", ["kind"])
 

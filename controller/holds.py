@@ -8,8 +8,8 @@ from policy.nodes import NodeView
 from policy.snapshot import Changes
 from vendors import objects
 
-HOLDING = Gauge("gpuguard_label_holds", "Nodes on which Node Feature Discovery's labels are being held.")
-ENDED = Counter("gpuguard_held_labels_ended", "Held labels that were asserted again, or removed.", ["outcome"])
+HOLDING = Gauge("gpuguard_label_hold_nodes", "Nodes on which Node Feature Discovery's labels are being held.")
+ENDED = Counter("gpuguard_label_holds_ended_total", "Held labels that were asserted again, or removed.", ["outcome"])
 
 
 class LabelHolds:

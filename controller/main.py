@@ -6,7 +6,7 @@ import secrets
 import socket
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Gauge, disable_created_metrics, generate_latest
 
 from controller import loop, reconcilers
 from controller.cluster import Cluster
@@ -52,6 +52,7 @@ async def _serve_health(cluster: Cluster, host: str, port: int) -> web.AppRunner
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     app = web.Application()
     app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)

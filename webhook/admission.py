@@ -17,10 +17,10 @@ from webhook.state import State
 
 KINDS = frozenset({"DaemonSet", "Node", *(kind.kind for kind in catalogue.KINDS)})
 
-VIOLATIONS = Counter("gpuguard_violations", "Rule violations in writes, by the action taken.", ["rule", "action"])
+VIOLATIONS = Counter("gpuguard_admission_violations_total", "Rule violations in writes.", ["rule", "action"])
 RESTARTS_AVOIDED = Counter(
-    "gpuguard_admission_restarts_avoided",
-    "Pods not outdated by a bookkeeping change, and nodes that kept their operands through a label's absence.",
+    "gpuguard_admission_restarts_avoided_total",
+    "Pods that a change did not outdate (bookkeeping), and nodes that kept their operands (label-hold).",
     ["cause"],
 )
 

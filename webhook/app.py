@@ -13,7 +13,7 @@ from webhook import admission, reviews
 log = logging.getLogger(__name__)
 
 REVIEWS = prometheus_client.Counter(
-    "gpuguard_admission_reviews",
+    "gpuguard_admission_reviews_total",
     "Reviews by outcome: allowed, patched, denied, unchecked (a shape we do not know) or refused (not a review).",
     ["route", "kind", "outcome"],
 )
@@ -28,6 +28,7 @@ Decide = Callable[[reviews.Review], Awaitable[reviews.Answer]]
 
 
 def build(decisions: admission.Admission, is_ready: Callable[[], bool] = lambda: True) -> FastAPI:
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     app = FastAPI(openapi_url=None)
     app.add_route("/mutate", _route("mutate", decisions.mutate), methods=["POST"])
     app.add_route("/validate", _route("validate", decisions.validate), methods=["POST"])

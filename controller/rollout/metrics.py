@@ -1,23 +1,27 @@
 """Rollout metrics. Only a node in flight has a series of its own."""
 
-from collections.abc import Iterable
-
 from prometheus_client import Counter, Gauge, Histogram
 
-from policy.rollout.record import Rollout
+from policy.rollout import journal
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout, Slot, Stage
 from vendors import objects
 
-MAX_LABEL_LENGTH = 200
+MAX_LABEL_LENGTH = 400  # Room for a blocker and the command that follows it.
 
-EVICTIONS = Counter("gpuguard_evictions_total", "Pods evicted by rollouts.")
+EVICTIONS = Counter("gpuguard_rollout_evictions_total", "Pods evicted by rollouts.")
 STAGE_SECONDS = Histogram(
-    "gpuguard_stage_duration_seconds",
+    "gpuguard_node_stage_duration_seconds",
     "Time that nodes spent in each stage.",
     ["stage"],
     buckets=(1, 5, 15, 60, 180, 600, 1800, 7200, 86400),
 )
 PHASE = Gauge("gpuguard_rollout_phase", "1 for the phase of each unfinished rollout.", ["policy", "rollout", "phase"])
-NODES = Gauge("gpuguard_rollout_nodes", "The nodes of each unfinished rollout.", ["policy", "rollout", "state"])
+NODES = Gauge(
+    "gpuguard_rollout_nodes",
+    "The nodes of each unfinished rollout, by state: updated, in-flight, failed, blocked or pending.",
+    ["policy", "rollout", "state"],
+)
 STALLED_SINCE = Gauge(
     "gpuguard_rollout_stalled_timestamp_seconds",
     "When a rollout became blocked or halted, and why.",
@@ -25,20 +29,25 @@ STALLED_SINCE = Gauge(
 )
 STAGE_SINCE = Gauge(
     "gpuguard_node_stage_timestamp_seconds",
-    "When a node in flight entered its stage, and what it waits for.",
-    ["rollout", "node", "stage", "blocker"],
+    "When a node in flight entered its stage, or stopped awaiting jobs in it, and what it waits for.",
+    ["rollout", "node", "stage", "awaiting_jobs", "blocker"],
 )
+ORPHANED = Gauge("gpuguard_orphaned_nodes", "Nodes that are marked as in flight, but belong to no rollout.")
+
+for _stage in set(Stage) - {Stage.PREFLIGHT}:  # A rate misses what a series is born with.
+    STAGE_SECONDS.labels(_stage)
 
 
-def publish(active: Iterable[Rollout]) -> None:
+def publish(fleet: Fleet) -> None:
     for gauge in (PHASE, NODES, STALLED_SINCE, STAGE_SINCE):
         gauge.clear()
-    for rollout in active:
+    ORPHANED.set(sum(node.in_flight and node.name not in fleet.slots for node in fleet.nodes))
+    for rollout in fleet.active:
         status, identity = rollout.status, (rollout.spec.policy, rollout.name)
         PHASE.labels(*identity, status.phase).set(1)
         counts = {
             "updated": status.updated,
-            "in_flight": len(status.in_flight) - status.failed,
+            "in-flight": len(status.in_flight) - status.failed,
             "failed": status.failed,
             "blocked": status.blocked_count,
             "pending": status.total - status.updated - len(status.in_flight) - status.blocked_count,
@@ -50,5 +59,14 @@ def publish(active: Iterable[Rollout]) -> None:
                 since = objects.seconds(condition.last_transition_time) or 0
                 STALLED_SINCE.labels(*identity, status.message[:MAX_LABEL_LENGTH]).set(since)
         for slot in status.in_flight:
-            blocker = slot.message[:MAX_LABEL_LENGTH]
-            STAGE_SINCE.labels(rollout.name, slot.node, slot.stage, blocker).set(objects.seconds(slot.since) or 0)
+            _publish_node(fleet, rollout, slot)
+
+
+def _publish_node(fleet: Fleet, rollout: Rollout, slot: Slot) -> None:
+    """A node may await jobs for days. That is not being stuck, and does not count against the evictions after it."""
+    since, awaiting, node = objects.seconds(slot.since) or 0, False, fleet.snapshot.node(slot.node)
+    if slot.stage == Stage.EVICT and node and (found := journal.peek(node)):
+        since = found.evicting_since or since
+        awaiting = found.evicting_since is None and bool(fleet.departure(rollout, node).awaited)
+    blocker = slot.message[:MAX_LABEL_LENGTH]
+    STAGE_SINCE.labels(rollout.name, slot.node, slot.stage, str(awaiting).lower(), blocker).set(since)

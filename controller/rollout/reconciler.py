@@ -48,7 +48,7 @@ class Rollouts:
         await self._steer(fleet, steered)
         await images.end_probes(context, fleet, probes)
         await self._records.tidy(fleet)
-        metrics.publish(fleet.active)
+        metrics.publish(fleet)
         self._busy = bool(fleet.active or report.messages)
         self._selection = {} if self._busy else {node.name: _selecting(fleet, node) for node in fleet.nodes}
         wake_at = min((*report.wake_at, *filter(None, self._deadlines(fleet))), default=None)

@@ -42,7 +42,7 @@ def report_crd(resource):
 
 
 def violations(rule, action, obj):
-    labels = {"kind": obj["kind"], "namespace": obj["metadata"].get("namespace", ""), "name": "gpus"}
+    labels = {"kind": obj["kind"], "object_namespace": obj["metadata"].get("namespace", ""), "object_name": "gpus"}
     return REGISTRY.get_sample_value("gpuguard_audit_violations", labels | {"rule": rule, "action": action})
 
 

@@ -195,5 +195,5 @@ async def test_metrics_count_reviews_by_outcome(http):
     await ask(http, "/mutate", review({"kind": "Anything", "metadata": {}}))
     text = (await http.get("/metrics")).text
     assert 'gpuguard_admission_reviews_total{kind="DaemonSet",outcome="patched",route="mutate"}' in text
-    assert 'gpuguard_violations_total{action="deny"' in text
+    assert 'gpuguard_admission_violations_total{action="deny"' in text
     assert "Anything" not in text
