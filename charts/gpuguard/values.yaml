@@ -137,6 +137,45 @@ certManager:
   # Your issuer, as `{kind: ClusterIssuer, name: NAME}`. It must fill in `ca.crt`. Empty creates a private CA.
   issuerRef: {}
 
+monitoring:
+  serviceMonitors:
+    # Have the Prometheus Operator scrape the webhook and the controller.
+    enabled: false
+    # The labels by which your Prometheus selects ServiceMonitors, such as `{release: kube-prometheus-stack}`.
+    labels: {}
+    # How often to scrape. The alerts need a sample at least once a minute.
+    interval: 30s
+    # Verify the webhook's certificate against its CA. Prometheus then cannot scrape one that has expired.
+    verifyCertificate: false
+  alerts:
+    # Create a PrometheusRule.
+    enabled: false
+    # The labels by which your Prometheus selects PrometheusRules.
+    labels: {}
+    # Further labels on every alert, for routing.
+    alertLabels: {}
+    # The names of alerts to leave out.
+    disabled: []
+    # Where you serve docs/runbooks.md. Each alert then links to its section.
+    runbookUrl: ""
+    # How long a node may stay in one stage. Keep it above the policy's `failures.timeouts` and `drain.timeout`.
+    nodeStuckMinutes: 60
+    # How long an isolated node may wait for jobs to finish.
+    nodeWaitingHours: 72
+    # How long a rollout may be blocked.
+    rolloutBlockedHours: 4
+    # How close to expiry a certificate may get. Lower it if your issuer renews later than that.
+    certificateExpiryDays: 14
+  dashboard:
+    # Create a ConfigMap with a Grafana dashboard.
+    enabled: false
+    # The labels by which Grafana's sidecar finds it.
+    labels: {grafana_dashboard: "1"}
+    # Its annotations, such as the one that names a folder.
+    annotations: {}
+    # The namespace that the sidecar watches. Empty means gpuguard's.
+    namespace: ""
+
 uninstallHook:
   # Run `gpuguard release` before an uninstall, so that nodes and DaemonSets are handed back as they were.
   enabled: true

@@ -23,6 +23,7 @@ _DURATION = {"type": "string", "pattern": f"^({_PART}){{1,5}}$"}
 _PORT = {"minimum": 1024, "maximum": 65535}
 _STRINGS = {"additionalProperties": {"type": "string"}}
 _OBJECTS = {"items": {"type": "object"}}
+_ALERTS = [rule["alert"] for rule in yaml.safe_load((VALUES.parent / "monitoring/alerts.yaml").read_text())["rules"]]
 
 # What a default's type does not say. An object listed here is one value, whatever it holds.
 CONSTRAINTS: dict[str, Schema] = {
@@ -55,6 +56,18 @@ CONSTRAINTS: dict[str, Schema] = {
     "controller.nodeSelector": _STRINGS,
     "controller.tolerations": _OBJECTS,
     "uninstallHook.timeoutSeconds": {"minimum": 45},
+    "monitoring.serviceMonitors.labels": _STRINGS,
+    "monitoring.serviceMonitors.interval": {"pattern": "^(([1-9]|[1-5][0-9]|60)s|1m)$"},
+    "monitoring.alerts.labels": _STRINGS,
+    "monitoring.alerts.alertLabels": _STRINGS,
+    "monitoring.alerts.disabled": {"items": {"enum": _ALERTS}},
+    "monitoring.alerts.runbookUrl": {"pattern": "^(https?://[^#{} ]+)?$"},
+    "monitoring.alerts.nodeStuckMinutes": {"minimum": 0},
+    "monitoring.alerts.nodeWaitingHours": {"minimum": 0},
+    "monitoring.alerts.rolloutBlockedHours": {"minimum": 0},
+    "monitoring.alerts.certificateExpiryDays": {"minimum": 0},
+    "monitoring.dashboard.labels": _STRINGS,
+    "monitoring.dashboard.annotations": _STRINGS,
     "podLabels": _STRINGS,
     "podAnnotations": _STRINGS,
 }
