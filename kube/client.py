@@ -35,7 +35,7 @@ class Client:
     ) -> None:
         self._configuration = configuration
         self._reload_credentials = reload
-        self._manager = manager
+        self.manager = manager
         self._page_size = page_size
         self._rest = RESTClientObject(configuration)
         self._fence: Callable[[], None] = lambda: None
@@ -230,7 +230,7 @@ class Client:
         url = f"{self._configuration.host}{path}?{parameters}"
 
         async def send() -> aiohttp.ClientResponse:
-            headers = {"Content-Type": content_type, "Accept": "application/json", "User-Agent": self._manager}
+            headers = {"Content-Type": content_type, "Accept": "application/json", "User-Agent": self.manager}
             if token := await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization"):
                 headers["Authorization"] = token
             if method != "GET":

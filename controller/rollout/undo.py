@@ -4,11 +4,15 @@ import json
 
 from controller.cluster import VENDOR_RESOURCES
 from controller.context import Context
-from kube import resources
-from kube.resources import Obj
+from kube import errors, resources
+from kube.client import Client
+from kube.resources import Obj, Resource
 from policy import diff, names
 from policy.rollout import undo
 from policy.rollout.record import Rollout
+from vendors import objects
+
+DISOWN_TRIES = 5
 
 
 async def write(context: Context, rollout: Rollout) -> Obj:
@@ -28,5 +32,23 @@ async def write(context: Context, rollout: Rollout) -> Obj:
         "resourceVersion": owner["metadata"]["resourceVersion"],
     }
     patch = {"metadata": metadata, "spec": settings}
-    context.cluster.observe(await client.patch(resource, reference.name, patch, reference.namespace))
+    written = await client.patch(resource, reference.name, patch, reference.namespace)
+    context.cluster.observe(written)
+    await _disown(client, resource, written)
     return dict(diff.mask(settings))
+
+
+async def _disown(client: Client, resource: Resource, owner: Obj) -> None:
+    """Give up the fields just written. Helm 4 applies server-side, and would refuse to change them ever again."""
+    name, namespace = objects.name(owner), owner["metadata"].get("namespace")
+    for _ in range(DISOWN_TRIES):
+        managers = owner["metadata"].get("managedFields", [])
+        others = [entry for entry in managers if entry["manager"] != client.manager]
+        if others == managers:
+            return
+        metadata = {"managedFields": others, "resourceVersion": owner["metadata"]["resourceVersion"]}
+        try:
+            await client.patch(resource, name, {"metadata": metadata}, namespace)
+            return
+        except errors.Conflict:  # The operator answers the undo with a new status.
+            owner = await client.get(resource, name, namespace)

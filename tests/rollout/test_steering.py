@@ -1,5 +1,7 @@
 """Canaries, halts, and what a person can tell a rollout to do."""
 
+import json
+
 from kube import resources
 from sandbox.sim import crds
 from tests.rollout import driving
@@ -12,6 +14,18 @@ SMOKE_TEST = {"template": {"spec": {"containers": [{"name": "smoke", "image": "c
 async def fail_by_timeout(cluster, clock, node):
     await driving.stage(cluster, node, "Load")
     clock.skip(1801)
+
+
+async def apply_as_helm(cluster, version, *flags):
+    """Helm 4 applies server-side, and fails on a field that another writer owns."""
+    policy = {
+        "apiVersion": "nvidia.com/v1",
+        "kind": "ClusterPolicy",
+        "metadata": {"name": "cluster-policy"},
+        "spec": {"driver": {"version": version}},
+    }
+    apply = ("apply", "--server-side", "--field-manager=helm", "--validate=false", "--filename=-")
+    return await cluster.kubectl(*apply, *flags, stdin=json.dumps(policy))
 
 
 async def test_a_bad_driver_stops_at_the_canary_and_is_undone_with_no_other_node_touched(cluster, sim, referee):
@@ -36,7 +50,7 @@ async def test_a_bad_driver_stops_at_the_canary_and_is_undone_with_no_other_node
     assert not driving.stopped(sim)
     driver = (await cluster.client.get(crds.CLUSTER_POLICIES, "cluster-policy"))["spec"]["driver"]
     assert (driver["version"], driver["env"]) == (OLD, [proxy])
-    records = await cluster.kubectl("get", "gpuguard,events", "--all-namespaces", "-o", "json")
+    records = await cluster.kubectl("get", "gpurollouts,gpurolloutpolicies,events", "--all-namespaces", "-o", "json")
     assert "hunter2" not in records
     assert "swordfish" not in records
 
@@ -83,7 +97,7 @@ async def test_a_canary_that_relapses_halts_the_rollout_and_a_person_undoes_it(c
     await driving.start(cluster)
     await driving.policy(cluster, canary={})
 
-    await sim.nvidia.set_driver(version=NEW)
+    await apply_as_helm(cluster, NEW, "--force-conflicts")
     await driving.rollout(cluster, "Waiting", says="must stay healthy until")
     sim.host("gpu-1").fail_driver()
     await driving.rollout(cluster, "Halted", says="canary gpu-1 did not stay healthy")
@@ -92,6 +106,7 @@ async def test_a_canary_that_relapses_halts_the_rollout_and_a_person_undoes_it(c
     await driving.rollout(cluster, "Complete", "default-2")
     assert driving.drivers(sim, nodes) == [OLD, OLD]
     assert sim.host("gpu-2").driver_starts == 1
+    assert "595.99.01" in await apply_as_helm(cluster, "595.99.01", "--dry-run=server", "--output=json")
 
 
 async def test_a_new_target_supersedes_the_old_and_takes_over_its_failed_node(cluster, sim, referee):
