@@ -61,12 +61,13 @@ def _has_devices(host: Host) -> bool:
 
 def _slice(host: Host) -> Obj:
     driver = driver_name(host.vendor)
+    attributes = {"type": {"string": "gpu"}}  # NVIDIA's own DeviceClass selects by it.
     return {
         "metadata": {"name": f"{host.name}-{driver}", "ownerReferences": objects.owned_by(host.node)},
         "spec": {
             "driver": driver,
             "nodeName": host.name,
             "pool": {"name": host.name, "generation": 1, "resourceSliceCount": 1},
-            "devices": [{"name": f"gpu-{index}"} for index in range(host.gpus)],
+            "devices": [{"name": f"gpu-{index}", "attributes": attributes} for index in range(host.gpus)],
         },
     }
