@@ -1,7 +1,8 @@
 """Dry runs of what a node's turn would need, so that one that cannot drain is passed over untouched."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 from controller import tasks
 from controller.context import Context
@@ -14,25 +15,19 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
 MAX_CONCURRENT = 8
+TRIES = 3
+RETRY_SECONDS = 0.1
 
 
 async def refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeView, *, with_tasks: bool) -> str | None:
     departure, test = fleet.departure(rollout, node), fleet.spec_of(rollout).verify
     for pod in departure.evictable:
-        try:
-            await context.client.evict(pod.name, pod.namespace, pod.uid, dry_run=True)
-        except errors.ApiError as error:
-            if _is_passing(error):
-                raise
+        if error := await _refused(partial(context.client.evict, pod.name, pod.namespace, pod.uid, dry_run=True)):
             return flights.eviction_refusal(pod.key, pod.namespace, error)
     trials = {steps.REBOOT_TASK: pods.reboot(context, node, node.boot_id)} if departure.reboot else {}
     trials |= {steps.VERIFY_TASK: pods.verify(context, node, test)} if test else {}
     for task, trial in trials.items() if with_tasks else ():
-        try:
-            await tasks.start(context, trial, tasks.name(task, node), node, dry_run=True)
-        except errors.ApiError as error:
-            if _is_passing(error):
-                raise
+        if error := await _refused(partial(tasks.start, context, trial, tasks.name(task, node), node, dry_run=True)):
             return f"the {task} pod would be refused: {error}. Run: gpuguard doctor"
     return None
 
@@ -51,8 +46,15 @@ class Preflight:
     def next_expiry(self) -> float | None:
         return min((until for _, until in self._refused.values()), default=None)
 
-    def expire(self) -> None:
+    async def renew(self, fleet: Fleet) -> None:
+        """Ask again where a refusal has expired. Forgetting it would hide the blocker until the node's next turn."""
         now = self._context.clock()
+        expired = {key for key, (_, until) in self._refused.items() if now >= until}
+        for rollout in fleet.active if expired else ():
+            if not fleet.hold(rollout):
+                await self.passes(
+                    fleet, rollout, (n for n in fleet.pending(rollout) if (rollout.name, n.name) in expired)
+                )
         self._refused = {key: entry for key, entry in self._refused.items() if now < entry[1]}
 
     async def passes(self, fleet: Fleet, rollout: Rollout, nodes: Iterable[NodeView]) -> bool:
@@ -72,7 +74,20 @@ class Preflight:
         return all(results)
 
 
-def _is_passing(error: errors.ApiError) -> bool:
-    """Whether the server was merely unwell. Overlapping disruption budgets also give a 500."""
+async def _refused(dry_run: Callable[[], Awaitable[None]]) -> errors.ApiError | None:
+    """An error that lasts is a refusal too: someone's admission webhook that is down answers 500 for days."""
+    for tries_left in reversed(range(TRIES)):
+        try:
+            await dry_run()
+            break
+        except errors.ApiError as error:
+            if not tries_left or not _may_pass(error):
+                return error
+            await asyncio.sleep(RETRY_SECONDS)
+    return None
+
+
+def _may_pass(error: errors.ApiError) -> bool:
+    """Whether the server may merely be unwell. Overlapping disruption budgets also give a 500."""
     about_budgets = "DisruptionBudget" in str(error) or "disruption budget" in str(error)
     return (error.code == 429 or error.code >= 500) and not about_budgets

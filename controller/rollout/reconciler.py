@@ -11,13 +11,15 @@ from controller.rollout.records import Records
 from kube import errors
 from policy import durations, names
 from policy.nodes import NodeView
-from policy.rollout import canary, progress, schedule, steering, windows
+from policy.rollout import canary, needs, progress, schedule, steering, windows
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout
+from policy.rollout.record import Rollout, Stage
 from policy.rollout.schedule import Choice, Findings
-from policy.rollout.undo import CannotUndo, is_written
+from policy.rollout.undo import CannotUndo, is_written, mark
 from policy.snapshot import POLICY, ROLLOUT, Changes
 from vendors import objects
+
+_LASTING_REFUSALS = (400, 403, 422)  # From an admission webhook, RBAC, and a schema or admission policy.
 
 
 class Rollouts:
@@ -36,10 +38,12 @@ class Rollouts:
             return None
         self._busy = True
         context, now = self._context, self._context.clock()
-        self._preflight.expire()
         self._closed_gates = {name: entry for name, entry in self._closed_gates.items() if now < entry[1]}
         await self._records.succeed()
+        if any(slot.stage == Stage.PREFLIGHT for _, slot in self._fleet().slots.values()):
+            await context.cluster.catch_up_on_nodes()
         report = await self._flights.advance(self._fleet())
+        await self._preflight.renew(self._fleet())
         steered: set[str] = set()
         probes: set[str] = set()
         for name in [rollout.name for rollout in self._fleet().active]:
@@ -119,12 +123,16 @@ class Rollouts:
         automatic = rollout.status.halt and fleet.spec_of(rollout).failures.undo and not rollout.spec.undoes
         if not owner or not (automatic or rollout.spec.undo) or is_written(rollout, owner):
             return
-        if rollout.name in self._undo_refused or not context.settings.enforcing:
+        if mark(rollout) in self._undo_refused or not context.settings.enforcing:
             return
+        if not rollout.spec.undo and needs.unsettled(owner, fleet.snapshot):
+            return  # Someone may just have written a remedy, which an undo would overwrite.
         try:
             await undo.write(context, rollout)
-        except (CannotUndo, errors.Forbidden) as refusal:
-            self._undo_refused.add(rollout.name)
+        except (CannotUndo, errors.ApiError) as refusal:
+            if isinstance(refusal, errors.ApiError) and refusal.code not in _LASTING_REFUSALS:
+                raise
+            self._undo_refused.add(mark(rollout))
             context.events.emit(rollout.obj, "UndoFailed", str(refusal), warning=True)
         else:
             note = f"Wrote the earlier driver settings back. To make that last: gpuguard rollout undo {rollout.name}"
