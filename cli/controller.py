@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 from typing import Annotated
 
@@ -35,6 +36,7 @@ def command(
     try:
         common.with_cluster(serve, kubeconfig, context)
     except* NotLeader as lost:
-        common.fail(f"{lost.exceptions[0]}; exiting so that another replica takes over")
+        logging.getLogger(__name__).error("%s; exiting so that another replica takes over", lost.exceptions[0])
+        raise typer.Exit(1) from None
     except* OSError as failed:
         common.fail(f"cannot listen on {host}:{port}: {failed.exceptions[0]}")

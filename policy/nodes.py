@@ -1,9 +1,9 @@
 """One node at one moment: its operands, its GPU users, and whether it is in service."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from policy import names, selectors
 from policy.daemons import Change, Daemon
@@ -11,6 +11,8 @@ from policy.pods import Pod
 from vendors import VENDORS, objects
 from vendors.base import Module, Resources, Role, Vendor
 from vendors.objects import Obj
+
+T = TypeVar("T")
 
 _OWNER_KINDS = {kind.kind for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.node_kinds)}
 
@@ -197,6 +199,17 @@ class NodeView:
         if self.cordoned:
             return "it is cordoned"
         return self.activity or self.driver_trouble
+
+    def derived(self, work_out: "Callable[[NodeView], T]") -> T:
+        """`work_out(self)`, worked out once. A view is replaced when anything in it changes."""
+        if work_out not in self._derived:
+            self._derived[work_out] = work_out(self)
+        result: T = self._derived[work_out]
+        return result
+
+    @cached_property
+    def _derived(self) -> dict[object, Any]:
+        return {}
 
     def has_taint(self, taint: Obj) -> bool:
         return any((own["key"], own["effect"]) == (taint["key"], taint["effect"]) for own in objects.taints(self.obj))

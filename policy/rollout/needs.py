@@ -24,6 +24,11 @@ class Need:
 
 def of(node: NodeView, *, refreshing: bool) -> list[Need]:
     """Drivers first. While `refreshing`, other disruptive pods on an idle node are the operand refresh's."""
+    found = node.derived(_all)
+    return [need for need in found if need.is_driver or node.gpu_users or node.in_flight or not refreshing]
+
+
+def _all(node: NodeView) -> list[Need]:
     needs = [
         Need(VENDORS[vendor], module.owner, True, module.requested)
         for vendor, module in node.modules.items()
@@ -31,8 +36,7 @@ def of(node: NodeView, *, refreshing: bool) -> list[Need]:
     ]
     for daemon, pod in node.outdated:
         vendor, is_driver = VENDORS[daemon.operand.vendor], daemon.operand.role == Role.DRIVER
-        owner = vendor.owner_of(daemon.obj, node.resources)
-        if owner and (is_driver or node.gpu_users or node.in_flight or not refreshing):
+        if owner := vendor.owner_of(daemon.obj, node.resources):
             needs.append(Need(vendor, owner, is_driver, daemon.fingerprints[pod.revision], daemon, pod.revision))
     return sorted(needs, key=lambda need: not need.is_driver)
 
