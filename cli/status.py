@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Annotated
 
 import typer
@@ -48,7 +48,7 @@ async def report(context: Context) -> status.Status:
     return status.of(Fleet(context.snapshot), context.clock(), also)
 
 
-async def reports(context: Context) -> AsyncIterator[status.Status]:
+async def reports(context: Context) -> AsyncGenerator[status.Status, None]:
     """A report for each frame, for ever. While the cluster is out of reach they say so."""
     also = await _look_around(context)
 

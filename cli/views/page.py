@@ -18,7 +18,7 @@ _COMMAND = re.compile(
     r"((?:kubectl |helm |echo '|gpuguard (?:status|plan|why|doctor|rollout|reboot|release|check)\b).*?)"
     r"(?:\.(?= [A-Z])|(?=, or gpuguard )|$)"
 )
-_EMPTY_LEAD = re.compile(r"(?:^|(?<=\.) )(?:Run|Next|See):$|; see$|^, or$")
+_EMPTY_LEAD = re.compile(r"(?:^|(?<=\.) )(?:Run|Next|See):$|; see$|^, (?=or$)")
 _SHELL_WORD = re.compile(r"(?:-{1,2}[a-z-]+ (?!-))?(?:'[^']*'|\S)+")  # An option stays with its value.
 _JSON_JOINT = re.compile(r'(?<=,)(?=\{?"[A-Za-z])|(?<=[:\[]\{)(?="[A-Za-z])')
 
@@ -90,7 +90,7 @@ class Page:
         # Rounding goes to the nodes still to come or, if there are none, to the largest share.
         cells.append(max(width - sum(cells), 1) if total > done + busy + failed + blocked or not total else 0)
         cells[cells.index(max(cells))] += width - sum(cells)
-        marks, styles = "#>x!-" if self.ascii_only else "█▓▒▒░", ("green", "cyan", "red", "yellow", "dim")
+        marks, styles = "#>x!-" if self.ascii_only else "█▓▚▒░", ("green", "cyan", "red", "yellow", "dim")
         return [(mark * count, style) for mark, count, style in zip(marks, cells, styles, strict=True)]
 
 

@@ -22,7 +22,7 @@ def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
         _edit(page, edit, everything)
     if plan.rehearsal:
         page.gap()
-        page.line("Every driver is up to date. This is how the next change would roll out.", hang=0)
+        page.line("Every driver is up to date. This is a rehearsal of the next driver change.", hang=0)
     for rollout in plan.rollouts:
         _rollout(page, rollout, everything)
     if plan.refreshes:
@@ -31,8 +31,7 @@ def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
             page.line(f"{each.daemon_set}: {counted(each.pods, 'pod')}", indent=2)
     if not plan.rollouts:
         page.gap()
-        more = "" if plan.edits else " To try out a change: gpuguard plan -f FILE"
-        page.message(f"No node would be drained.{more}")
+        page.line("No node would be drained.")
     if plan.notes:
         page.heading("Notes")
         for note in plan.notes:

@@ -72,9 +72,14 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
         page.changes(rollout.changes, indent=2)
     elif rollout.from_version == rollout.to_version and not rollout.phase.is_final:
         page.changes(rollout.changes, indent=2, limit=MAX_CHANGES)
-    repeats_a_row = any(node.stage == BLOCKED and rollout.message.endswith(f": {node.message}") for node in nodes)
-    if rollout.phase not in (Phase.PROGRESSING, Phase.COMPLETE) and not repeats_a_row:
-        page.message(rollout.message, indent=2)
+    if rollout.phase in (Phase.PROGRESSING, Phase.COMPLETE):
+        return
+    # A node's own reason is in its row.
+    cited = next((node for node in nodes if node.message and f": {node.message}" in rollout.message), None)
+    if cited is None or cited.stage != BLOCKED:
+        page.message(
+            rollout.message.replace(f"failed: {cited.message}", "failed") if cited else rollout.message, indent=2
+        )
 
 
 def _time(rollout: RolloutSummary, now: float) -> str:

@@ -1,7 +1,10 @@
 """The view of `gpuguard why`."""
 
+import textwrap
+
 from cli.views.page import Page, some
 from policy import durations
+from policy.explain.history import Event
 from policy.explain.reasons import Reason, Why
 from policy.rollout.journal import Journal
 from vendors import objects
@@ -33,21 +36,8 @@ def draw(page: Page, why: Why) -> None:
     if why.events is None:
         page.heading("Events")
         page.line("You may not list them.", indent=2)
-    elif why.events:
-        page.heading("Events")
-        shown = ([event for event in why.events if event.reason not in _ROUTINE] or why.events)[-MAX_EVENTS:]
-        if earlier := len(why.events) - len(shown):
-            page.line((f"{earlier} others (-o json has them all, in full)", "dim"), indent=2)
-        width = max(len(event.reason) for event in shown)
-        for event in shown:
-            message = (
-                event.message
-                if len(event.message) <= MAX_EVENT_LENGTH
-                else f"{event.message[: MAX_EVENT_LENGTH - 3]}..."
-            )
-            title = (event.reason.ljust(width), "yellow" if event.warning else "")
-            times = f" (x{event.count})" if event.count > 1 else ""
-            page.line(f"{_age(event.at, now):<7}", title, f"  {message}{times}", indent=2, hang=width + 9)
+    elif events := [event for event in why.events if event.reason not in _ROUTINE]:
+        _events(page, events, now)
 
 
 def _reason(page: Page, reason: Reason, now: float) -> None:
@@ -67,6 +57,19 @@ def _journal(page: Page, journal: Journal, now: float) -> None:
     marks += [f"the labels {some(sorted(journal.labels), 2)}"] if journal.labels else []
     if marks:
         page.line(f"gpuguard will put back: {'; '.join(marks)}", indent=2)
+
+
+def _events(page: Page, events: list[Event], now: float) -> None:
+    page.heading("Events")
+    shown = events[-MAX_EVENTS:]
+    if earlier := len(events) - len(shown):
+        page.line((f"{earlier} earlier (-o json has them all, in full)", "dim"), indent=2)
+    width = max(len(event.reason) for event in shown)
+    for event in shown:
+        message = textwrap.shorten(event.message, MAX_EVENT_LENGTH, placeholder=" ...", break_on_hyphens=False)
+        title = (event.reason.ljust(width), "yellow" if event.warning else "")
+        times = f" (x{event.count})" if event.count > 1 else ""
+        page.line(f"{_age(event.at, now):<7}", title, f"  {message}{times}", indent=2, hang=width + 9)
 
 
 def _age(timestamp: str, now: float) -> str:

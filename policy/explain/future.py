@@ -23,7 +23,7 @@ class Future(NamedTuple):
     default_policy: bool
     """Whether the cluster has no policy, so that one with an empty spec stands in."""
     rehearsal: bool
-    """Whether the driver change is made up, to show a policy at work."""
+    """Whether the driver change is made up, since nothing is outdated and no vendor's resource was edited."""
 
 
 def after(present: Snapshot, edits: Sequence[Edit], now: float) -> Future:
@@ -32,8 +32,9 @@ def after(present: Snapshot, edits: Sequence[Edit], now: float) -> Future:
     if default_policy := not snapshot.resources[POLICY]:
         snapshot.put(_DEFAULT_POLICY)
     _succeed(snapshot, now)
-    only_policies = bool(edits) and all(edit.new["kind"] == POLICY for edit in edits)
-    if rehearsal := only_policies and not Fleet(snapshot).active:
+    fleet = Fleet(snapshot)
+    settled = not fleet.active and not any(map(fleet.needs, fleet.nodes))
+    if rehearsal := settled and all(edit.new["kind"] == POLICY for edit in edits):
         for vendor in VENDORS.values():
             for owner in list(vendor.owners(snapshot.resources)):
                 spec = helm.over(owner.get("spec", {}), vendor.settings_for(owner, "next"))

@@ -181,7 +181,7 @@ def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
             state = "refresh.enabled is off, so deleting them is left to you"
         message = f"outdated pods of {', '.join(outdated)}. {state}. For the diff: gpuguard why {outdated[0]}"
         yield Reason(topic="Operands", message=message)
-    for daemon, pod, _ in step.laggards:
+    for daemon, pod, _ in step.laggards if node.ready else ():
         if pod:
             state = f"pod {pod.name} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
             command = f"kubectl describe pod -n {pod.namespace} {pod.name}"

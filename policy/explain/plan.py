@@ -195,7 +195,7 @@ def _with_images(fleet: Fleet, rollout: Rollout) -> Rollout:
 def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout]) -> Iterator[str]:
     fleet = future.fleet
     if future.default_policy and planned:
-        yield f"No policy exists; this is what a default one would do. To start, {pending.command(present.resources)}"
+        yield f"No policy exists; this is what a default one would do. To have it, {pending.command(present.resources)}"
     outdated = [node for node in fleet.nodes if fleet.needs(node) and not future.rehearsal]
     if unselected := sum(not fleet.policy_of(node) for node in outdated):
         yield f"No policy selects {counted(unselected, 'outdated node')}; {pending.command(fleet.snapshot.resources)}"
@@ -204,7 +204,8 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
     yield from (f"{key}: {reason}" for key, reason in sorted(fleet.snapshot.unsettled.items()))
     for rollout in fleet.active:
         policy = fleet.spec_of(rollout)
-        yield from (f"Image {image} is taken to exist; the rollout checks first" for image in _unproven(fleet, rollout))
+        for image in () if future.rehearsal else _unproven(fleet, rollout):
+            yield f"Image {image} is taken to exist; the rollout checks first"
         if wanted := canary.rules(fleet, rollout):
             yield f"Canaries must stay healthy for {durations.describe(durations.seconds(wanted.soak))}"
         if policy.gates:

@@ -24,7 +24,7 @@ def shown(message, width=80):
         ("Bring that back, or run: kubectl edit x", ["Bring that back, or run:", "$ kubectl edit x"]),
         (
             "a failed; see kubectl logs a. Run: gpuguard rollout retry, or gpuguard rollout undo",
-            ["a failed", "$ kubectl logs a", "$ gpuguard rollout retry", "$ gpuguard rollout undo"],
+            ["a failed", "$ kubectl logs a", "$ gpuguard rollout retry", "or", "$ gpuguard rollout undo"],
         ),
         ("note: gpuguard leaves it alone", ["note: gpuguard leaves it alone"]),
     ],

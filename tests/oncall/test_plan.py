@@ -220,6 +220,8 @@ def test_a_policy_is_rehearsed_when_nothing_is_outdated():
     plan = planned(model.snapshot, model.now, builders.policy(maxUnavailable="50%"))
 
     assert (plan.rehearsal, waves(plan.rollouts[0])) == (True, [["n0", "n1"], ["n2", "n3"]])
+    assert "Every driver is up to date" in prose(view.draw, planned(model.snapshot, model.now))
+    assert not planned(model.snapshot, model.now, cluster_policy()).rollouts
 
 
 @pytest.mark.parametrize(("whole", "kept"), [(False, {"version", "upgradePolicy"}), (True, {"version"})])

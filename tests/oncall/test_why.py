@@ -116,7 +116,7 @@ def test_promise_8_a_failed_node_and_those_behind_it_name_the_way_on():
     model.hosts["n0"].broken = True
     model.run()
 
-    assert "$ gpuguard rollout retry default-1 $ gpuguard rollout undo default-1" in prose(
+    assert "$ gpuguard rollout retry default-1 or $ gpuguard rollout undo default-1" in prose(
         view.draw, in_model(model, "n0")
     )
     assert "n0 failed" in reason(in_model(model, "n1"), "Queued").message
