@@ -2,8 +2,10 @@ import asyncio
 
 import pytest
 
+from controller import main, reconcilers
 from kube.lease import Lease, NotLeader
 from kube.resources import CONFIG_MAPS, LEASES
+from policy.settings import Settings
 
 
 class Clock:
@@ -75,3 +77,17 @@ async def test_a_leader_outlasts_a_lost_answer_and_gives_up_when_cut_off(client,
     proxy.on_answer = time_passes
     with pytest.raises(NotLeader, match="default/leader"):
         await lease.keep()
+
+
+async def test_a_reconciler_that_dies_gives_up_the_leadership(client, monkeypatch):
+    async def holder():
+        return (await client.get(LEASES, "gpuguard", "default"))["spec"]["holderIdentity"]
+
+    class Broken:
+        async def reconcile(self, changes):
+            raise RuntimeError(f"a bug, while leading: {bool(await holder())}")
+
+    monkeypatch.setattr(reconcilers, "of", lambda context: [Broken()])
+    with pytest.RaisesGroup(pytest.RaisesExc(RuntimeError, match="while leading: True")):
+        await main.run(client, Settings(), "default", "127.0.0.1", 0, lease_seconds=600)
+    assert await holder() == ""
