@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from cli.views.page import Page, counted
+from cli.views.page import Page
 from policy.explain.doctor import Checkup
+from policy.rules.verdicts import counted
 
 MAX_ITEMS = 6
 

@@ -98,14 +98,6 @@ def clean(text: str) -> str:
     return printable(str(diff.mask(text)))
 
 
-def some(names: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _rows(command: str, width: int) -> Iterator[str]:
     row = ""
     for word in _SHELL_WORD.findall(command):

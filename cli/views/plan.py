@@ -3,9 +3,11 @@
 from collections import defaultdict
 
 from cli.views import status
-from cli.views.page import Page, counted, some
+from cli.views.page import Page
 from policy import durations
 from policy.explain.plan import Blocked, Plan, PlannedEdit, PlannedNode, PlannedRollout, Wave
+from policy.explain.words import some
+from policy.rules.verdicts import counted
 
 MAX_ROWS = 16
 MAX_CHANGES = 10
@@ -104,7 +106,7 @@ def _wave_summaries(page: Page, waves: tuple[Wave, ...]) -> None:
         if wave.after:
             page.line((f"({_WAITS[wave.after]})", "dim"), indent=8)
         evicts, kind = sum(len(node.evicts) for node in wave.nodes), _KINDS.get(wave.kind)
-        names = some([node.name for node in wave.nodes], 2) + (f" ({kind})" if kind else "")
+        names = some([node.name for node in wave.nodes]) + (f" ({kind})" if kind else "")
         page.line(_when(number, wave).ljust(15), f"{evicts:<8,}", names, indent=2, hang=23)
     page.more(len(waves) - MAX_ROWS, f" waves{_EVERYTHING}", indent=2)
     if len(waves) <= MAX_ROWS:

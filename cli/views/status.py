@@ -4,11 +4,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from cli.views.page import Page, Part, counted, some
+from cli.views.page import Page, Part
 from policy import durations
 from policy.explain.notices import Notice
 from policy.explain.status import BLOCKED, UNAVAILABLE, NodeState, RolloutSummary, Status
+from policy.explain.words import some
 from policy.rollout.record import Phase, Stage
+from policy.rules.verdicts import counted
 from vendors import VENDORS, objects
 
 MAX_ROWS = 8
@@ -167,7 +169,7 @@ def _notices(page: Page, notices: Sequence[Notice]) -> None:
     if notices:
         page.heading("Also")
     for notice in notices[:MAX_NOTICES]:
-        where = f" on {some(notice.nodes, 2)}" if notice.nodes else ""
+        where = f" on {some(notice.nodes)}" if notice.nodes else ""
         message = re.sub(r"\bNODE\b", notice.nodes[0], notice.message) if notice.nodes else notice.message
         page.message(message, (notice.kind, "yellow"), f"{where}: ", indent=2, hang=2)
     page.more(len(notices) - MAX_NOTICES, _EVERYTHING, indent=2)

@@ -2,10 +2,11 @@
 
 import textwrap
 
-from cli.views.page import Page, some
+from cli.views.page import Page
 from policy import durations
 from policy.explain.history import Event
 from policy.explain.reasons import Reason, Why
+from policy.explain.words import some
 from policy.rollout.journal import Journal
 from vendors import objects
 
@@ -54,7 +55,7 @@ def _journal(page: Page, journal: Journal, now: float) -> None:
     target = f" at {journal.target}" if journal.target else ""
     page.line(f"attempt {journal.attempt}{target}, begun {durations.describe(now - journal.started)} ago", indent=2)
     marks = ["the cordon"] * journal.cordoned + [f"the taint {key}" for key in journal.taints]
-    marks += [f"the labels {some(sorted(journal.labels), 2)}"] if journal.labels else []
+    marks += [f"the labels {some(sorted(journal.labels))}"] if journal.labels else []
     if marks:
         page.line(f"gpuguard will put back: {'; '.join(marks)}", indent=2)
 

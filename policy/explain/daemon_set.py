@@ -7,6 +7,7 @@ from policy import adoption, names, pending, strategy
 from policy.daemons import Change, Daemon
 from policy.explain import history, reasons
 from policy.explain.reasons import Evidence, Reason, Why
+from policy.explain.words import some
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rules.verdicts import counted
@@ -25,11 +26,11 @@ def why(fleet: Fleet, daemon: Daemon, evidence: Evidence, now: float) -> Why:
     unready = [node.name for node, pod in pods if not pod.ready and not node.in_flight]
     found = [*_standing(fleet, daemon, evidence), *_who_rolls(fleet, daemon, outdated)]
     if unready:
-        message = f"not ready on {_some(unready)}. Run: gpuguard why {unready[0]}"
+        message = f"not ready on {some(unready)}. Run: gpuguard why {unready[0]}"
         found.append(Reason(topic="Unavailable", message=message))
     writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
     for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
-        nodes = _some([node.name for node in behind[revision]])
+        nodes = some([node.name for node in behind[revision]])
         message = f"it has changed since revision {daemon.revisions[revision]['revision']}, which runs on {nodes}"
         changes = reasons.changes_since(daemon, revision)
         found.append(Reason(topic="Outdated", message=message, changes=changes, writers=writers))
@@ -74,11 +75,11 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
             message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
             yield Reason(topic="Queued", message=f"{message}. Run: gpuguard status")
     if stranded := [node.name for node in outdated if any(each.source is daemon.obj for each in pending.on(node))]:
-        message = f"nobody will roll the change out on {_some(stranded)}"
+        message = f"nobody will roll the change out on {some(stranded)}"
         yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(fleet.snapshot.resources)}")
     if skipped := [node.name for node in outdated if node.skipped]:
         command = f"kubectl label node {skipped[0]} {names.SKIP}-"
-        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {_some(skipped)}. Run: {command}")
+        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {some(skipped)}. Run: {command}")
     ungoverned = [node for node in outdated if not fleet.policy_of(node)]
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
         message = "the change is left to the vendor's own upgrader. To see what gpuguard would do: gpuguard plan"
@@ -87,7 +88,3 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
         on = fleet.snapshot.settings.refresh.enabled
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
         yield Reason(topic="Operands", message=f"{how}. If one stays: gpuguard why {outdated[0].name}")
-
-
-def _some(nodes: list[str]) -> str:
-    return ", ".join(nodes[:2]) + (f" and {len(nodes) - 2} more" if len(nodes) > 2 else "")

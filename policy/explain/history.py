@@ -1,5 +1,6 @@
 """What Events and the Lease tell of the controller's work. They are not in the snapshot, so commands fetch them."""
 
+import re
 from collections.abc import Iterable
 
 from policy import durations
@@ -41,7 +42,13 @@ def flapping(events: Iterable[Obj], snapshot: Snapshot, now: float) -> dict[str,
     """The flaps in the controller's `Snapshot.unsettled`, from the Event that it repeats at each change."""
     since = objects.timestamp(now - durations.seconds(snapshot.settings.flapping.window))
     flaps = sorted((obj for obj in events if obj.get("reason") == "Flapping"), key=lambda obj: event(obj).at)
-    return {objects.key({"metadata": obj["regarding"]}): obj.get("note", "") for obj in flaps if event(obj).at > since}
+    return {objects.key({"metadata": obj["regarding"]}): _brief(obj) for obj in flaps if event(obj).at > since}
+
+
+def _brief(flap: Obj) -> str:
+    """Its first changed field is enough to recognise a flap."""
+    note = flap.get("note", "").removeprefix("It is flapping: ")
+    return re.sub(r"(\([^;]*); .*(\); nothing rolls)", r"\1; ...\2", note)
 
 
 def controller_trouble(lease: Obj | None, snapshot: Snapshot, now: float) -> str | None:

@@ -47,7 +47,7 @@ def _about_node(fleet: Fleet, name: str) -> Iterator[tuple[Kind, str]]:
     snapshot, node = fleet.snapshot, fleet.snapshot.node(name)
     assert node
     for item in pending.on(node):
-        change = f"{objects.name(item.source)} has changed, and nobody will roll that out"
+        change = f"{item.source['kind']} {objects.name(item.source)} has changed, and nobody will roll that out"
         start = pending.command(snapshot.resources)
         yield "Pending", f"{change}. For the diff: gpuguard why NODE. To start the rollout, {start}"
     if not fleet.policy_of(node):

@@ -201,7 +201,7 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
         yield f"No policy selects {counted(unselected, 'outdated node')}; {pending.command(fleet.snapshot.resources)}"
     if skipped := sum(node.skipped for node in outdated):
         yield f"Left out for their label: {counted(skipped, 'outdated node')}. Run: kubectl get nodes -l {names.SKIP}"
-    yield from (f"{key}: {reason}" for key, reason in sorted(fleet.snapshot.unsettled.items()))
+    yield from (f"{key} is flapping: {reason}" for key, reason in sorted(fleet.snapshot.unsettled.items()))
     for rollout in fleet.active:
         policy = fleet.spec_of(rollout)
         for image in () if future.rehearsal else _unproven(fleet, rollout):

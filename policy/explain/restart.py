@@ -82,7 +82,10 @@ def _with_last_change(reason: Reason, fleet: Fleet, daemon: Daemon, evidence: Ev
 def _rollout_at(fleet: Fleet, daemon: Daemon, pod: Pod) -> Rollout | None:
     made = objects.timestamp(pod.created)
     for rollout in reversed(fleet.rollouts):
-        start, end = rollout.status.started_at, rollout.status.finished_at or made
+        start, end = (
+            rollout.status.started_at or objects.dig(rollout.obj, "metadata", "creationTimestamp"),
+            rollout.status.finished_at or made,
+        )
         target = rollout.spec.targets.get(daemon.key)
         if start and start <= made <= end and target and target == daemon.fingerprints.get(pod.revision):
             return rollout

@@ -134,14 +134,16 @@ def test_a_dead_controller_shows_in_its_lease(holder, age, cause):
     assert trouble is None if cause is None else cause in trouble
 
 
-@pytest.mark.parametrize(("age", "flapping"), [(599, {"gpu/driver": "flap"}), (601, {})])
+@pytest.mark.parametrize(
+    ("age", "flapping"), [(599, {"gpu/driver": "it changes (a: 1 -> 2; ...); nothing rolls"}), (601, {})]
+)
 def test_a_flap_ends_with_the_controllers_window(age, flapping):
     event = {
         "metadata": {"creationTimestamp": objects.timestamp(0)},
         "regarding": {"namespace": "gpu", "name": "driver"},
         "series": {"count": 9, "lastObservedTime": objects.timestamp(fleets.NOW - age)},
         "reason": "Flapping",
-        "note": "flap",
+        "note": "It is flapping: it changes (a: 1 -> 2; b: (none) -> 3); nothing rolls",
     }
 
     assert history.flapping([event], fleets.Fleet().snapshot(), fleets.NOW) == flapping
