@@ -9,14 +9,13 @@ from controller import refresh, scope, tasks
 from controller.context import Context
 from controller.host import pods as task_pods
 from kube import errors, resources
-from policy import readiness
+from policy import names, readiness
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.snapshot import Changes
 from vendors import VENDORS, objects
 from vendors.base import Vendor
 
-_RECOVERY_LABEL = "gpuguard.io/recovery"
 MAX_TASKS = 4  # A driver in a crash loop would otherwise get one for each start.
 
 
@@ -78,7 +77,7 @@ class Readiness:
             return
         for task, removal in self._clearing(node, vendor, now).items():
             pod = task_pods.clear_files(context.settings, context.namespace, name, *removal)
-            pod["metadata"]["labels"][_RECOVERY_LABEL] = vendor.name
+            pod["metadata"]["labels"][names.RECOVERY] = vendor.name
             try:
                 await tasks.start(context, pod, task, node)
             except errors.Forbidden as error:  # By Pod Security or a quota, which a quick retry would not change.
@@ -113,4 +112,4 @@ class Readiness:
 
     def _tasks(self, node: NodeView) -> list[Pod]:
         ours = (pod for pod in node.pods if pod.namespace == self._context.namespace and not pod.terminating)
-        return [pod for pod in ours if _RECOVERY_LABEL in pod.labels]
+        return [pod for pod in ours if names.RECOVERY in pod.labels]

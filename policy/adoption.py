@@ -16,7 +16,8 @@ def keeps_edits(daemon: Daemon) -> bool:
     The operator whose operands have switches compares only a hash of its own; others rewrite the whole spec on every
     pass. Helm and GitOps tools, whose DaemonSets have no owner, would take our edit for drift or for a conflict.
     """
-    return objects.controller(daemon.obj) is not None and daemon.operand.switch is not None
+    vendor = VENDORS.get(daemon.operand.vendor)
+    return vendor is not None and not vendor.rewrites_daemon_sets and objects.controller(daemon.obj) is not None
 
 
 def wakes_upgrader(daemon: Daemon, resources: Resources) -> bool:

@@ -16,3 +16,4 @@ ORIGINAL_STRATEGY = "gpuguard.io/original-strategy"  # A DaemonSet's updateStrat
 
 # On the short-lived pods that we run on nodes.
 TASK = "gpuguard.io/task"
+RECOVERY = "gpuguard.io/recovery"

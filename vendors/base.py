@@ -102,6 +102,8 @@ class Vendor(ABC):
     """Whether a node is isolated by a cordon. If not, by `taint`."""
     taint: Obj
     """Keeps off the operands that have no switch."""
+    rewrites_daemon_sets: bool = False
+    """Whether the operator puts back the whole spec on every pass, and not only when it wants a change."""
     readiness_files: ReadinessFiles | None = None
     manager_container: str | None = None
     """An init container that edits the node's switches. Leave them alone while it runs."""

@@ -20,6 +20,7 @@ class Amd(Vendor):
     dra_driver = "gpu.amd.com"
     cordons = False  # KMM unloads the driver from a cordoned node.
     taint = names.UPGRADE_TAINT
+    rewrites_daemon_sets = True
 
     def is_present(self, node: Obj) -> bool:
         # A DeviceConfig may select nodes by any label; the version label follows on those it does.
