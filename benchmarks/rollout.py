@@ -18,6 +18,7 @@ from sandbox.sim import Simulation, Times
 
 IDLE_SECONDS = 30
 PATIENCE = 3600
+PATIENT_LEASE = {"controller": {"leaseSeconds": 120}}  # Nothing restarts a controller that a starved machine deposes.
 # A real node takes about five minutes. That is scaled down fivefold, which makes every overhead count five times more.
 REALISTIC = Times(stop=2, manager=4, build=48, load=4)
 
@@ -62,7 +63,7 @@ async def fleet(nodes):
             for _ in range(0, nodes, 100):
                 await sim.add_nodes(min(nodes, 100))
                 await sim.settled(ready=True, timeout=PATIENCE)
-            gpuguard = await Installation.create(cluster, api_server=proxy.url)
+            gpuguard = await Installation.create(cluster, PATIENT_LEASE, api_server=proxy.url)
             await cluster.client.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": {}})
             await asyncio.sleep(3)  # For the templates to count as settled, and adoption to begin.
             await sim.settled(ready=True, timeout=PATIENCE)
