@@ -131,6 +131,8 @@ async def _restore_strategy(context: Context, daemon: Daemon, say: Say) -> None:
     await _retrying(restore)
     if disruptive:
         say(f"Left {daemon.key} on OnDelete: rolling its outdated pods would take GPUs from running jobs.")
+    elif pods and adoption.loses_tolerations(daemon):
+        say(f"Pods of {daemon.key} may restart once, when its operator drops our tolerations. Jobs keep running.")
 
 
 async def _close_records(context: Context) -> None:

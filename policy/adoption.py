@@ -20,6 +20,12 @@ def keeps_edits(daemon: Daemon) -> bool:
     return vendor is not None and not vendor.rewrites_daemon_sets and objects.controller(daemon.obj) is not None
 
 
+def loses_tolerations(daemon: Daemon) -> bool:
+    """Whether its operator may take our tolerations out of the template once admission is gone."""
+    has_ours = any(each in templates.TOLERATIONS for each in templates.tolerations(daemon.template))
+    return has_ours and objects.controller(daemon.obj) is not None and not keeps_edits(daemon)
+
+
 def wakes_upgrader(daemon: Daemon, resources: Resources) -> bool:
     """Whether a new revision of this DaemonSet may have the vendor's upgrader drain nodes."""
     if daemon.operand.role != Role.DRIVER:

@@ -36,6 +36,18 @@ async def test_uninstalling_mid_rollout_leaves_nothing_of_ours(cluster, sim, ref
     assert not any(key.startswith("gpuguard.io/") for key in plugin["metadata"]["annotations"])
 
 
+async def test_uninstalling_names_the_operands_that_amds_operator_will_restart(cluster, sim):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD)
+    gpuguard = await cluster.install()
+    await sim.amd.patch({"metricsExporter": {"image": "exporter:2"}})
+    await sim.settled(ready=True)
+
+    await gpuguard.uninstall()
+    assert "kube-amd-gpu/default-metrics-exporter may restart once" in gpuguard.hook.output()
+    assert "default-device-plugin" not in gpuguard.hook.output()
+
+
 async def test_a_failed_node_stops_the_uninstall_until_someone_decides(cluster, sim):
     await sim.add_nodes(1)
     await sim.install_nvidia(OLD)
