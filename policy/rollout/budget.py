@@ -43,6 +43,11 @@ class Budget:
                 return self._explain(limit, len(names))
         return None
 
+    def is_overdrawn(self, node: NodeView) -> bool:
+        """Whether the room for a node with a slot has gone again, to nodes that went down since it was chosen."""
+        limits = () if node.outage else self._limits.get(node.name, ())
+        return any(len(self._out.get(limit, ())) > self._allowed(limit) for limit in limits)
+
     def fits(self, nodes: Sequence[NodeView]) -> bool:
         """Whether these nodes could start together if no other were out."""
         return all(len(names) <= self._allowed(limit) for limit, names in self._asked(nodes).items())

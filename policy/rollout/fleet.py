@@ -9,7 +9,7 @@ from functools import cached_property
 import orjson
 import pydantic
 
-from policy import names, selectors
+from policy import durations, names, selectors
 from policy.nodes import NodeView
 from policy.rollout import drain, journal, needs, spec, windows
 from policy.rollout.needs import Need
@@ -20,6 +20,8 @@ from policy.snapshot import POLICY, ROLLOUT, Snapshot
 from vendors import VENDORS, objects
 from vendors.base import Vendor
 from vendors.objects import Obj
+
+SETTLE_MARGIN_SECONDS = 5  # For another reconciler to notice that the time is up.
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,7 +216,9 @@ class Fleet:
         policy, hold, found = self.spec_of(rollout), self.hold(rollout), journal.peek(node)
         reason = hold.reason if hold else None if found and found.stopped else self._unwanted(rollout, node)
         closed, host_tasks = not windows.is_open(policy.windows, now), self.snapshot.settings.host_tasks.enabled
-        return Orders(rollout, slot, policy, self.site, reason, closed, host_tasks, awake_since)
+        settled = awake_since + durations.seconds(self.snapshot.settings.flapping.settle) + SETTLE_MARGIN_SECONDS
+        undecided_until = settled if hold and hold.phase == Phase.WAITING else 0
+        return Orders(rollout, slot, policy, self.site, reason, closed, host_tasks, awake_since, undecided_until)
 
     def _unwanted(self, rollout: Rollout, node: NodeView) -> str | None:
         if node.skipped:

@@ -24,6 +24,10 @@ def early_validators(node: NodeView) -> list[Pod]:
     return [pod for pod in validators if not pod.terminating and pod.admitted is not None and pod.admitted < started]
 
 
+def cordoned_out(node: NodeView) -> str:
+    return f"it is cordoned, which keeps its kernel module from loading. Run: kubectl uncordon {node.name}"
+
+
 def trouble(node: NodeView, vendors: Sequence[Vendor], known_fault: str = "") -> str | None:
     if not node.ready:
         return "the node is not ready"

@@ -14,12 +14,15 @@ MAX_DRIVER_RESTARTS = 5
 def load(flight: Flight) -> Step:
     if step := flight.end_tasks([steps.REBOOT_TASK, steps.CLEAR_FILES_TASK], finished=False) or flight.fence_lifted():
         return step
+    node = flight.node
     for module in flight.modules:
         if module.label in flight.journal.labels:
             return Write(flight.edit.settle_label(module.label, module.target).patch())
         if not module.is_loaded and (flight.rebooted or not module.is_outdated):
+            if node.cordoned and not flight.journal.cordoned:
+                return Wait(health.cordoned_out(node))
             return Wait(f"waiting for driver {module.requested} to load; see {workers(module)}")
-    for pod in health.driver_pods(flight.node):
+    for pod in health.driver_pods(node):
         if not pod.ready and pod.restarts - flight.journal.drivers.get(pod.uid, 0) >= MAX_DRIVER_RESTARTS:
             return flight.fail(f"driver pod {pod.key} keeps crashing; see {logs(pod)} --all-containers")
     return _driver_awaited(flight) or flight.enter(Stage.START_OPERANDS, "The driver is ready")
@@ -34,7 +37,8 @@ def _driver_awaited(flight: Flight) -> Step | None:
     if node.driver_trouble and (flight.journal.drivers or drivers):
         return Wait(node.driver_trouble + (f"; see {logs(drivers[0])} --all-containers" if drivers else ""))
     # Until the kubelet reports again, a pod that outlived the reboot still looks ready.
-    unreported = [pod for pod in drivers if flight.rebooted and flight.journal.drivers.get(pod.uid) == pod.restarts]
+    outlived = flight.journal.drivers if flight.journal.was_ready and node.boot_id != flight.journal.boot_id else {}
+    unreported = [pod for pod in drivers if outlived.get(pod.uid) == pod.restarts]
     if unreported or any(pod.terminating for pod in drivers):
         return Wait(f"waiting for {drain.listed(unreported or drivers)} to restart")
     return None

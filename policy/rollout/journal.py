@@ -50,6 +50,8 @@ class Journal(Model):
     """Whether any operand was stopped. If not, giving the node back needs no checks."""
     drivers: dict[str, int] = {}
     """The restart count of each driver pod, by UID, when this attempt began."""
+    was_ready: bool = False
+    """Whether a driver pod was ready then."""
     fault: str = ""
     """What was wrong with the GPUs before we came."""
     reason: str = ""

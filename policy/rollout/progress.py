@@ -33,7 +33,7 @@ def open_slots(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
         in_flight=(*status.in_flight, *slots),
         canaries=(*status.canaries, *canaries),
         passed_over=tuple(each for each in status.passed_over if each.node not in starting),
-        started_at=status.started_at or (objects.timestamp(now) if slots else ""),
+        started_at=status.started_at or (objects.timestamp(now) if slots or status.in_flight else ""),
     )
 
 

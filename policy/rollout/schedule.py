@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policy.nodes import NodeView
-from policy.rollout import canary, journal, windows
+from policy.rollout import canary, health, journal, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Phase, Rollout, Stage
@@ -62,6 +62,10 @@ def obstacle(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return (
             "it needs a reboot, and host tasks are off. Set hostTasks.enabled in Helm, or reboot: Never in the policy"
         )
+    starting = (pod for pod in node.workloads if departure.reboot and pod.starting and not pod.terminating)
+    if pod := next((pod for pod in starting if pod not in departure.leaving), None):
+        describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
+        return f"pod {pod.key} is still starting, and a reboot has to wait for that. Run: {describe}"
     return _module_obstacle(fleet, rollout, node, departure.reboot) or next(iter(departure.blockers), None)
 
 
@@ -83,6 +87,8 @@ def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) ->
 
 def _module_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: bool) -> str | None:
     for vendor, module in node.modules.items():
+        if node.cordoned and not module.ready and (reboot or vendor == rollout.spec.vendor):
+            return health.cordoned_out(node)
         if not module.is_outdated:
             continue
         if vendor != rollout.spec.vendor:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from policy import names
 from policy.nodes import NodeView
-from policy.rollout import health, inbound, outbound, schedule, steps
+from policy.rollout import drain, health, inbound, outbound, schedule, steps
+from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.flight import Flight, isolated
 from policy.rollout.journal import Edit, Journal, read
@@ -24,6 +25,7 @@ _STAGES: dict[Stage, Callable[[Flight], Step]] = {
     Stage.RELEASE: inbound.release,
     Stage.FAILED: inbound.stay_failed,
 }
+_OUTBOUND = (Stage.EVICT, Stage.STOP_OPERANDS, Stage.UNLOAD, Stage.REBOOT)
 _OPERANDS_STARTED = (Stage.START_OPERANDS, Stage.VERIFY, Stage.RELEASE)
 
 
@@ -34,7 +36,7 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
         return next_step(node, found, orders, now)
     if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.hold or orders.window_closed:
         return None
-    if schedule.obstacle(fleet, rollout, node):
+    if schedule.obstacle(fleet, rollout, node) or Budget(fleet).is_overdrawn(node):
         return None
     return begin(node, None, rollout, slot, fleet.vendors(rollout, node, slot.reboot), now)
 
@@ -47,6 +49,8 @@ def next_step(node: NodeView, journal: Journal, orders: Orders, now: float) -> S
     kept_out = isolated(flight.edit, tainted=stage not in _OPERANDS_STARTED)
     if kept_out != flight.edit and stage != Stage.RELEASE:  # NVIDIA's driver manager uncordons at each start.
         return Write(kept_out.patch())
+    if orders.hold and now < orders.undecided_until and stage in _OUTBOUND:
+        return Wait(orders.hold, orders.undecided_until)  # Giving the node back would have it drained twice.
     return _within_timeout(flight, _STAGES[stage](flight))
 
 
@@ -64,9 +68,10 @@ def begin(
         since=round(now, 3),
         attempt=slot.attempt,
         target=rollout.spec.to_version,
-        boot_id=slot.boot_id,
+        boot_id=node.boot_id,
         vendors=tuple(dict.fromkeys([*(vendor.name for vendor in vendors), *(earlier.vendors if earlier else ())])),
         drivers={pod.uid: pod.restarts for pod in health.driver_pods(node)},
+        was_ready=any(pod.ready for pod in health.driver_pods(node)),
         **(earlier.model_dump(include=kept) if earlier else {"fault": next(filter(None, faults), "")}),
     )
     edit = isolated(Edit.of(node, journal), tainted=True).shield().untaint(names.STEERING_TAINT["key"])
@@ -78,9 +83,14 @@ def begin(
 
 
 def _within_timeout(flight: Flight, step: Step) -> Step:
-    if flight.deadline is None or isinstance(step, Write | Delete):
+    if flight.deadline is None or isinstance(step, Write):
         return step
     if flight.now >= flight.deadline:
-        doing = step.reason if isinstance(step, Wait) else "the API server refuses the next step"
-        return flight.fail(f"{flight.journal.stage} timed out: {doing}")
+        return flight.fail(f"{flight.journal.stage} timed out: {_unfinished(step)}")
     return Wait(step.reason, min(step.until or flight.deadline, flight.deadline)) if isinstance(step, Wait) else step
+
+
+def _unfinished(step: Step) -> str:
+    if isinstance(step, Delete):
+        return f"{drain.listed(step.pods)} had still to be deleted"
+    return step.reason if isinstance(step, Wait) else "the API server refuses the next step"

@@ -29,6 +29,8 @@ class Orders:
     host_tasks: bool = False
     awake_since: float = 0
     """When this controller began leading. Time without one does not count against a node."""
+    undecided_until: float = 0
+    """Until then the hold may only mean that this controller has not yet watched the target for long enough."""
 
 
 @dataclass(frozen=True)

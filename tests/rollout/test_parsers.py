@@ -38,6 +38,7 @@ JOURNAL_V1 = {
     "evictingSince": 1799020801.0,
     "stopped": True,
     "drivers": {"uid-driver": 0},
+    "wasReady": True,
     "fault": "",
     "reason": "",
     "passedOver": False,
