@@ -1,6 +1,8 @@
 """The watches that keep a Snapshot current."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable
 
 from kube import resources
@@ -34,6 +36,7 @@ class Cluster:
         self.snapshot = snapshot
         self._client = client
         self._listeners: list[Callable[[Changes], None]] = []
+        self._nodes_listed = -math.inf
         self._stores = {
             resource.kind: Store(
                 client,
@@ -70,9 +73,11 @@ class Cluster:
 
     async def catch_up_on_nodes(self) -> None:
         """A quiet watch and a stalled one look alike, and a budget must count every node that has gone down."""
-        if self._stores["Node"].silence > MAX_SILENCE_SECONDS:
+        now = time.monotonic()
+        if min(self._stores["Node"].silence, now - self._nodes_listed) > MAX_SILENCE_SECONDS:
             for node in await self._client.list(resources.NODES):
                 self.observe(node)
+            self._nodes_listed = now
 
     async def load(self) -> None:
         """List everything once, for a command that needs no watch."""
@@ -85,6 +90,11 @@ class Cluster:
         async with asyncio.TaskGroup() as tasks:
             for store in self._stores.values():
                 tasks.create_task(store.run())
+
+    def distrust(self) -> None:
+        """Count as not synced until every kind has been listed again."""
+        for store in self._stores.values():
+            store.synced.clear()
 
     async def synced(self) -> None:
         for store in self._stores.values():

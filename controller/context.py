@@ -46,8 +46,8 @@ class Context:
     async def fresh_node(self, name: str, *, with_pods: bool = True) -> NodeView | None:
         """The node as the API server has it now, for the check before a destructive step.
 
-        Its pods, their claims and the vendors' resources are read afresh too, unless `with_pods` is false.
-        Unlike a cached view's, its `obj` has a resourceVersion.
+        Its pods, their claims, the DaemonSets of those that are outdated and the vendors' resources are read afresh
+        too, unless `with_pods` is false. Unlike a cached view's, its `obj` has a resourceVersion.
         """
         obj = await self.client.find(resources.NODES, name)
         if obj is None:
@@ -64,6 +64,7 @@ class Context:
             for owner in vendor.owners(cached.resources)
         ]
         wanted += [(VENDOR_RESOURCES[kind.kind], name, "") for vendor in cached.vendors for kind in vendor.node_kinds]
+        wanted += [(resources.DAEMON_SETS, each.name, objects.namespace(each.obj)) for each, _ in cached.outdated]
         listed = await self.client.list(resources.PODS, fields=f"spec.nodeName={name}")
         bound = [pods.of(self.cluster.observe(pod)) for pod in listed]
         wanted += [(resources.RESOURCE_CLAIMS, claim, pod.namespace) for pod in bound for claim in pod.claims]

@@ -27,13 +27,19 @@ async def run(client: Client, settings: Settings, namespace: str, host: str, por
     server = await _serve_health(context.cluster, host, port)
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(context.cluster.run())
+            watching = tasks.create_task(context.cluster.run())
             await context.cluster.synced()
-            await lease.acquire()
+            if not await lease.try_hold():
+                await lease.acquire()
+                # A watch that stalled while we stood by would hide the last leader's writes.
+                watching.cancel()
+                context.cluster.distrust()
+                tasks.create_task(context.cluster.run())
             log.info("leading as %s", identity)
             LEADER.set(1)
             tasks.create_task(lease.keep())
             tasks.create_task(context.events.run())
+            await context.cluster.synced()
             for reconciler in reconcilers.of(context):
                 tasks.create_task(loop.run(reconciler, context.cluster))
     finally:

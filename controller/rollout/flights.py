@@ -11,6 +11,7 @@ from controller import tasks
 from controller.context import Context
 from controller.rollout import metrics, pods
 from kube import errors, resources
+from policy import names
 from policy.nodes import NodeView
 from policy.rollout import drain, journal, stages, steps
 from policy.rollout.fleet import Fleet
@@ -23,6 +24,9 @@ MAX_CONCURRENT = 16
 MAX_STEPS_PER_PASS = 8
 RETRY_SECONDS = 0.5
 REPEAT_SECONDS = 5  # As kubectl drain repeats an eviction.
+
+# Leaving these is safe only while no reboot task, or no driver manager, runs. The cache may not have seen one yet.
+_HANG_ON_PODS = (Stage.REBOOT, Stage.START_OPERANDS)
 
 
 @dataclass
@@ -43,11 +47,11 @@ class Flights:
 
     async def advance(self, fleet: Fleet) -> Report:
         report = Report()
-        names = {*fleet.slots, *(node.name for node in fleet.nodes if node.in_flight)}
-        self._last = {name: last for name, last in self._last.items() if name in names}
-        self._unusable = {name: reason for name, reason in self._unusable.items() if name in names}
+        flying = {*fleet.slots, *(node.name for node in fleet.nodes if node.in_flight)}
+        self._last = {name: last for name, last in self._last.items() if name in flying}
+        self._unusable = {name: reason for name, reason in self._unusable.items() if name in flying}
         async with asyncio.TaskGroup() as group:
-            for name in names:
+            for name in flying:
                 group.create_task(self._fly(fleet, name, report))
         return report
 
@@ -77,30 +81,33 @@ class Flights:
             now, cached = self._context.clock(), self._context.snapshot.node(name)
             if cached is None:
                 return None
-            orders = fleet.orders(cached, now, self._awake_since)
-            decide = functools.partial(stages.decide, fleet, orders=orders, now=now)
+            decide = functools.partial(self._decide, fleet, now)
             step = decide(cached)
             if isinstance(step, Wait):
                 return step
             last_step, last_wait = self._last.get(name, (None, Wait("")))
             if step and step == last_step and now < (last_wait.until or 0):
                 return last_wait
-            node = await self._confirmed(name, step, decide)
+            node = await self._confirmed(cached, step, decide)
             if node is None:
                 return Wait("", now + RETRY_SECONDS) if self._context.snapshot.node(name) is cached else Wait("", now)
             if step is None:
                 return None
-            if wait := await self._carry_out(step, node, orders, now):
+            if wait := await self._carry_out(step, node, fleet.orders(node, now, self._awake_since), now):
                 self._last[name] = (step, wait)
                 return wait
         return Wait("", self._context.clock())
 
+    def _decide(self, fleet: Fleet, now: float, node: NodeView) -> Step | None:
+        return stages.decide(fleet, node, fleet.orders(node, now, self._awake_since), now)
+
     async def _confirmed(
-        self, name: str, step: Step | None, decide: Callable[[NodeView], Step | None]
+        self, cached: NodeView, step: Step | None, decide: Callable[[NodeView], Step | None]
     ) -> NodeView | None:
         """The node from the API server, if that leads to the same step. If not, the cache has to catch up first."""
         destructive = step is not None and (not isinstance(step, Write) or step.destructive)
-        node = await self._context.fresh_node(name, with_pods=destructive)
+        with_pods = destructive or cached.labels.get(names.STAGE) in _HANG_ON_PODS
+        node = await self._context.fresh_node(cached.name, with_pods=with_pods)
         return node if node and decide(node) == step else None
 
     async def _carry_out(self, step: Step, node: NodeView, orders: Orders, now: float) -> Wait | None:
@@ -162,4 +169,5 @@ class Flights:
 
 def eviction_refusal(pod: str, namespace: str, error: errors.ApiError) -> str:
     cause = next((each["message"] for each in error.causes if each.get("reason") == "DisruptionBudget"), str(error))
-    return f"pod {pod} cannot be evicted: {cause.rstrip('.')}. Run: kubectl get pdb -n {namespace}"
+    culprits = "validatingwebhookconfigurations" if "webhook" in str(error) else f"pdb -n {namespace}"
+    return f"pod {pod} cannot be evicted: {cause.rstrip('.')}. Run: kubectl get {culprits}"

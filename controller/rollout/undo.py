@@ -22,6 +22,9 @@ async def write(context: Context, rollout: Rollout) -> Obj:
         raise undo.CannotUndo(f"{rollout.name} is a reboot. To stop it: kubectl delete gpurollout {rollout.name}")
     resource = VENDOR_RESOURCES[reference.kind]
     owner = await client.get(resource, reference.name, reference.namespace)
+    if undo.is_written(rollout, owner):  # The answer to an earlier try was lost.
+        await _disown(client, resource, context.cluster.observe(owner))
+        return dict(json.loads(rollout.spec.undo_patch or "{}"))
     settings = undo.settings_patch(rollout, owner, context.snapshot)
     # The record first: it stops further nodes, and lets the controller finish an undo that was cut short.
     if not rollout.spec.undo:
