@@ -47,6 +47,12 @@ def test_promise_7_any_doubt_keeps_the_driver(fleet, doubt, is_dead):
     assert is_needed(fleet)
 
 
+def test_promise_7_a_ready_node_with_an_untolerated_taint_still_needs_its_driver(fleet):
+    fleet.labels[nfd.KERNEL] = OLD
+    fleet.taints.append({"key": "maintenance", "effect": "NoSchedule"})
+    assert is_needed(fleet)
+
+
 def test_a_node_without_a_gpu_needs_no_labels(fleet):
     fleet.labels.clear()
     fleet.node["status"]["allocatable"].clear()

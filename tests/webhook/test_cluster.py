@@ -194,6 +194,10 @@ async def test_promise_2_every_write_passes_in_audit_mode_and_with_gpuguard_down
     gpuguard.webhook.kill()
     await gpuguard.upgrade({"mode": "enforce"})
     await every_write_passes_unchanged()
+    await cluster.plane.restart_api_server()  # The whole cluster comes up with gpuguard down.
+    await client.create(NODES, {"metadata": {"name": "returning", "labels": {samples.GPU: "true"}}})
+    await eventually(lambda: operator.find(NODES, "returning"))
+    await every_write_passes_unchanged()
 
 
 async def test_no_call_fails_while_a_replica_shuts_down(cluster, owner):
