@@ -159,6 +159,7 @@ class ControlPlane:
             "--profiling=false",
             "--audit-policy-file=audit-policy.json",
             f"--audit-log-path={self.audit_log}",
+            "--audit-log-maxsize=100000",  # Megabytes. The referee would lose its place in a log that rotates.
         )
 
     def _controller_manager(self) -> Process:
