@@ -4,14 +4,16 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
 
 import pydantic
 import typer
 
 from kube import errors
-from kube.client import Client
 from policy import settings
+
+if TYPE_CHECKING:
+    from kube.client import Client
 
 T = TypeVar("T")
 
@@ -43,9 +45,10 @@ def settings_from_environment() -> settings.Settings:
 
 
 def with_cluster(
-    work: Callable[[Client], Awaitable[T]], kubeconfig: Path | None = None, context: str | None = None
+    work: Callable[["Client"], Awaitable[T]], kubeconfig: Path | None = None, context: str | None = None
 ) -> T:
     """Connect, run `work`, and turn any trouble with the cluster into one line."""
+    from kube.client import Client  # Half a second that the offline commands need not pay.
 
     async def connected() -> T:
         async with await Client.connect(kubeconfig, context) as client:

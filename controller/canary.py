@@ -60,7 +60,7 @@ async def probe(client: Client) -> Result:
 class Canary:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._last: Result | None = None
+        self._logged: Result | None = None
         self._due = 0.0
 
     async def reconcile(self, changes: Changes) -> float | None:
@@ -68,9 +68,11 @@ class Canary:
         if now >= self._due:
             result = await probe(self._context.client)
             REACHABLE.value = result.reachable
-            if result != self._last:
+            # At an install the controller is often up before the webhook, so a first failure is no news yet.
+            if result != self._logged and (result.reachable or self._due):
+                self._logged = result
                 advice = "" if result.reachable else "; run: gpuguard doctor"
                 log.log(logging.INFO if result.reachable else logging.WARNING, "canary: %s%s", result.detail, advice)
             interval = durations.seconds(self._context.settings.audit.interval)
-            self._last, self._due = result, now + (interval if result.reachable else min(interval, RETRY_SECONDS))
+            self._due = now + (interval if result.reachable else min(interval, RETRY_SECONDS))
         return self._due - now

@@ -1,6 +1,7 @@
 """Deletes precompiled driver DaemonSets that no node can need. A restart only begins the grace period again."""
 
 import collections
+import logging
 
 from prometheus_client import Counter
 
@@ -12,6 +13,8 @@ from policy.daemons import Daemon
 from policy.nodes import NodeView
 from policy.snapshot import Changes
 from vendors import objects
+
+log = logging.getLogger(__name__)
 
 PASS_SECONDS = 60  # The rest after deleting as many as one pass may.
 
@@ -84,6 +87,7 @@ class Cleanup:
                 resources.DAEMON_SETS, daemon.name, namespace, uid=uid, resource_version=version
             )
             DELETED.inc()
+            log.info("deleted DaemonSet %s: %s", daemon.key, cause)
             self._deletions[daemon.key] += 1
             note = f"Deleted this driver: {cause}. See those that remain: kubectl get daemonsets -n {namespace}"
             context.events.emit(obj, "StaleDaemonSetDeleted", note)

@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from policy.nodes import NodeView
-from policy.rollout import canary, drain, journal, progress, schedule, windows
+from policy.rollout import canary, journal, progress, schedule, windows
 from policy.rollout.fleet import Fleet, Hold, Policy
-from policy.rollout.needs import Need
 from policy.rollout.record import Rollout, Slot, Stage
 from vendors import objects
 
@@ -53,8 +52,6 @@ class _Memory:
     """What lasts from one wave to the next."""
 
     finished: dict[str, NodeView] = field(default_factory=dict)
-    needs: dict[str, list[Need]] = field(default_factory=dict)
-    departures: dict[str, drain.Departure] = field(default_factory=dict)
 
 
 class _Later(Fleet):
@@ -82,16 +79,6 @@ class _Later(Fleet):
 
     def pending(self, rollout: Rollout) -> list[NodeView]:
         return [node for node in super().pending(rollout) if not isinstance(node, _Finished)]
-
-    def needs(self, node: NodeView) -> list[Need]:
-        if node.name not in self._memory.needs:
-            self._memory.needs[node.name] = super().needs(node)
-        return self._memory.needs[node.name]
-
-    def departure(self, rollout: Rollout, node: NodeView) -> drain.Departure:
-        if node.name not in self._memory.departures:
-            self._memory.departures[node.name] = super().departure(rollout, node)
-        return self._memory.departures[node.name]
 
 
 class _Replay:

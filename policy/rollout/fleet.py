@@ -154,10 +154,13 @@ class Fleet:
         return list(node.vendors) if reboot or not rollout.spec.vendor else [VENDORS[rollout.spec.vendor]]
 
     def departure(self, rollout: Rollout, node: NodeView) -> drain.Departure:
-        reboot = self.reboots(rollout, node)
-        return drain.Departure(
-            node, self.vendors(rollout, node, reboot), reboot, self.spec_of(rollout).drain, self.site
-        )
+        reboot, rules = self.reboots(rollout, node), self.spec_of(rollout).drain
+        departure = drain.Departure(node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node))
+        # Every pass asks about every pending node, and an equal departure already knows its blockers.
+        earlier = node.derived(_departures)
+        if departure not in earlier:
+            earlier.append(departure)
+        return earlier[earlier.index(departure)]
 
     @cached_property
     def jobs(self) -> Mapping[str, list[NodeView]]:
@@ -168,9 +171,9 @@ class Fleet:
                 nodes[job][node.name] = node
         return {job: list(members.values()) for job, members in nodes.items() if len(members) > 1}
 
-    @cached_property
-    def site(self) -> drain.Site:
-        return drain.Site(self.snapshot.namespace, len(self.snapshot.resources["Node"]) == 1, self.jobs.keys())
+    def site(self, node: NodeView) -> drain.Site:
+        spanning = [job for job in node.gangs if job in self.jobs]
+        return drain.Site(self.snapshot.namespace, len(self.snapshot.resources["Node"]) == 1, spanning)
 
     def hold(self, rollout: Rollout) -> Hold | None:
         policy, name = self.policies.get(rollout.spec.policy), rollout.name
@@ -218,7 +221,7 @@ class Fleet:
         closed, host_tasks = not windows.is_open(policy.windows, now), self.snapshot.settings.host_tasks.enabled
         settled = awake_since + durations.seconds(self.snapshot.settings.flapping.settle) + SETTLE_MARGIN_SECONDS
         undecided_until = settled if hold and hold.phase == Phase.WAITING else 0
-        return Orders(rollout, slot, policy, self.site, reason, closed, host_tasks, awake_since, undecided_until)
+        return Orders(rollout, slot, policy, self.site(node), reason, closed, host_tasks, awake_since, undecided_until)
 
     def _unwanted(self, rollout: Rollout, node: NodeView) -> str | None:
         if node.skipped:
@@ -227,6 +230,10 @@ class Fleet:
             return "the policy no longer selects it"
         needed = rollout.owed_boots.get(node.name) == node.boot_id or self.need_for(rollout, node)
         return None if needed else "it no longer needs the change"
+
+
+def _departures(node: NodeView) -> list[drain.Departure]:
+    return []
 
 
 @functools.lru_cache(maxsize=256)
