@@ -1,7 +1,7 @@
 """A rollout played to its end by the controller's own scheduler, supposing that every node succeeds."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,19 +47,12 @@ class _Finished(NodeView):
         return "it is cordoned" if self.cordoned and not (found and found.cordoned) else None
 
 
-@dataclass
-class _Memory:
-    """What lasts from one wave to the next."""
-
-    finished: dict[str, NodeView] = field(default_factory=dict)
-
-
 class _Later(Fleet):
     """The fleet once some nodes have finished, and once whatever holds the whole rollout is gone."""
 
-    def __init__(self, present: Fleet, memory: _Memory, *, unlimited: bool = False) -> None:
+    def __init__(self, present: Fleet, finished: Mapping[str, NodeView], *, unlimited: bool = False) -> None:
         super().__init__(present.snapshot)
-        self._present, self._memory, self._unlimited = present, memory, unlimited
+        self._present, self._finished, self._unlimited = present, finished, unlimited
 
     @cached_property
     def policies(self) -> Mapping[str, Policy]:
@@ -68,11 +61,11 @@ class _Later(Fleet):
 
     @cached_property
     def nodes(self) -> list[NodeView]:
-        return [self._memory.finished.get(node.name, node) for node in self._present.nodes]
+        return [self._finished.get(node.name, node) for node in self._present.nodes]
 
     @cached_property
     def slots(self) -> Mapping[str, tuple[Rollout, Slot]]:
-        return {name: held for name, held in self._present.slots.items() if name not in self._memory.finished}
+        return {name: held for name, held in self._present.slots.items() if name not in self._finished}
 
     def hold(self, rollout: Rollout) -> Hold | None:
         return None
@@ -84,7 +77,7 @@ class _Later(Fleet):
 class _Replay:
     def __init__(self, fleet: Fleet, rollout: Rollout, findings: schedule.Findings, now: float, each: float) -> None:
         self._fleet, self._rollout, self._findings, self._now, self._each = fleet, rollout, findings, now, each
-        self._memory = _Memory()
+        self._finished: dict[str, NodeView] = {}
         self._waves: list[Wave] = []
         self._end = now
 
@@ -93,7 +86,7 @@ class _Replay:
         visits, after = 0, ""
         while True:
             after, moment = self._await_window() or after, self._now
-            later = _Later(self._fleet, self._memory)
+            later = _Later(self._fleet, self._finished)
             choice = schedule.choose(later, self._rollout, self._findings, self._now)
             visits += len(later.nodes)
             if choice.start:
@@ -119,7 +112,7 @@ class _Replay:
                 own.append(node)
                 ends.append(self._each + (self._now if slot.inherited else objects.seconds(slot.started_at) or 0))
             elif node and not self._fleet.need_for(self._rollout, node):
-                self._memory.finished[name] = _finished(node)
+                self._finished[name] = _finished(node)
         if own:
             self._finish(Wave(self._now, own, "InFlight"), max(ends))
         return failed
@@ -127,7 +120,7 @@ class _Replay:
     def _finish(self, wave: Wave, end: float | None = None) -> None:
         self._waves.append(wave)
         self._now = self._end = wave.start + self._each if end is None else end
-        self._memory.finished |= {node.name: _finished(node) for node in wave.nodes}
+        self._finished |= {node.name: _finished(node) for node in wave.nodes}
         status, done = self._rollout.status, {node.name for node in wave.nodes}
         self._rollout = self._rollout.with_status(
             in_flight=tuple(slot for slot in status.in_flight if slot.node not in done),
@@ -156,7 +149,9 @@ class _Replay:
     def _estimate(self, size: int) -> None:
         """Take the rest in the scheduler's order, with no more questions about budgets."""
         moment = self._waves[-1].start  # Its window was open.
-        rest = schedule.choose(_Later(self._fleet, self._memory, unlimited=True), self._rollout, self._findings, moment)
+        rest = schedule.choose(
+            _Later(self._fleet, self._finished, unlimited=True), self._rollout, self._findings, moment
+        )
         for nodes in _batches(rest.start, size):
             after = self._await_window()
             self._finish(Wave(self._now, nodes, "Estimated", after))
