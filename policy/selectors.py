@@ -33,7 +33,7 @@ def required_terms(pod_spec: Obj) -> list[Obj]:
 
 
 def _holds(requirement: Obj, labels: Mapping[str, str]) -> bool:
-    value, values = labels.get(requirement["key"]), requirement.get("values") or ()
+    value, values = labels.get(requirement["key"]), requirement.get("values") or []
     match requirement["operator"]:
         case "In":
             return value in values

@@ -107,13 +107,13 @@ class Snapshot:
             return self._touch("Pod", {pod.node for pod in (old, new) if isinstance(pod, Pod)})
         assert item is not None
         kind, key = item["kind"], objects.key(item)
-        _store(self.resources[kind], key, new and item)
+        _store(self.resources[kind], key, item if new else None)
         versions = [obj for obj in (old, new) if isinstance(obj, dict)]
         if kind in _NODE_KINDS:
             self._views.pop(key, None)
             return Changes({kind}, {key})
         if kind == "ResourceSlice":
-            _store(self._slices[item["spec"]["nodeName"]], key, new and item)
+            _store(self._slices[item["spec"]["nodeName"]], key, item if new else None)
             return self._touch(kind, {item["spec"]["nodeName"]})
         if kind == "ResourceClaim":  # Both vendors name their pools after the node.
             results = (result for claim in versions for result in claim["status"]["allocation"]["devices"]["results"])
