@@ -50,7 +50,8 @@ class Departure:
     def leaving(self) -> list[Pod]:
         """The pods that must be gone before anything is stopped."""
         others = (pod for pod in self.node.workloads if self.reboot and self._goes_before_reboot(pod))
-        return [*self.gpu_users, *(pod for pod in others if pod not in self.gpu_users)]
+        pods = [*self.gpu_users, *(pod for pod in others if pod not in self.gpu_users)]
+        return [pod for pod in pods if not self._waits_for_the_driver(pod)]
 
     @cached_property
     def awaited(self) -> list[Pod]:
@@ -82,6 +83,13 @@ class Departure:
     def fence(self, daemon: Daemon) -> Obj:
         """The taint that keeps an operand without a switch from coming back."""
         return next((v for v in self.vendors if v.name == daemon.operand.vendor), self.vendors[0]).taint
+
+    def _waits_for_the_driver(self, pod: Pod) -> bool:
+        """A claim holder cannot finish stopping without the DRA plugin, which comes back only with a driver."""
+        if not pod.terminating or not pod.claims:
+            return False
+        modules = [self.node.modules.get(vendor.name) for vendor in self.node.vendors if self.node.uses(pod, vendor)]
+        return bool(modules) and all(module and module.unloaded for module in modules)
 
     def _goes_before_reboot(self, pod: Pod) -> bool:
         if pod.is_daemon or pod.mirror:

@@ -32,6 +32,22 @@ async def test_promise_5_amd_drains_unloads_reboots_and_loads_beside_an_nvidia_r
     assert await driving.marks(cluster) == before
 
 
+async def test_a_node_that_lost_its_old_driver_to_a_power_cut_does_not_wait_for_its_claim_holder(cluster, sim, referee):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD, dra=True)
+    await sim.run_jobs(claim=True)
+    await sim.amd.set_driver(version=AMD_NEW)
+    await sim.settled()
+    await sim.host("amd-1").reboot()
+    await sim.until(lambda: not sim.pods(prefix="default-dra-driver"))
+    await driving.start(cluster)
+    await driving.policy(cluster)
+
+    await driving.rollout(cluster, "Complete")
+
+    await sim.until(lambda: sim.host("amd-1").driver == AMD_NEW and sim.host("amd-1").workloads)
+
+
 async def test_amd_waits_for_the_image_and_stays_clear_of_remediation(cluster, sim, referee):
     nodes = await sim.add_nodes(2, vendor="amd")
     await sim.install_amd(AMD_OLD, reboot=False)
