@@ -43,11 +43,14 @@ class Context:
     def namespace(self) -> str:
         return self.snapshot.namespace
 
-    async def fresh_node(self, name: str, *, with_pods: bool = True) -> NodeView | None:
+    async def fresh_node(self, name: str, *, with_pods: bool = True, linearizable: bool = True) -> NodeView | None:
         """The node as the API server has it now, for the check before a destructive step.
 
         Its pods, their claims, the DaemonSets of those that are outdated and the vendors' resources are read afresh
         too, unless `with_pods` is false. Unlike a cached view's, its `obj` has a resourceVersion.
+
+        With an older etcd, a `linearizable` list of one node's pods scans every pod in the cluster. Otherwise the
+        API server answers from its own cache, which may be a moment behind.
         """
         obj = await self.client.find(resources.NODES, name)
         if obj is None:
@@ -65,7 +68,7 @@ class Context:
         ]
         wanted += [(VENDOR_RESOURCES[kind.kind], name, "") for vendor in cached.vendors for kind in vendor.node_kinds]
         wanted += [(resources.DAEMON_SETS, each.name, objects.namespace(each.obj)) for each, _ in cached.outdated]
-        listed = await self.client.list(resources.PODS, fields=f"spec.nodeName={name}")
+        listed = await self.client.list(resources.PODS, fields=f"spec.nodeName={name}", cached=not linearizable)
         bound = [pods.of(self.cluster.observe(pod)) for pod in listed]
         wanted += [(resources.RESOURCE_CLAIMS, claim, pod.namespace) for pod in bound for claim in pod.claims]
         await asyncio.gather(*(self._refresh(*target) for target in wanted))

@@ -100,13 +100,21 @@ class Client:
             return None
 
     async def pages(
-        self, resource: Resource, namespace: str | None = None, *, labels: str | None = None, fields: str | None = None
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        labels: str | None = None,
+        fields: str | None = None,
+        cached: bool = False,
     ) -> AsyncIterator[Obj]:
         query: dict[str, str | int | None] = {
             "limit": self._page_size,
             "labelSelector": labels,
             "fieldSelector": fields,
         }
+        if cached:  # The server's watch cache answers, in one page.
+            query |= {"resourceVersion": "0", "limit": None}
         while True:
             page = await self.request("GET", resource.path(namespace), query)
             page["items"] = page.get("items") or []
@@ -118,9 +126,15 @@ class Client:
                 return
 
     async def list(
-        self, resource: Resource, namespace: str | None = None, *, labels: str | None = None, fields: str | None = None
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        labels: str | None = None,
+        fields: str | None = None,
+        cached: bool = False,
     ) -> builtins.list[Obj]:
-        pages = self.pages(resource, namespace, labels=labels, fields=fields)
+        pages = self.pages(resource, namespace, labels=labels, fields=fields, cached=cached)
         return [item async for page in pages for item in page["items"]]
 
     async def create(self, resource: Resource, obj: Obj, *, dry_run: bool = False) -> Obj:

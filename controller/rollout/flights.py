@@ -17,6 +17,7 @@ from policy.rollout import drain, journal, stages, steps
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
+from vendors.base import Role
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,9 @@ class Flights:
         """The node from the API server, if that leads to the same step. If not, the cache has to catch up first."""
         destructive = step is not None and (not isinstance(step, Write) or step.destructive)
         with_pods = destructive or cached.labels.get(names.STAGE) in _HANG_ON_PODS
-        node = await self._context.fresh_node(cached.name, with_pods=with_pods)
+        node = await self._context.fresh_node(
+            cached.name, with_pods=with_pods, linearizable=_may_end_work(cached, step)
+        )
         return node if node and decide(node) == step else None
 
     async def _carry_out(self, step: Step, node: NodeView, orders: Orders, now: float) -> Wait | None:
@@ -165,6 +168,14 @@ class Flights:
             with contextlib.suppress(errors.Conflict):
                 await self._write(step.otherwise, node, now)
         return Wait("", now + RETRY_SECONDS)
+
+
+def _may_end_work(node: NodeView, step: Step | None) -> bool:
+    """Whether the step would take the GPUs from a pod that we had overlooked."""
+    stage = node.labels.get(names.STAGE)
+    if stage == Stage.STOP_OPERANDS:
+        return any(operand.role == Role.DEVICE_MANAGER for operand in node.operands)
+    return stage == Stage.REBOOT or (stage == Stage.UNLOAD and not isinstance(step, Run))
 
 
 def eviction_refusal(pod: str, namespace: str, error: errors.ApiError) -> str:
