@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sandbox.referee.record import JOURNAL, STAGE, Breach, Record, Version
 
 _CORDON = "cordon"
+_HAS_DRIVER_MANAGER = "label feature.node.kubernetes.io/pci-10de.present"
 _DRIVER_VERSION = "label kmm.node.kubernetes.io/version-module."  # Changing it is the point of an AMD rollout.
 # Held labels are released whenever their time is up, and gpuguard's own marks also exist outside a flight.
 _NOT_RESTORED = ("label feature.node.kubernetes.io/", "annotation gpuguard.io/", "taint gpuguard.io/")
@@ -25,7 +26,8 @@ class _Flight:
             if key.startswith(_NOT_RESTORED) or (key.startswith(_DRIVER_VERSION) and now):
                 continue
             # A change that someone else made meanwhile stands. A driver manager's uncordon does not.
-            stands = (key, now) in self.theirs - self.ours and (key, now) != (_CORDON, None)
+            by_manager = (key, now) == (_CORDON, None) and _HAS_DRIVER_MANAGER in self.before
+            stands = (key, now) in self.theirs - self.ours and not by_manager
             if was != now and not stands:
                 yield f"its {key} {_shown(now)} (before: {_shown(was)})"
 

@@ -126,6 +126,11 @@ async def test_reboots_and_what_a_node_is_left_with(cluster, sim, rogue, referee
     await mark(rogue, "gpu-4", "Load", True)
     await mark(cluster.client, "gpu-4", "Load", None)  # As NVIDIA's driver manager does.
     await mark(rogue, "gpu-4", None, None)
+    await sim.add_nodes(1, vendor="amd")
+    await mark(cluster.client, "amd-1", None, True)
+    await mark(rogue, "amd-1", "Load", True)
+    await mark(cluster.client, "amd-1", "Load", None)  # Here it can only have been a person, whose word stands.
+    await mark(rogue, "amd-1", None, None)
     await sim.install_nvidia(wait=False)
     await sim.run_jobs(["gpu-3"])
     await sim.host("gpu-3").reboot("task", synced=True)
