@@ -104,3 +104,17 @@ def test_the_user_chooses_what_follows_a_wait_that_times_out(outcome, phase, evi
 
     assert (model.run(hours=0.45), model.evictions) == ("Progressing", 0)
     assert (model.run(hours=1), model.evictions) == (phase, evictions)
+
+
+def test_nothing_rolls_while_the_template_flaps():
+    model, _ = fleet(3)
+    model.change_driver("595")
+    model.reconcile()
+    started = []
+    model.on_start = started.append
+    model.snapshot.unsettled["op/driver"] = "it is flapping"
+
+    assert (model.run(hours=1), model.rollout.status.message, started) == ("Waiting", "it is flapping", [])
+
+    model.snapshot.unsettled.clear()
+    assert model.run(hours=1) == "Complete"
