@@ -5,7 +5,7 @@ import pytest
 from kube import resources
 from tests.rollout import driving
 from tests.rollout.driving import NEW, OLD
-from tests.support import eventually
+from tests.support import eventually, incidents
 
 
 async def test_promise_3_a_driver_change_rolls_through_the_fleet_and_leaves_no_mark(cluster, sim, referee):
@@ -42,6 +42,20 @@ async def test_promise_3_a_driver_change_rolls_through_the_fleet_and_leaves_no_m
             assert f" {reason} " in described
 
     await eventually(each_stage_is_announced)
+
+
+async def test_fleet_restart_does_not_happen_and_the_change_then_rolls_with_its_cause(cluster, sim, referee):
+    await incidents.before_fleet_restart(sim, nodes=2)
+    await driving.start(cluster)
+    await sim.until(lambda: sim.daemon_set("nvidia-driver-daemonset")["spec"]["updateStrategy"]["type"] == "OnDelete")
+
+    assert await incidents.fleet_restart(sim) == []
+    assert not sim.facts("driver-stopped")
+
+    await driving.policy(cluster)
+    record = await driving.rollout(cluster, "Complete", says="2 nodes")
+    assert any("env[CLUSTER_VERSION]: (none) -> 1.34" in change for change in record["spec"]["changes"])
+    assert driving.stopped(sim) == ["gpu-1", "gpu-2"], "a memory-backed emptyDir blocks no drain"
 
 
 async def test_nothing_rolls_until_the_vendors_upgrader_is_off(cluster, sim):
