@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SEEDS ?= 200
+FIRST_SEED ?= 1
 READY := $(VENV)/.installed
 
 .PHONY: help demo test lint test-node generate bench soak
@@ -34,3 +36,6 @@ test-node: $(READY) ## As root: build the image and install the chart on a real 
 
 bench: $(READY) ## Measure the figures in docs/performance.md; takes about half an hour
 	for name in webhook cache evictions rollout; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+soak: $(READY) ## Run rollouts under random faults: SEEDS=200 FIRST_SEED=1
+	$(BIN)/python -m tests.soak --seeds $(SEEDS) --first-seed $(FIRST_SEED)

@@ -1,0 +1,152 @@
+"""The faults. One that is to last leaves an obstacle, which the run takes away once the rollouts have named it."""
+
+import asyncio
+import contextlib
+import functools
+
+from kube import errors, resources
+from sandbox.referee.budget import NOTICE_SECONDS
+from sandbox.servers import NAMESPACE, RELEASE
+from tests.rollout import driving
+from tests.support import eventually
+
+STAGE = "gpuguard.io/stage"
+
+
+async def free_lease(client):
+    with contextlib.suppress(errors.NotFound):
+        await client.patch(resources.LEASES, RELEASE, {"spec": {"holderIdentity": ""}}, NAMESPACE)
+
+
+async def kill_leader(run, chance):
+    async with run.leadership:
+        run.replicas.replace(await run.replicas.leader())
+        if chance.random() < 0.7:  # The rest wait for the Lease to expire.
+            await free_lease(run.admin)
+
+
+async def pause_leader(run, chance):
+    """It wakes when its successor is at work, and has to give up."""
+    async with run.leadership:
+        sleeper = await run.replicas.leader()
+        sleeper.pause()
+        await run.replicas.leader(other_than=sleeper)
+        await run.progress(run.writes + chance.randint(1, 5))
+        sleeper.resume()
+        await eventually(lambda: not sleeper.running)
+
+
+async def restart_api_server(run, chance):
+    await run.cluster.plane.restart_api_server()
+
+
+async def restart_webhook(run, chance):
+    replica = chance.choice(run.gpuguard.webhook.replicas)
+    replica.kill()
+    await replica.start()
+
+
+async def compact_etcd(run, chance):
+    await run.cluster.plane.compact()
+
+
+async def stall_watches(run, chance):
+    run.proxy.stall_watches()
+
+
+async def inject(fault, run, chance):
+    """The next write to a node, and from then on any request now and again."""
+    run.proxy.inject(fault, "PATCH", "/nodes/")
+    run.proxy.chances[fault] = chance.choice([0.01, 0.03])
+
+
+async def rotate_token(run, chance):
+    await run.proxy.rotate_token()
+
+
+async def rotate_certificate(run, chance):
+    """Without their Secret the replicas make a new CA, publish it, and serve under it."""
+    await run.admin.delete(resources.SECRETS, f"{RELEASE}-tls", NAMESPACE)
+    await eventually(lambda: run.admin.find(resources.SECRETS, f"{RELEASE}-tls", NAMESPACE))
+
+
+async def delete_node(run, chance):
+    name, client = _victim(run, chance), run.admin
+    vendor, labels = run.sim.host(name).vendor, run.labels[name]
+    await client.delete(resources.NODES, name)
+    await run.sim.until(lambda: name not in run.sim.world.hosts)
+    for pod in await client.list(resources.PODS, fields=f"spec.nodeName={name}"):  # As the pod collector would, later.
+        await client.delete(resources.PODS, pod["metadata"]["name"], pod["metadata"]["namespace"], grace_seconds=0)
+    if chance.random() < 0.5:
+        await run.sim.add_nodes(vendor=vendor, names=[name], labels=labels)
+
+
+async def cordon_node(run, chance):
+    name = _victim(run, chance)
+    if run.sim.host(name).vendor == "amd":  # KMM tries to unload the driver of a cordoned node, under its job too.
+        run.referee.excuse(3, name)
+
+    async def cordon(value):
+        await run.admin.patch(resources.NODES, name, {"spec": {"unschedulable": value}})
+
+    await cordon(True)
+    run.obstacles[name] = functools.partial(cordon, None)
+
+
+async def power_off_node(run, chance):
+    host = run.sim.host(_victim(run, chance))
+    await host.power_off()
+    if chance.random() < 0.5:
+        run.obstacles[host.name] = host.power_on
+    else:
+        await asyncio.sleep(chance.choice([0.2, NOTICE_SECONDS + 0.5]))
+        await host.power_on()
+
+
+async def refuse_evictions(run, chance):
+    name = _victim(run, chance)
+    spec = {"minAvailable": 100, "selector": {"matchLabels": {"sandbox.gpuguard.io/job": f"train-{name}"}}}
+    await run.admin.ensure(
+        resources.DISRUPTION_BUDGETS, {"metadata": {"name": name, "namespace": "jobs"}, "spec": spec}
+    )
+    run.obstacles[name] = functools.partial(run.admin.delete, resources.DISRUPTION_BUDGETS, name, "jobs")
+
+
+async def pause_policy(run, chance):
+    for paused in (True, False):
+        await run.admin.patch(resources.POLICIES, "default", {"spec": {"paused": paused}})
+        await asyncio.sleep(chance.uniform(0.1, 0.6) * paused)
+
+
+async def change_target(run, chance):
+    """To a third version. For NVIDIA, whose old driver can always run again, perhaps back to the first."""
+    await run.ask_for(**chance.choice([{"nvidia": "600.1.1"}, {"nvidia": driving.OLD}, {"amd": "31.1.1"}]))
+
+
+def _victim(run, chance):
+    """A node that no other fault has had. Mostly one in flight."""
+    nodes = sorted(run.labels.keys() - run.victims)
+    flying = [name for name in nodes if STAGE in run.sim.node(name)["metadata"]["labels"]]
+    name = chance.choice(flying if flying and chance.random() < 0.6 else nodes)
+    run.victims.add(name)
+    return name
+
+
+BY_NAME = {
+    "kill-leader": kill_leader,
+    "pause-leader": pause_leader,
+    "restart-api-server": restart_api_server,
+    "restart-webhook": restart_webhook,
+    "compact-etcd": compact_etcd,
+    "stall-watches": stall_watches,
+    **{f"inject-{code}": functools.partial(inject, code) for code in (409, 429, 500)},
+    "lose-responses": functools.partial(inject, "lost"),
+    "rotate-token": rotate_token,
+    "rotate-certificate": rotate_certificate,
+    "delete-node": delete_node,
+    "cordon-node": cordon_node,
+    "power-off-node": power_off_node,
+    "refuse-evictions": refuse_evictions,
+    "pause-policy": pause_policy,
+    "change-target": change_target,
+}

@@ -1,0 +1,174 @@
+"""One seed: a fresh fleet, a driver change for both vendors, its faults, and the checks."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import json
+import random
+import time
+from unittest import mock
+
+from controller.cluster import Cluster
+from kube import resources
+from sandbox.referee import Referee
+from sandbox.sim import Simulation
+from tests.rollout import driving
+from tests.soak import faults, verdict
+from tests.soak.replicas import Replicas
+from tests.soak.scenario import ZONE
+from tests.support import eventually
+
+QUIET_SECONDS = 2.5  # A fault that waits for a write that is not coming strikes after this long.
+
+
+class Run:
+    def __init__(self, site, scenario, patience):
+        self.cluster, self.gpuguard, self.proxy = self._site = site
+        self.scenario = scenario
+        # Kubernetes' own controllers back off for up to a minute while the API server is away.
+        self._patience = patience + 60 * ("restart-api-server" in scenario.faults)
+        self.labels, self.targets, self.victims = {}, {}, set()
+        self.obstacles = {}
+        """By node, how to take away what a fault left there."""
+        self.struck = []
+        """The faults that struck before the rollouts were over."""
+        self.stopped = []
+        """What each rollout said when the obstacles had stopped it."""
+        self.writes, self._wrote_at = 0, time.monotonic()
+        self.leadership = asyncio.Lock()
+
+    async def play(self):
+        """Raises if a promise is broken, or a rollout stops without a true reason, or does not end after all."""
+        async with contextlib.AsyncExitStack() as exits:
+            exits.push_async_callback(self._site.clear)
+            self.sim = await exits.enter_async_context(Simulation(self.cluster.client, crds=False))
+            self.admin = self.sim.world.user  # It waits for an API server that is away.
+            await self._build_fleet()
+            self.referee = await exits.enter_async_context(Referee(self.cluster, self.sim.log))
+            if "stall-watches" in self.scenario.faults:
+                exits.enter_context(
+                    mock.patch("controller.context.Cluster", functools.partial(Cluster, watch_seconds=1))
+                )
+            self.proxy.random.seed(self.scenario.seed)
+            self.proxy.on_answer = self._count
+            await faults.free_lease(self.admin)
+            self.replicas = Replicas(self._site, self.admin, self.scenario)
+            exits.push_async_callback(self.replicas.close)
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    supervisor = tasks.create_task(self.replicas.supervise())
+                    await self._roll()
+                    supervisor.cancel()
+            except ExceptionGroup as failure:
+                failure.add_note(await self._evidence())
+                raise
+
+    async def ask_for(self, **versions):
+        self.targets |= versions
+        for vendor, version in versions.items():
+            await getattr(self.sim, vendor).set_driver(version=version)
+
+    async def progress(self, writes):
+        """Wait until the controllers have written to nodes this often, or have stopped doing so."""
+        since = time.monotonic()
+        await self.sim.until(
+            lambda: self.writes >= writes or time.monotonic() > max(since, self._wrote_at) + QUIET_SECONDS, 600
+        )
+
+    async def _build_fleet(self):
+        sim, scenario, chance = self.sim, self.scenario, random.Random(self.scenario.seed)
+        fleet = {f"gpu-{number + 1}": "nvidia" for number in range(scenario.nvidia_nodes)}
+        fleet |= {f"amd-{number + 1}": "amd" for number in range(scenario.amd_nodes)}
+        self.labels = {name: {ZONE: chance.choice("ab")} for name in fleet}
+        await asyncio.gather(*(sim.add_nodes(vendor=fleet[n], names=[n], labels=self.labels[n]) for n in fleet))
+        await sim.install_nvidia(driving.OLD, flavour=scenario.flavour, wait=False)
+        await sim.install_amd(driving.AMD_OLD, dra=scenario.amd_dra, wait=False)
+        await sim.settled(ready=True)
+        busy = [name for name in fleet if chance.random() < 0.75]
+        await self.cluster.namespace("jobs")
+        await asyncio.gather(*(sim.run_jobs([name], claim=scenario.amd_dra and fleet[name] == "amd") for name in busy))
+        await self.admin.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": scenario.policy})
+        vars(sim.times).update(vars(scenario.times))
+
+    async def _roll(self):
+        before = await driving.marks(self.cluster)
+        await self.ask_for(nvidia=driving.NEW, amd=driving.AMD_NEW)
+        await self.replicas.leader()
+        async with asyncio.TaskGroup() as tasks:
+            for name, writes in self.scenario.faults.items():
+                tasks.create_task(self._strike(name, writes))
+        self.stopped = await eventually(self._at_rest, self._patience, interval=0.1)
+        await self.referee.check()
+        for remove in self.obstacles.values():
+            await remove()
+        await eventually(self._finished, self._patience, interval=0.1)
+        await self.referee.check(finished=True)
+        after = await driving.marks(self.cluster)
+        assert {name: before[name] for name in after} == after
+        if not self.scenario.is_disturbed:
+            self._assert_nothing_was_done_twice()
+
+    async def _strike(self, name, writes):
+        await self.progress(writes)
+        if self._unfinished_nodes():
+            self.struck.append(name)
+            await faults.BY_NAME[name](self, random.Random(f"{self.scenario.seed} {name}"))
+
+    async def _at_rest(self):
+        active = await self._active()
+        for rollout in active:
+            verdict.assert_explained(self, rollout)
+        rolling = {rollout["spec"]["vendor"] for rollout in active}
+        for name in self._unfinished_nodes():
+            assert self.sim.host(name).vendor in rolling or name in self.obstacles, f"no rollout is seeing to {name}"
+        return [rollout["status"]["phase"] for rollout in active] or ["Complete"]
+
+    async def _finished(self):
+        """With the obstacles gone it has to end. A halt needs the retry that it asks for."""
+        active = await self._active()
+        for rollout in active:
+            if rollout.get("status", {}).get("phase") == "Halted":
+                culprit = rollout["status"]["halt"]
+                assert any(name in culprit for name in self.victims), f"halted for no reason: {culprit}"
+                retry = {"spec": {"retries": rollout["status"]["retries"] + 1}}
+                await self.admin.patch(resources.ROLLOUTS, rollout["metadata"]["name"], retry)
+        assert not active, [rollout.get("status", {}).get("message") for rollout in active]
+        assert not self._unfinished_nodes(), self._unfinished_nodes()
+
+    def _assert_nothing_was_done_twice(self):
+        mode = self.scenario.policy["reboot"]
+        evictions = collections.Counter(driving.stopped(self.sim))
+        for name, host in self.sim.world.hosts.items():
+            reboots = int(mode == "Always" or (mode == "Auto" and host.vendor == "amd"))
+            assert host.reboots == reboots, f"{name} rebooted {host.reboots} times"
+            assert evictions[name] <= 1, f"{name} was drained {evictions[name]} times"
+
+    async def _active(self):
+        rollouts = await self.admin.list(resources.ROLLOUTS)
+        return [rollout for rollout in rollouts if rollout.get("status", {}).get("phase") not in verdict.FINAL]
+
+    def _unfinished_nodes(self):
+        return [
+            name
+            for name, host in self.sim.world.hosts.items()
+            if host.driver != self.targets[host.vendor]
+            or faults.STAGE in host.node["metadata"]["labels"]
+            or host.node["spec"].get("taints")
+        ]
+
+    def _count(self, request, code):
+        if request.verb == "PATCH" and "/nodes/" in request.path and code == 200:
+            self.writes, self._wrote_at = self.writes + 1, time.monotonic()
+
+    async def _evidence(self):
+        await self.cluster.plane.start_api_server()
+        lines = [str(self.scenario), f"struck {self.struck}; victims {self.victims}; obstacles {list(self.obstacles)}"]
+        for rollout in await self.admin.list(resources.ROLLOUTS):
+            lines.append(json.dumps([rollout["metadata"]["name"], rollout.get("status", {}) | {"conditions": None}]))
+        for name, host in self.sim.world.hosts.items():
+            journal = host.node["metadata"].get("annotations", {}).get("gpuguard.io/journal")
+            lines.append(f"{name}: up {host.up}, driver {host.driver}, {host.node['spec']}, {journal}")
+            lines += [f"  {pod['metadata']['name']} {pod['status'].get('phase')}" for pod in self.sim.pods(name)]
+        lines += [f"{time.strftime('%X', time.localtime(f.at))} {f.node} {f.kind} {f.subject}" for f in self.sim.log]
+        return "\n".join([*lines, self.replicas.output()])

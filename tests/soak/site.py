@@ -1,0 +1,82 @@
+"""What all seeds share: one control plane, one Helm release, and the proxy that the controllers talk through."""
+
+import contextlib
+from typing import NamedTuple
+
+from aiohttp import web
+
+from kube import errors, resources
+from sandbox.cluster import Cluster
+from sandbox.install import Installation
+from sandbox.proxy import Proxy
+from sandbox.servers import NAMESPACE
+from sandbox.sim import crds, jobs
+
+VALUES = {"webhook": {"replicas": 2}, "flapping": {"settle": "300ms"}}
+
+_CLUSTER_WIDE = (resources.POLICIES, resources.ROLLOUTS, crds.CLUSTER_POLICIES, crds.NVIDIA_DRIVERS)
+_OF_NODES = (resources.NODES, crds.NODE_MODULES, resources.RESOURCE_SLICES)
+_OPERANDS = (resources.DAEMON_SETS, resources.CONTROLLER_REVISIONS)
+_CLAIM_TEMPLATES = resources.Resource("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True)
+_BY_NAMESPACE = {
+    "gpu-operator": _OPERANDS,
+    "kube-amd-gpu": (crds.DEVICE_CONFIGS, crds.MODULES, *_OPERANDS),
+    "jobs": (jobs.REPLICA_SETS, resources.DISRUPTION_BUDGETS, _CLAIM_TEMPLATES),
+}
+
+
+class RevokingProxy(Proxy):
+    """Refuses a replaced token at once. The API server would remember it as good for ten seconds."""
+
+    def __init__(self, cluster):
+        super().__init__(cluster.plane)
+        self._cluster, self._token = cluster, None
+        self.kubeconfig = cluster.plane.directory / "rotating.kubeconfig"
+
+    async def rotate_token(self):
+        while True:
+            with contextlib.suppress(errors.Unreachable, errors.Forbidden):  # The API server may be restarting.
+                token = await self._cluster.token_for("gpuguard-controller", NAMESPACE)
+                break
+        self._cluster.plane.write_kubeconfig("next", token, self.url).replace(self.kubeconfig)
+        self._token = token
+
+    def calm(self):
+        self.chances, self.requests, self.injected, self._injections = {}, [], [], []
+
+    async def _handle(self, incoming):
+        if not incoming.headers.get("Authorization", "").endswith(self._token):
+            return web.json_response({"kind": "Status", "code": 401, "message": "Unauthorized"}, status=401)
+        return await super()._handle(incoming)
+
+
+class Site(NamedTuple):
+    cluster: Cluster
+    gpuguard: Installation
+    proxy: RevokingProxy
+
+    @classmethod
+    async def create(cls, cluster):
+        await crds.install(cluster.client)
+        gpuguard = await Installation.create(cluster, VALUES, controller=False)
+        proxy = await cluster.exits.enter_async_context(RevokingProxy(cluster))
+        await proxy.rotate_token()
+        return cls(cluster, gpuguard, proxy)
+
+    async def clear(self):
+        """Remove what a seed made, and nothing of the release."""
+        client = self.cluster.client
+        self.proxy.calm()
+        await self.cluster.plane.start_api_server()
+        await self.gpuguard.webhook.start()
+        namespaced = [kind.path(namespace) for namespace, kinds in _BY_NAMESPACE.items() for kind in kinds]
+        for path in (*(kind.path() for kind in _CLUSTER_WIDE), *namespaced, *(kind.path() for kind in _OF_NODES)):
+            await client.request("DELETE", path)
+        # Kubernetes' controllers may still have had a write under way.
+        while left := {pod["metadata"]["namespace"] for pod in await client.list(resources.PODS, labels=_NOT_CHART)}:
+            for namespace in left:
+                query = {"labelSelector": _NOT_CHART, "gracePeriodSeconds": 0}
+                await client.request("DELETE", resources.PODS.path(namespace), query)
+
+
+_NOT_CHART = "app.kubernetes.io/component notin (webhook,controller)"

@@ -1,0 +1,15 @@
+"""Two seeds of `make soak`, which between them have most of the cheap faults."""
+
+from tests.soak.run import Run
+from tests.soak.scenario import Scenario
+from tests.soak.site import Site
+
+SEEDS = (61, 192)
+
+
+async def test_rollouts_keep_every_promise_under_faults(cluster):
+    site = await Site.create(cluster)
+    for seed in SEEDS:
+        run = Run(site, Scenario.draw(seed), patience=120)
+        await run.play()
+        assert run.struck

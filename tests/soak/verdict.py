@@ -1,0 +1,56 @@
+"""Whether a rollout that has stopped tells the truth about why. The simulators know what is really so."""
+
+import re
+
+from tests.soak.faults import STAGE
+
+FINAL = ("Complete", "Superseded")
+
+_NODE = r"(?:gpu|amd)-\d+"
+
+
+def assert_explained(run, rollout):
+    """A rollout that is not over must be held up by a fault, and by nothing else, and must name it."""
+    status = rollout.get("status", {})
+    phase, message, slots = status.get("phase"), status.get("message", ""), status.get("inFlight", [])
+    if phase in FINAL:
+        return
+    said = f"{rollout['metadata']['name']} is {phase}: {message}"
+    named = re.search(_NODE, message)
+    assert named, f"no node is named: {said}"
+    for slot in slots:
+        name = slot["node"]
+        assert name in run.victims, f"{slot} has no reason to wait: {said}"
+        assert slot["message"], f"{slot} gives no reason: {said}"
+        beyond_help = slot["stage"] == "Failed" or not run.sim.host(name).up
+        assert beyond_help or _is_so(run.sim, name, slot["message"]), f"{slot} waits for something else: {said}"
+    if phase == "Progressing":
+        assert named[0] in [slot["node"] for slot in slots], said
+        return
+    assert re.search(r"(kubectl|gpuguard) \w+", message), f"no command is named: {said}"
+    if phase == "Halted":
+        assert named[0] in run.victims, f"nothing happened to that node: {said}"
+        return
+    assert phase == "Blocked", said
+    if budget := re.search(r"maxUnavailable of (\d+)", message):
+        assert sum(_is_out(run.sim, name) for name in run.sim.world.hosts) >= int(budget[1]), f"there is room: {said}"
+    assert named[0] in run.obstacles or _stage(run.sim, named[0]) == "Failed", f"that node is no obstacle: {said}"
+    assert _is_so(run.sim, named[0], message), f"that is not so: {said}"
+
+
+def _is_so(sim, name, message):
+    causes = {
+        "it is not ready": not sim.host(name).up,
+        "it is cordoned": sim.node(name)["spec"].get("unschedulable"),
+        f"it is in stage {_stage(sim, name)}": True,
+        f"disruption budget {name} ": sim.host(name).workloads,
+    }
+    return any(text in message and holds for text, holds in causes.items())
+
+
+def _stage(sim, name):
+    return sim.node(name)["metadata"]["labels"].get(STAGE)
+
+
+def _is_out(sim, name):
+    return bool(_stage(sim, name) or sim.node(name)["spec"].get("unschedulable") or not sim.host(name).gpu_works)
