@@ -1,5 +1,6 @@
 """The next step for a node in flight: a pure function of the node, its journal, its orders and the time."""
 
+import functools
 from collections.abc import Callable
 
 from policy import names
@@ -25,6 +26,7 @@ _STAGES: dict[Stage, Callable[[Flight], Step]] = {
     Stage.RELEASE: inbound.release,
     Stage.FAILED: inbound.stay_failed,
 }
+_budget = functools.lru_cache(maxsize=1)(Budget)  # The nodes of one wave all ask about the same fleet.
 _OUTBOUND = (Stage.EVICT, Stage.STOP_OPERANDS, Stage.UNLOAD, Stage.REBOOT)
 _OPERANDS_STARTED = (Stage.START_OPERANDS, Stage.VERIFY, Stage.RELEASE)
 
@@ -36,7 +38,7 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
         return next_step(node, found, orders, now)
     if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.hold or orders.window_closed:
         return None
-    if schedule.obstacle(fleet, rollout, node) or Budget(fleet).is_overdrawn(node):
+    if schedule.obstacle(fleet, rollout, node) or _budget(fleet).is_overdrawn(node):
         return None
     return begin(node, None, rollout, slot, fleet.vendors(rollout, node, slot.reboot), now)
 
