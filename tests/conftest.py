@@ -7,6 +7,7 @@ import pytest
 
 from sandbox.cluster import Cluster
 from sandbox.control_plane import ControlPlane
+from sandbox.errors import KubernetesTooOld
 from sandbox.install import Installation
 from sandbox.proxy import Proxy
 from sandbox.referee import Referee
@@ -71,6 +72,14 @@ async def referee(cluster, sim):
 async def proxy(cluster):
     """A way to the API server that counts requests and injects faults."""
     return await cluster.exits.enter_async_context(Proxy(cluster.plane))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except KubernetesTooOld as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,8 @@
 """Dynamic Resource Allocation: a host's GPUs are published for as long as its DRA plugin runs."""
 
+from kube import errors
 from kube.resources import RESOURCE_SLICES, Obj, Resource
+from sandbox.errors import KubernetesTooOld
 from sandbox.sim import objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.actor import Actor
@@ -19,7 +21,11 @@ def driver_name(vendor: str | None) -> str:
 
 async def ensure_class(client: Actor, vendor: str) -> None:
     selector = {"cel": {"expression": f"device.driver == '{driver_name(vendor)}'"}}
-    await client.ensure(DEVICE_CLASSES, {"metadata": {"name": driver_name(vendor)}, "spec": {"selectors": [selector]}})
+    device_class = {"metadata": {"name": driver_name(vendor)}, "spec": {"selectors": [selector]}}
+    try:
+        await client.ensure(DEVICE_CLASSES, device_class)
+    except errors.NotFound:
+        raise KubernetesTooOld("simulating DRA needs Kubernetes 1.34 or later") from None
 
 
 async def ensure_template(client: Actor, namespace: str, name: str, vendor: str | None, **request: object) -> None:

@@ -1,7 +1,6 @@
 """Promise 6, and writes that fail or whose answer is lost."""
 
 import asyncio
-import contextlib
 import copy
 
 import pytest
@@ -31,8 +30,9 @@ async def one_write(client, settings):
         await asyncio.wait([life, written], return_when=asyncio.FIRST_COMPLETED)
     finally:
         life.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await life
+        await asyncio.wait([life])  # Awaiting it directly would hide our own cancellation behind its.
+    if not life.cancelled():
+        life.result()
     return written.result()
 
 
