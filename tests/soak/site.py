@@ -12,8 +12,7 @@ from sandbox.proxy import Proxy
 from sandbox.servers import NAMESPACE
 from sandbox.sim import crds, jobs
 
-VALUES = {"webhook": {"replicas": 2}, "flapping": {"settle": "300ms"}}
-
+_NOT_CHART = "app.kubernetes.io/component notin (webhook,controller)"
 _CLUSTER_WIDE = (resources.POLICIES, resources.ROLLOUTS, crds.CLUSTER_POLICIES, crds.NVIDIA_DRIVERS)
 _OF_NODES = (resources.NODES, crds.NODE_MODULES, resources.RESOURCE_SLICES)
 _OPERANDS = (resources.DAEMON_SETS, resources.CONTROLLER_REVISIONS)
@@ -56,9 +55,10 @@ class Site(NamedTuple):
     proxy: RevokingProxy
 
     @classmethod
-    async def create(cls, cluster):
+    async def create(cls, cluster, webhooks=2):
         await crds.install(cluster.client)
-        gpuguard = await Installation.create(cluster, VALUES, controller=False)
+        values = {"webhook": {"replicas": webhooks}, "flapping": {"settle": "300ms"}}
+        gpuguard = await Installation.create(cluster, values, controller=False)
         proxy = await cluster.exits.enter_async_context(RevokingProxy(cluster))
         await proxy.rotate_token()
         return cls(cluster, gpuguard, proxy)
@@ -77,6 +77,3 @@ class Site(NamedTuple):
             for namespace in left:
                 query = {"labelSelector": _NOT_CHART, "gracePeriodSeconds": 0}
                 await client.request("DELETE", resources.PODS.path(namespace), query)
-
-
-_NOT_CHART = "app.kubernetes.io/component notin (webhook,controller)"

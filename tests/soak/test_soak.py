@@ -4,11 +4,11 @@ from tests.soak.run import Run
 from tests.soak.scenario import Scenario
 from tests.soak.site import Site
 
-SEEDS = (61, 192)
+SEEDS = (108, 342)
 
 
 async def test_rollouts_keep_every_promise_under_faults(cluster):
-    site = await Site.create(cluster)
+    site = await Site.create(cluster, webhooks=1)
     for seed in SEEDS:
         run = Run(site, Scenario.draw(seed), patience=120)
         await run.play()
