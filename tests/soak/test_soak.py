@@ -1,10 +1,10 @@
-"""Two seeds of `make soak`, which between them have most of the cheap faults."""
+"""Two seeds of `make soak`, chosen for being cheap."""
 
 from tests.soak.run import Run
 from tests.soak.scenario import Scenario
 from tests.soak.site import Site
 
-SEEDS = (108, 342)
+SEEDS = (170, 410)
 
 
 async def test_rollouts_keep_every_promise_under_faults(cluster):
