@@ -71,7 +71,8 @@ class Site(NamedTuple):
         await self.gpuguard.webhook.start()
         namespaced = [kind.path(namespace) for namespace, kinds in _BY_NAMESPACE.items() for kind in kinds]
         for path in (*(kind.path() for kind in _CLUSTER_WIDE), *namespaced, *(kind.path() for kind in _OF_NODES)):
-            await client.request("DELETE", path)
+            with contextlib.suppress(errors.NotFound):  # Kubernetes 1.33 has no ResourceSlices of this version.
+                await client.request("DELETE", path)
         # Kubernetes' controllers may still have had a write under way.
         while left := {pod["metadata"]["namespace"] for pod in await client.list(resources.PODS, labels=_NOT_CHART)}:
             for namespace in left:
