@@ -19,8 +19,7 @@ from sandbox.sim import Simulation, Times
 IDLE_SECONDS = 30
 PATIENCE = 3600
 PATIENT_LEASE = {"controller": {"leaseSeconds": 120}}  # Nothing restarts a controller that a starved machine deposes.
-# A real node takes about five minutes. That is scaled down fivefold, which makes every overhead count five times more.
-REALISTIC = Times(stop=2, manager=4, build=48, load=4)
+REALISTIC = Times(stop=10, manager=20, build=240, load=20)  # Five minutes a node, most of it the module's build.
 
 
 class Bench:
