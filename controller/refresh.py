@@ -7,7 +7,7 @@ from prometheus_client import Counter, Gauge
 from controller import scope
 from controller.context import Context
 from kube import resources
-from policy import durations, flapping, names, refresh
+from policy import diff, durations, names, refresh
 from policy.nodes import NodeView, OperandPod
 from policy.refresh import Laggard, Standing, Step
 from policy.snapshot import ROLLOUT, Changes
@@ -119,7 +119,7 @@ class Refresh:
             return
         self._queue.move_to_end(name, last=False)  # If an answer is lost, this node is looked at again first.
         for operand in step.replace:
-            changes = flapping.diff_summary(operand.daemon.changes_since(operand.pod.revision))
+            changes = diff.summary(operand.daemon.changes_since(operand.pod.revision))
             await delete(context, node, operand, "OperandReplaced", f"its template changed ({changes})")
             self._deleted.setdefault(name, set()).add(operand.pod.uid)
         self._review(name)

@@ -6,7 +6,7 @@ denial can abort its whole sync, so anything short of proof passes.
 
 from policy import operands, selectors
 from policy.settings import Settings
-from vendors import VENDORS, objects
+from vendors import VENDORS, objects, words
 from vendors.base import Resources
 from vendors.objects import Obj
 from vendors.rules import Violation
@@ -24,7 +24,7 @@ def violation(daemon_set: Obj, cluster: Resources, settings: Settings) -> Violat
     if not nodes:
         return None
     first = min(nodes)
-    who = f"node {first} still needs" if len(nodes) == 1 else f"node {first} and {len(nodes) - 1} more still need"
+    who = f"node {words.some(sorted(nodes), 1)} still {'needs' if len(nodes) == 1 else 'need'}"
     return Violation(
         ("metadata", "name"),
         objects.name(daemon_set),

@@ -34,6 +34,13 @@ def between(old: Any, new: Any) -> list[Change]:
     return list(_walk(old, new, "", ""))
 
 
+def summary(changes: list[Change], limit: int = 3) -> str:
+    """The first few changes, images first, short enough for an Event."""
+    ordered = sorted(changes, key=lambda change: not change.path.endswith("image"))
+    more = f"; and {len(changes) - limit} more" if len(changes) > limit else ""
+    return "; ".join(map(str, ordered[:limit])) + more
+
+
 def mask(value: Any, name: str = "") -> Any:
     """A copy without what looks secret, judged by the text itself and by the name of its field or variable."""
     if isinstance(value, dict):

@@ -96,11 +96,4 @@ def _undo(owner: Obj) -> str:
 
 
 def _alternation(changes: list[diff.Change]) -> str:
-    return f"it changes back and forth ({diff_summary(changes)})"
-
-
-def diff_summary(changes: list[diff.Change], limit: int = 3) -> str:
-    """The first few changes, images first, short enough for an Event."""
-    ordered = sorted(changes, key=lambda change: not change.path.endswith("image"))
-    more = f"; and {len(changes) - limit} more" if len(changes) > limit else ""
-    return "; ".join(map(str, ordered[:limit])) + more
+    return f"it changes back and forth ({diff.summary(changes)})"

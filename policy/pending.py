@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
-from policy import adoption, flapping, selectors, strategy
+from policy import adoption, diff, selectors, strategy
 from policy.nodes import NodeView
 from policy.snapshot import POLICY
 from vendors import VENDORS, objects
@@ -33,7 +33,7 @@ def on(node: NodeView) -> Iterator[Pending]:
     for daemon, pod in node.outdated:
         refreshed = daemon.operand.role != Role.DRIVER and not node.gpu_users
         if strategy.is_on_delete(daemon.obj) and not refreshed and not adoption.wakes_upgrader(daemon, node.resources):
-            yield Pending(daemon.obj, daemon.fingerprint, flapping.diff_summary(daemon.changes_since(pod.revision)))
+            yield Pending(daemon.obj, daemon.fingerprint, diff.summary(daemon.changes_since(pod.revision)))
     for vendor, module in node.modules.items():
         if module.is_outdated and not VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
             yield Pending(module.owner, module.target, f"driver {module.requested or '(none)'} -> {module.target}")

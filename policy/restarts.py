@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from policy import diff, flapping
+from policy import diff
 from policy.authors import Author
 from policy.daemons import Daemon
 from policy.nodes import NodeView
@@ -101,7 +101,7 @@ def explain(restart: Restart, source: Obj, author: Author | None) -> tuple[Cause
     same_source = objects.uid(old.source) == objects.uid(new.source)
     name = f"{new.source['kind']} {objects.name(new.source)}"
     by = f", written by {author}" if author else ""
-    changed = f"{name} changed ({flapping.diff_summary(changes)}){by}"
+    changed = f"{name} changed ({diff.summary(changes)}){by}"
     # After a reboot into another kernel, the labels, the DaemonSet and the image only follow.
     new_kernel = restart.rebooted and (not same_source or (not new.pod and [c.path for c in changes] == ["image"]))
     findings = {

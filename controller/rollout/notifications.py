@@ -13,6 +13,7 @@ from controller.rollout import gates
 from kube import errors
 from policy.rollout.record import Rollout
 from policy.rollout.spec import Notifications
+from vendors import words
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def news(before: Rollout, after: Rollout) -> str | None:
     if new.halt and not old.halt:
         return f"{title} halted at {new.progress}: {new.message}"
     if new.started_at and not old.started_at:
-        return f"{title} started on {new.total} node{'' if new.total == 1 else 's'}"
+        return f"{title} started on {words.counted(new.total, 'node')}"
     return None
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from policy.nodes import NodeView
 from policy.rollout import spec
 from policy.rollout.fleet import Fleet
+from vendors import words
 
 
 class Limit(NamedTuple):
@@ -78,9 +79,8 @@ class Budget:
         edit = f"kubectl edit gpurolloutpolicy {limit.policy}"
         if wanted > allowed:
             return f"{wanted} nodes must go together, over the {scope}. Run: {edit}"
-        first = next(iter(out))
-        more = f" and {len(out) - 1} more" if len(out) > 1 else ""
-        return f"the {scope} is used up by {first} ({out[first]}){more}. Bring that back, or run: {edit}"
+        users = words.some([f"{name} ({why})" for name, why in out.items()], 1)
+        return f"the {scope} is used up by {users}. Bring that back, or run: {edit}"
 
 
 def _limits(name: str, policy: spec.PolicySpec, node: NodeView) -> Iterator[Limit]:

@@ -9,7 +9,7 @@ from policy.daemons import Daemon
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rollout.spec import Drain, Selector
-from vendors import objects
+from vendors import objects, words
 from vendors.base import Role, Vendor
 from vendors.objects import Obj
 
@@ -146,8 +146,7 @@ def repelling_taint(daemon: Daemon, node: NodeView, vendors: Iterable[Vendor]) -
 
 
 def listed(pods: Sequence[Pod]) -> str:
-    keys = sorted(pod.key for pod in pods)
-    return ", ".join(keys[:2]) + (f" and {len(keys) - 2} more" if len(keys) > 2 else "")
+    return words.some(sorted(pod.key for pod in pods))
 
 
 def _tolerates(daemon: Daemon, taint: Obj) -> bool:

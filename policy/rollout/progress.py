@@ -7,7 +7,7 @@ from policy.rollout import canary, health, journal
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Boot, CanaryNode, Condition, Phase, Rollout, Slot, Stage, Waiting
 from policy.rollout.schedule import Choice
-from vendors import objects
+from vendors import objects, words
 
 MAX_LISTED = 50  # Keeps the record of a large fleet far below the API server's size limit.
 
@@ -99,8 +99,7 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Ho
     if hold and (to_come or status.in_flight or hold.phase in (Phase.WAITING, Phase.HALTED)):
         return hold
     if working:
-        stages = ", ".join(f"{slot.node}: {slot.stage}" for slot in working[:3])
-        return Hold(Phase.PROGRESSING, stages + (f" and {len(working) - 3} more" if len(working) > 3 else ""))
+        return Hold(Phase.PROGRESSING, words.some([f"{slot.node}: {slot.stage}" for slot in working], 3))
     if hold is None and choice.hold and to_come > len(choice.blocked):
         return choice.hold
     if choice.blocked:
@@ -110,7 +109,7 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Ho
     if status.in_flight:
         return Hold(Phase.BLOCKED, f"{_failure(status.in_flight[0])}. Run: gpuguard rollout retry {rollout.name}")
     done = "rebooted" if rollout.spec.type == "Reboot" else "updated"
-    return Hold(Phase.COMPLETE, f"{status.updated} node{'' if status.updated == 1 else 's'} {done}")
+    return Hold(Phase.COMPLETE, f"{words.counted(status.updated, 'node')} {done}")
 
 
 def _new_slot(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> Slot:
