@@ -8,6 +8,7 @@ import typer
 
 from cli import build_cache_task, common
 from controller.host import files, machine, pods, reboot
+from policy.names import Task
 
 app = typer.Typer(help="Work on a node's host. The controller runs these in short-lived pods.", no_args_is_help=True)
 
@@ -25,7 +26,7 @@ def _moment(text: str) -> float:
     return moment.timestamp()
 
 
-@app.command(pods.REBOOT)
+@app.command(Task.REBOOT)
 def reboot_host(
     node: Annotated[str, typer.Option(help="The node that this host is.")],
     boot_id: Annotated[str, typer.Option(help="Do nothing unless this is still the host's boot ID.")],
@@ -42,7 +43,7 @@ def reboot_host(
         common.fail(str(error))
 
 
-@app.command(pods.CLEAR_FILES)
+@app.command(Task.CLEAR_FILES)
 def clear_files(
     directory: Annotated[str, typer.Option(help="The readiness files' directory on the host.")],
     host_root: HostRoot,

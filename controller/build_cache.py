@@ -11,6 +11,7 @@ from kube import errors, resources
 from policy import build_cache_visits as visits
 from policy import names
 from policy.build_cache_visits import Record
+from policy.names import Task
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rules import verdicts
@@ -18,7 +19,6 @@ from policy.snapshot import Changes
 from vendors import objects
 from vendors.objects import Obj
 
-TASK = "build-cache"
 NODES_AT_ONCE = 5
 TIMEOUT_SECONDS = 600
 POLL_SECONDS = 60  # Only timeouts and retries depend on it.
@@ -69,7 +69,10 @@ class BuildCache:
             self._due.pop(name, None)
 
     def _task_on(self, node: NodeView) -> Pod | None:
-        return next((pod for pod in node.tasks if pod.task == TASK and pod.namespace == self._context.namespace), None)
+        return next(
+            (pod for pod in node.tasks if pod.task == Task.BUILD_CACHE and pod.namespace == self._context.namespace),
+            None,
+        )
 
     async def _start(self, name: str) -> None:
         node = await self._context.fresh_node(name, with_pods=False)
@@ -77,7 +80,7 @@ class BuildCache:
         if node is None or visit is None or visit.not_before > self._context.clock():
             return
         try:
-            await tasks.start(self._context, self._task_pod(node, visit.goal), tasks.name(TASK, node), node)
+            await tasks.start(self._context, self._task_pod(node, visit.goal), tasks.name(Task.BUILD_CACHE, node), node)
         except errors.Forbidden as error:  # By Pod Security or a quota, which a quick retry would not change.
             namespace = self._context.namespace
             await self._fail(node, visit.goal, str(error), f"kubectl describe namespace {namespace}")
@@ -89,7 +92,7 @@ class BuildCache:
             self._context.settings,
             self._context.namespace,
             node.name,
-            TASK,
+            Task.BUILD_CACHE,
             ["--directory", path, *options],
             host_path=path,
             create_host_path=True,

@@ -10,6 +10,7 @@ from controller.context import Context
 from controller.host import pods as task_pods
 from kube import errors, resources
 from policy import names, readiness
+from policy.names import Task
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.snapshot import Changes
@@ -68,7 +69,7 @@ class Readiness:
         if len(started) >= MAX_TASKS or not self._context.settings.host_tasks.enabled:
             return {}
         occasions = readiness.unattended(node, vendor, now).items()
-        named = ((tasks.name(task_pods.CLEAR_FILES, node, occasion), removal) for occasion, removal in occasions)
+        named = ((tasks.name(Task.CLEAR_FILES, node, occasion), removal) for occasion, removal in occasions)
         return {name: removal for name, removal in named if name not in started}
 
     async def _clear(self, name: str, vendor: Vendor, recovery: _Recovery) -> None:

@@ -6,10 +6,11 @@ import hashlib
 from controller.context import Context
 from kube import errors, resources
 from kube.resources import Obj
+from policy.names import Task
 from policy.nodes import NodeView
 
 
-def name(task: str, node: NodeView, *occasion: object) -> str:
+def name(task: Task, node: NodeView, *occasion: object) -> str:
     """The same for the same occasion, so that a task is not started twice, even across a crash."""
     return f"gpuguard-{task}-{hashlib.sha256(repr((node.uid, *occasion)).encode()).hexdigest()[:12]}"
 

@@ -1,8 +1,9 @@
 """How a node is handed back when gpuguard leaves, and when it is safer left as it is."""
 
 from policy import diff, holds, names
+from policy.names import Task
 from policy.nodes import NodeView
-from policy.rollout import health, journal, steps
+from policy.rollout import health, journal
 from policy.rollout.record import Stage
 from vendors import VENDORS, objects
 from vendors.objects import Obj
@@ -33,7 +34,7 @@ def delay(node: NodeView) -> str | None:
     found = journal.peek(node)
     if found is None:
         return None
-    may_reboot = any(task.task == steps.REBOOT_TASK for task in node.tasks)
+    may_reboot = any(task.task == Task.REBOOT for task in node.tasks)
     if may_reboot and found.stage == Stage.REBOOT and (node.boot_id == found.boot_id or not node.ready):
         return "it is rebooting"
     if found.labels and node.manager_running:

@@ -1,5 +1,9 @@
 """The labels and annotations that gpuguard reads and writes. They are public: never rename one."""
 
+from enum import StrEnum
+
+API_VERSION = "gpuguard.io/v1alpha1"
+
 # On nodes.
 STAGE = "gpuguard.io/stage"
 JOURNAL = "gpuguard.io/journal"
@@ -17,3 +21,13 @@ ORIGINAL_STRATEGY = "gpuguard.io/original-strategy"  # A DaemonSet's updateStrat
 # On the short-lived pods that we run on nodes.
 TASK = "gpuguard.io/task"
 RECOVERY = "gpuguard.io/recovery"
+
+
+class Task(StrEnum):
+    """The values of the TASK label."""
+
+    REBOOT = "reboot"
+    CLEAR_FILES = "clear-files"
+    VERIFY = "verify"
+    PROBE_IMAGE = "probe-image"
+    BUILD_CACHE = "build-cache"

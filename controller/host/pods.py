@@ -3,12 +3,9 @@
 import posixpath
 from collections.abc import Iterable
 
-from policy import names as labels
+from policy.names import TASK, Task
 from policy.settings import Settings
 from vendors.objects import Obj
-
-REBOOT = "reboot"
-CLEAR_FILES = "clear-files"
 
 HOST_ROOT = "/host"
 HOST_ROOT_VARIABLE = "GPUGUARD_HOST_ROOT"
@@ -16,7 +13,7 @@ POD_UID_VARIABLE = "GPUGUARD_POD_UID"
 
 
 def reboot(settings: Settings, namespace: str, node: str, boot_id: str) -> Obj:
-    pod = task(settings, namespace, node, REBOOT, ["--node", node, "--boot-id", boot_id])
+    pod = task(settings, namespace, node, Task.REBOOT, ["--node", node, "--boot-id", boot_id])
     container = _mount_under_host_root(pod, "/", read_only=True)
     container["env"].append({"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}})
     # To run the host's own systemctl. Without SYS_BOOT, the pod can only ask the init system for a reboot.
@@ -42,7 +39,7 @@ def clear_files(
     if before:
         arguments += [part for name in stale_names for part in ("--stale-name", name)]
         arguments += ["--before", before]
-    pod = task(settings, namespace, node, CLEAR_FILES, arguments)
+    pod = task(settings, namespace, node, Task.CLEAR_FILES, arguments)
     # The runtime follows a symlink that it is told to mount. Given the parent, the task can refuse to.
     _mount_under_host_root(pod, posixpath.dirname(directory), create=True)
     return pod
@@ -52,7 +49,7 @@ def task(
     settings: Settings,
     namespace: str,
     node: str,
-    name: str,
+    name: Task,
     args: Iterable[str],
     *,
     host_path: str | None = None,
@@ -86,12 +83,12 @@ def task(
     return pod
 
 
-def pinned(settings: Settings, namespace: str, node: str, task: str, spec: Obj) -> Obj:
+def pinned(settings: Settings, namespace: str, node: str, task: Task, spec: Obj) -> Obj:
     """Run any pod spec once on a node, whatever its taints."""
     marks = {
         "app.kubernetes.io/name": "gpuguard",
         "app.kubernetes.io/component": "node-task",
-        labels.TASK: task,
+        TASK: task,
     }
     return {
         "apiVersion": "v1",

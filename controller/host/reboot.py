@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from controller.host import machine
-from controller.host.pods import REBOOT
 from kube import errors
 from kube.client import Client
 from kube.resources import PODS
 from policy import pods
+from policy.names import Task
 
 POLL_SECONDS = 1.0
 
@@ -33,7 +33,7 @@ async def run(
                 say("not rebooting: this task was withdrawn")
                 return
             # Our own status may lag behind the fact that we run.
-            others = [pod for pod in here if pod.task != REBOOT]
+            others = [pod for pod in here if pod.task != Task.REBOOT]
             starting = sorted(pod.key for pod in others if pod.starting)
             if not starting:
                 # A sync can take minutes. If a pod came up meanwhile, its image may not be on disk yet.

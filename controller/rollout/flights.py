@@ -12,8 +12,9 @@ from controller.context import Context
 from controller.rollout import metrics, pods
 from kube import errors, resources
 from policy import names
+from policy.names import Task
 from policy.nodes import NodeView
-from policy.rollout import drain, journal, stages, steps
+from policy.rollout import drain, journal, stages
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
@@ -150,9 +151,9 @@ class Flights:
     async def _run(self, step: Run, node: NodeView, orders: Orders, now: float) -> Wait | None:
         context, slot = self._context, orders.slot
         assert slot, "only a node with a slot runs tasks"
-        if step.task == steps.REBOOT_TASK:
+        if step.task == Task.REBOOT:
             pod = pods.reboot(context, node, slot.boot_id)
-        elif step.task == steps.VERIFY_TASK and orders.policy.verify:
+        elif step.task == Task.VERIFY and orders.policy.verify:
             pod = pods.verify(context, node, orders.policy.verify)
         else:
             pod = pods.clear_files(context, node)

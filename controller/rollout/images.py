@@ -4,9 +4,10 @@ from controller import tasks
 from controller.context import Context
 from controller.rollout import pods
 from kube import errors, resources
+from policy.names import Task
 from policy.nodes import NodeView
 from policy.pods import Pod
-from policy.rollout import schedule, steps
+from policy.rollout import schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -26,7 +27,7 @@ async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollo
     known = {module.loaded_image for node in fleet.nodes for module in node.modules.values() if module.is_loaded}
     probes = set()
     for image, nodes in wanted.items():
-        names = {node: tasks.name(steps.PROBE_IMAGE_TASK, node, image) for node in nodes if node.ready}
+        names = {node: tasks.name(Task.PROBE_IMAGE, node, image) for node in nodes if node.ready}
         running = [pod for node, name in names.items() for pod in node.tasks if pod.name == name]
         if image in known or any(map(_has_pulled, running)):
             rollout = rollout.with_status(images=(*rollout.status.images, image))
@@ -41,7 +42,7 @@ async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollo
 
 async def end_probes(context: Context, fleet: Fleet, wanted: set[str]) -> None:
     for pod in [pod for node in fleet.nodes for pod in node.tasks]:
-        if pod.task == steps.PROBE_IMAGE_TASK and pod.name not in wanted and not pod.terminating:
+        if pod.task == Task.PROBE_IMAGE and pod.name not in wanted and not pod.terminating:
             await context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)
 
 

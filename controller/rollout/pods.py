@@ -4,8 +4,8 @@ from controller.context import Context
 from controller.host import pods as host_pods
 from kube.resources import Obj
 from policy import readiness
+from policy.names import Task
 from policy.nodes import NodeView
-from policy.rollout import steps
 from policy.rollout.spec import Verify
 from vendors import objects
 from vendors.base import Module
@@ -23,7 +23,7 @@ def clear_files(context: Context, node: NodeView) -> Obj:
 
 
 def verify(context: Context, node: NodeView, test: Verify) -> Obj:
-    pod = host_pods.pinned(context.settings, context.namespace, node.name, steps.VERIFY_TASK, test.template["spec"])
+    pod = host_pods.pinned(context.settings, context.namespace, node.name, Task.VERIFY, test.template["spec"])
     pod["metadata"]["labels"] = {**objects.labels(test.template), **objects.labels(pod)}
     pod["metadata"]["annotations"] = objects.annotations(test.template)
     return pod
@@ -45,4 +45,4 @@ def probe_image(context: Context, node: NodeView, module: Module) -> Obj:
         },
     }
     spec = {"containers": [container], "imagePullSecrets": [{"name": secret} for secret in secrets]}
-    return host_pods.pinned(context.settings, context.namespace, node.name, steps.PROBE_IMAGE_TASK, spec)
+    return host_pods.pinned(context.settings, context.namespace, node.name, Task.PROBE_IMAGE, spec)

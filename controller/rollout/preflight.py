@@ -9,8 +9,8 @@ from controller.context import Context
 from controller.rollout import flights, pods
 from kube import errors
 from policy import durations
+from policy.names import Task
 from policy.nodes import NodeView
-from policy.rollout import steps
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -24,8 +24,8 @@ async def refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeVi
     for pod in departure.evictable:
         if error := await _refused(partial(context.client.evict, pod.name, pod.namespace, pod.uid, dry_run=True)):
             return flights.eviction_refusal(pod.key, pod.namespace, error)
-    trials = {steps.REBOOT_TASK: pods.reboot(context, node, node.boot_id)} if departure.reboot else {}
-    trials |= {steps.VERIFY_TASK: pods.verify(context, node, test)} if test else {}
+    trials = {Task.REBOOT: pods.reboot(context, node, node.boot_id)} if departure.reboot else {}
+    trials |= {Task.VERIFY: pods.verify(context, node, test)} if test else {}
     for task, trial in trials.items() if with_tasks else ():
         if error := await _refused(partial(tasks.start, context, trial, tasks.name(task, node), node, dry_run=True)):
             return f"the {task} pod would be refused: {error}. Run: gpuguard doctor"

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from policy import durations
+from policy.names import Task
 from policy.nodes import NodeView
 from policy.pods import Pod
-from policy.rollout import drain, steps
+from policy.rollout import drain
 from policy.rollout.journal import Edit, Journal
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Orders, Step, Wait, Write
@@ -36,7 +37,7 @@ class Flight:
         edit = self.edit.untaint(*(vendor.taint["key"] for vendor in self.journal.involved if vendor.cordons))
         return Write(edit.patch()) if edit != self.edit else None
 
-    def end_tasks(self, kinds: Collection[str], *, finished: bool = True) -> Step | None:
+    def end_tasks(self, kinds: Collection[Task], *, finished: bool = True) -> Step | None:
         tasks = [pod for pod in self.node.tasks if pod.task in kinds and (finished or not pod.finished)]
         if live := tuple(pod for pod in tasks if not pod.terminating):
             return Delete(live, "its work is over")
@@ -59,7 +60,7 @@ class Flight:
         reason = stage if note and stage != Stage.RELEASE else ""
         return Write((edit or self.edit).enter(stage, self.now).patch(), reason, note)
 
-    def task(self, task: str) -> Pod | None:
+    def task(self, task: Task) -> Pod | None:
         return next((pod for pod in self.node.tasks if pod.task == task), None)
 
     @property
@@ -76,7 +77,7 @@ class Flight:
 
     @property
     def may_be_rebooting(self) -> bool:
-        in_stage = self.journal.stage == Stage.REBOOT and self.task(steps.REBOOT_TASK) is not None
+        in_stage = self.journal.stage == Stage.REBOOT and self.task(Task.REBOOT) is not None
         return in_stage and not (self.rebooted and self.node.ready)
 
     @property

@@ -1,6 +1,7 @@
 """The stages that bring a node back: from Load to Release."""
 
 from policy import durations
+from policy.names import Task
 from policy.rollout import drain, health, steps
 from policy.rollout.flight import Flight, isolated, logs, workers
 from policy.rollout.record import Stage
@@ -12,7 +13,7 @@ MAX_DRIVER_RESTARTS = 5
 
 
 def load(flight: Flight) -> Step:
-    if step := flight.end_tasks([steps.REBOOT_TASK, steps.CLEAR_FILES_TASK], finished=False) or flight.fence_lifted():
+    if step := flight.end_tasks([Task.REBOOT, Task.CLEAR_FILES], finished=False) or flight.fence_lifted():
         return step
     node = flight.node
     for module in flight.modules:
@@ -57,10 +58,10 @@ def verify(flight: Flight) -> Step:
     if trouble := health.trouble(flight.node, flight.journal.involved, flight.journal.fault) or flight.node.activity:
         return Wait(trouble)
     if flight.orders.policy.verify and not flight.journal.reason:
-        task = flight.task(steps.VERIFY_TASK)
+        task = flight.task(Task.VERIFY)
         kept_out = isolated(flight.edit, tainted=True)  # Keep jobs off until the test has passed.
         if task is None:
-            return Run(steps.VERIFY_TASK) if kept_out == flight.edit else Write(kept_out.patch())
+            return Run(Task.VERIFY) if kept_out == flight.edit else Write(kept_out.patch())
         if task.phase == "Failed":
             return flight.fail(f"the verify pod failed; see {logs(task)}")
         if not task.finished:

@@ -1,8 +1,9 @@
 """The stages that take a node out: from Isolate to Reboot."""
 
 from policy import durations, readiness
+from policy.names import Task
 from policy.pods import Pod
-from policy.rollout import drain, health, steps
+from policy.rollout import drain, health
 from policy.rollout.flight import Flight, logs, workers
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write
@@ -88,24 +89,24 @@ def _clear_files(flight: Flight) -> Step:
     if not replaced or not flight.orders.host_tasks or not flight.orders.slot:
         return onward
     deadline = max(flight.journal.since, flight.orders.awake_since) + CLEAR_FILES_SECONDS
-    task = flight.task(steps.CLEAR_FILES_TASK)
+    task = flight.task(Task.CLEAR_FILES)
     if (task and task.finished) or flight.now >= deadline:
         return onward
     if task or not drivers or any(pod.admitted is None for pod in drivers):
         return Wait("clearing readiness files", deadline)
     if any(readiness.removable(flight.node, vendor) for vendor in flight.journal.involved):
-        return Run(steps.CLEAR_FILES_TASK, otherwise=onward)
+        return Run(Task.CLEAR_FILES, otherwise=onward)
     return onward
 
 
 def reboot(flight: Flight) -> Step:
-    task = flight.task(steps.REBOOT_TASK)
+    task = flight.task(Task.REBOOT)
     if not flight.rebooted and task is None:
         if reason := flight.orders.hold or flight.reboot_missed:
             return flight.give_back(reason)
         if not flight.will_reboot:
             return flight.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
-        return _emptied(flight) or _operands_stopped(flight) or _quiet(flight) or Run(steps.REBOOT_TASK)
+        return _emptied(flight) or _operands_stopped(flight) or _quiet(flight) or Run(Task.REBOOT)
     # No sooner, or the new driver's image would be unpacking as the node goes down, and be built twice.
     if (flight.rebooted or not flight.node.ready) and _stale_drivers(flight) and not flight.orders.hold:
         return _emptied(flight) or _replace(flight, _stale_drivers(flight))

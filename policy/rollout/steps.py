@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from policy.names import Task
 from policy.pods import Pod
 from policy.rollout.drain import Site
 from policy.rollout.record import Rollout, Slot
 from policy.rollout.spec import PolicySpec
 from vendors.objects import Obj
 
-REBOOT_TASK = "reboot"
-CLEAR_FILES_TASK = "clear-files"
-VERIFY_TASK = "verify"
-PROBE_IMAGE_TASK = "probe-image"
-FLIGHT_TASKS = (REBOOT_TASK, CLEAR_FILES_TASK, VERIFY_TASK)
+FLIGHT_TASKS = (Task.REBOOT, Task.CLEAR_FILES, Task.VERIFY)
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Delete:
 class Run:
     """Start a task pod. If the cluster refuses it, do `otherwise`, or keep trying."""
 
-    task: str
+    task: Task
     otherwise: Write | None = None
 
 
