@@ -59,10 +59,7 @@ class BuildCache:
         node = self._context.snapshot.node(name)
         task = self._task_on(node) if node else None
         # A dead node never confirms a deletion, and must not keep its slot.
-        if task and not task.terminating:
-            self._visiting.add(name)
-        else:
-            self._visiting.discard(name)
+        scope.include(self._visiting, name, task is not None and not task.terminating)
         if node and not task and (visit := visits.needed(node, self._settings, self._kit)):
             self._due[name] = visit.not_before
         else:

@@ -54,7 +54,7 @@ class Cleanup:
         for name in scope.nodes(snapshot, changes) if daemons else ():
             node = snapshot.node(name)
             for uid, nodes in self._needed_by.items():
-                (nodes.add if node and cleanup.may_need(node, daemons[uid]) else nodes.discard)(name)
+                scope.include(nodes, name, node is not None and cleanup.may_need(node, daemons[uid]))
         known, self._unneeded_since, due = self._unneeded_since, {}, {}
         for uid, daemon in daemons.items():
             if self._needed_by[uid]:

@@ -15,19 +15,19 @@ class Pending:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._nodes: set[str] = set()
-        self._selectors: list[object] = []
+        self._specs: list[object] = []
         self._told: set[tuple[str, str]] = set()
 
     async def reconcile(self, changes: Changes) -> None:
         snapshot = self._context.snapshot
-        selectors = [objects.dig(policy, "spec", "nodeSelector") for policy in snapshot.resources[POLICY].values()]
-        if selectors != self._selectors:
-            self._selectors, changes = selectors, Changes(nodes=changes.nodes, everything=True)
+        specs = [policy.get("spec") for policy in snapshot.resources[POLICY].values()]
+        if specs != self._specs:
+            self._specs, changes = specs, Changes(nodes=changes.nodes, everything=True)
         found: dict[tuple[str, str], pending.Pending] = {}
         for name in scope.nodes(snapshot, changes, self._nodes):
             node = snapshot.node(name)
             here = {(objects.key(item.source), item.target): item for item in pending.on(node)} if node else {}
-            (self._nodes.add if here else self._nodes.discard)(name)
+            scope.include(self._nodes, name, bool(here))
             found |= here
         PENDING.set(len(self._nodes))
         if changes.everything:

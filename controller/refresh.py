@@ -89,7 +89,7 @@ class Refresh:
                 self._queue.move_to_end(name, last=False)
         else:
             self._queue.pop(name, None)
-        (self._repairs.add if step.is_repair else self._repairs.discard)(name)
+        scope.include(self._repairs, name, step.is_repair)
 
     def _standing(self) -> Standing:
         lagging = self._lagging if self._outdated else {}

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import orjson
 
-from policy import adoption, diff, selectors, strategy
+from policy import adoption, diff, strategy
 from policy.nodes import NodeView
+from policy.rollout import policies
 from policy.snapshot import POLICY
-from vendors import VENDORS, objects
+from vendors import VENDORS
 from vendors.base import Resources, Role
 from vendors.objects import Obj
-
-_SAFE_POLICY = {"apiVersion": "gpuguard.io/v1alpha1", "kind": POLICY, "metadata": {"name": "default"}, "spec": {}}
 
 
 class Pending(NamedTuple):
@@ -22,13 +21,8 @@ class Pending(NamedTuple):
     change: str
 
 
-def policies_of(node: NodeView) -> list[Obj]:
-    policies = node.resources.get(POLICY, {}).values()
-    return [p for p in policies if selectors.matches(objects.dig(p, "spec", "nodeSelector", default={}), node.labels)]
-
-
 def on(node: NodeView) -> Iterator[Pending]:
-    if node.skipped or node.in_flight or policies_of(node):
+    if node.skipped or node.in_flight or policies.selecting(node):
         return
     for daemon, pod in node.outdated:
         refreshed = daemon.operand.role != Role.DRIVER and not node.gpu_users
@@ -41,6 +35,6 @@ def on(node: NodeView) -> Iterator[Pending]:
 
 def command(resources: Resources) -> str:
     """What starts the rollout. A second policy that selects every node would overlap the first."""
-    if policies := resources.get(POLICY):
-        return f"widen a policy's nodeSelector: kubectl edit gpurolloutpolicy {min(policies)}"
-    return f"create a policy: echo '{orjson.dumps(_SAFE_POLICY).decode()}' | kubectl create -f -"
+    if existing := resources.get(POLICY):
+        return f"widen a policy's nodeSelector: kubectl edit gpurolloutpolicy {min(existing)}"
+    return f"create a policy: echo '{orjson.dumps(policies.DEFAULT).decode()}' | kubectl create -f -"

@@ -3,10 +3,11 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from policy import pending, strategy, templates
+from policy import strategy, templates
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
+from policy.rollout import policies
 from policy.rollout.fleet import Fleet
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
@@ -143,7 +144,7 @@ def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str 
     for module in node.modules.values():
         if module.is_outdated:
             return f"it has yet to be drained for driver {module.target}"
-    always = any(objects.dig(policy, "spec", "reboot") == "Always" for policy in pending.policies_of(node))
+    always = any(policy.spec.reboot == "Always" for policy in policies.selecting(node))
     if (always and node.outdated) or (node.name, node.boot_id) in reboots:
         return "a rollout has yet to reboot it"
     return None

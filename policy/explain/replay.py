@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from policy.nodes import NodeView
 from policy.rollout import canary, journal, progress, schedule, windows
-from policy.rollout.fleet import Fleet, Hold, Policy
+from policy.rollout.fleet import Fleet, Hold
+from policy.rollout.policies import Policy
 from policy.rollout.record import Rollout, Slot, Stage
 from vendors import objects
 

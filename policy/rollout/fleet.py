@@ -1,19 +1,18 @@
 """Every policy, rollout and GPU node at one moment, and how they relate."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import orjson
 import pydantic
 
-from policy import durations, names, selectors
+from policy import durations, names
 from policy.nodes import NodeView
-from policy.rollout import drain, journal, needs, spec, windows
+from policy.rollout import drain, journal, needs, windows
 from policy.rollout.needs import Need
-from policy.rollout.record import Phase, PolicyStatus, Rollout, Slot
+from policy.rollout.policies import Policy
+from policy.rollout.record import Phase, Rollout, Slot
 from policy.rollout.spec import PolicySpec
 from policy.rollout.steps import Orders
 from policy.snapshot import POLICY, ROLLOUT, Snapshot
@@ -22,33 +21,6 @@ from vendors.base import Vendor
 from vendors.objects import Obj
 
 SETTLE_MARGIN_SECONDS = 5  # For another reconciler to notice that the time is up.
-
-
-@dataclass(frozen=True, eq=False)
-class Policy:
-    obj: Obj
-    spec: PolicySpec
-    problem: str | None = None
-    """Why it is invalid. It then selects nothing."""
-
-    @classmethod
-    def of(cls, obj: Obj) -> "Policy":
-        return cls(obj, *_parsed(orjson.dumps(obj.get("spec"))))
-
-    @cached_property
-    def name(self) -> str:
-        return objects.name(self.obj)
-
-    @cached_property
-    def status(self) -> PolicyStatus:
-        return PolicyStatus.model_validate(self.obj.get("status", {}))
-
-    def selects(self, node: NodeView) -> bool:
-        return not self.problem and selectors.matches(self._selector, node.labels)
-
-    @cached_property
-    def _selector(self) -> Obj:
-        return self.spec.node_selector.as_json()
 
 
 @dataclass(frozen=True)
@@ -234,14 +206,6 @@ class Fleet:
 
 def _departures(node: NodeView) -> list[drain.Departure]:
     return []
-
-
-@functools.lru_cache(maxsize=256)
-def _parsed(serialised: bytes) -> tuple[PolicySpec, str | None]:
-    policy = {"spec": orjson.loads(serialised)}
-    if problems := spec.problems(policy):
-        return PolicySpec(), f"{'.'.join(map(str, problems[0].field))} is invalid: {problems[0].message}"
-    return spec.parse(policy), None
 
 
 def _age(obj: Obj) -> tuple[str, int, str]:

@@ -2,7 +2,8 @@
 
 from policy import diff
 from policy.rollout import needs, progress
-from policy.rollout.fleet import Fleet, Policy
+from policy.rollout.fleet import Fleet
+from policy.rollout.policies import Policy
 from policy.rollout.record import KnownSettings, OwnerRef, Phase, PolicyStatus
 from vendors import VENDORS
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from policy import diff
 from policy.rollout import needs
-from policy.rollout.fleet import Fleet, Policy
+from policy.rollout.fleet import Fleet
 from policy.rollout.needs import Need
+from policy.rollout.policies import Policy
 from policy.rollout.record import OwnerRef, Phase, Rollout, RolloutSpec
 from vendors import VENDORS, objects
 from vendors.base import Role, Vendor
