@@ -16,6 +16,12 @@ from vendors.objects import Obj
 
 REVISION_LABEL = "controller-revision-hash"
 
+# The DaemonSet controller gives these to every pod.
+_TOLERATED_BY_ALL = [
+    {"key": f"node.kubernetes.io/{name}", "operator": "Exists"}
+    for name in ("unschedulable", "disk-pressure", "memory-pressure", "pid-pressure")
+]
+
 
 class Change(StrEnum):
     NONE = "none"
@@ -63,7 +69,10 @@ class Daemon:
         return {hash_: self._fingerprint(self.template_at(hash_)) for hash_ in self.revisions}
 
     def template_at(self, revision: str) -> Obj:
-        return objects.without(objects.dig(self.revisions[revision], "data", "spec", "template", default={}), "$patch")
+        return templates.of_revision(self.revisions[revision])
+
+    def tolerates(self, taint: Obj) -> bool:
+        return objects.tolerates([*templates.tolerations(self.template), *_TOLERATED_BY_ALL], taint)
 
     def is_met_by(self, pod: Pod) -> bool:
         """Whether the pod is known to be as good as a new one."""

@@ -101,6 +101,15 @@ class NodeView:
         """The DaemonSet's pod here, unless it is on its way out."""
         return next((pod for owner, pod in self.operands if owner is daemon and not pod.terminating), None)
 
+    def taints_against(self, daemon: Daemon) -> list[str]:
+        """The keys of the taints that keep the DaemonSet from making a pod here."""
+        barring = (taint for taint in objects.taints(self.obj) if taint["effect"] != "PreferNoSchedule")
+        return [taint["key"] for taint in barring if not daemon.tolerates(taint)]
+
+    def would_get_back(self, daemon: Daemon) -> bool:
+        """Whether the DaemonSet would put a new pod in place of a deleted one."""
+        return daemon in self.wanted and not self.taints_against(daemon)
+
     @cached_property
     def workloads(self) -> tuple[Pod, ...]:
         """Live pods that are neither operands, nor the operators' helpers, nor our tasks."""

@@ -6,7 +6,6 @@ A file is written once per container start. Removing a live one blocks operands 
 from collections.abc import Collection
 from typing import NamedTuple
 
-from policy import refresh
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
 from vendors import objects
@@ -107,7 +106,7 @@ def ahead(node: NodeView, vendor: Vendor, ready_at: float, seen_early: Collectio
         for operand in under_way(node, vendor)
         if (run_of(node, operand.pod) in seen_early or (operand.pod.started or ready_at) < ready_at)
         and not (operand.daemon.operand.is_disruptive and node.gpu_users)
-        and refresh.would_return(operand.daemon, node)
+        and node.would_get_back(operand.daemon)
     ]
     # The writers go first and take their files with them, so that the others wait for new ones.
     return [operand for operand in early if operand.role in _WRITERS] or early

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from policy import strategy, templates
+from policy import strategy
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
@@ -18,10 +18,6 @@ from vendors.base import Role
 _WAVES = {Role.TOOLKIT: 0, Role.DRA_PLUGIN: 1, Role.DEVICE_MANAGER: 2, Role.VALIDATOR: 4}
 _OTHERS = 3
 
-_TOLERATED_BY_ALL = [
-    {"key": f"node.kubernetes.io/{name}", "operator": "Exists"}
-    for name in ("unschedulable", "disk-pressure", "memory-pressure", "pid-pressure")
-]
 _KURED_REBOOTING = "weave.works/kured-reboot-in-progress"
 
 
@@ -61,7 +57,7 @@ def step(node: NodeView, unsettled: Container[str], reboots: Container[tuple[str
     laggards = tuple(_laggards(node))
     if outdated and (reason := _awaited_reboot(node, reboots)):
         return Step(outdated, laggards=laggards, wait=reason)
-    due = [operand for operand in outdated if would_return(operand.daemon, node)]
+    due = [operand for operand in outdated if node.would_get_back(operand.daemon)]
     if outdated and not due:
         return Step(outdated, laggards=laggards, wait="a taint would keep the new pods away")
     due = [operand for operand in due if _has_settled(operand, node, unsettled)]
@@ -102,18 +98,11 @@ def left_behind(node: NodeView) -> tuple[OperandPod, ...]:
         if operand.role == Role.DRA_PLUGIN
         and not (node.skipped or node.in_flight or operand.daemon.ignored or operand.pod.terminating)
         and node.has_taint((vendor := VENDORS[operand.vendor]).taint)
-        and not would_return(operand.daemon, node)
+        and not node.would_get_back(operand.daemon)
         and (owner := vendor.owner_of(operand.daemon.obj, node.resources))
         and vendor.upgrader_off_command(owner, node.resources)
         and not any(node.claimed(pod, vendor) for pod in node.pods if not pod.finished)
     )
-
-
-def would_return(daemon: Daemon, node: NodeView) -> bool:
-    """Whether the DaemonSet would put a new pod in place of a deleted one."""
-    tolerations = [*templates.tolerations(daemon.template), *_TOLERATED_BY_ALL]
-    taints = (taint for taint in objects.taints(node.obj) if taint["effect"] != "PreferNoSchedule")
-    return daemon in node.wanted and all(objects.tolerates(tolerations, taint) for taint in taints)
 
 
 def _is_ours(daemon: Daemon) -> bool:
@@ -153,7 +142,7 @@ def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str 
 def _laggards(node: NodeView) -> Iterator[Laggard]:
     for daemon in filter(_is_ours, node.wanted):
         pod = node.pod_of(daemon)
-        if pod is None and would_return(daemon, node):
+        if pod is None and node.would_get_back(daemon):
             yield Laggard(daemon, None)
         elif pod and not pod.ready and daemon.change_for(pod) in (Change.NONE, Change.COSMETIC):
             yield Laggard(daemon, pod)

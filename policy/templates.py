@@ -65,4 +65,4 @@ def missing_tolerations(template: Obj) -> list[Obj]:
 
 def of_revision(revision: Obj) -> Obj:
     """A ControllerRevision's template, as the DaemonSet had it."""
-    return objects.without(revision["data"]["spec"]["template"], "$patch")
+    return objects.without(objects.dig(revision, "data", "spec", "template", default={}), "$patch")

@@ -120,7 +120,7 @@ class Departure:
 
     def _operand_blockers(self) -> Iterator[str]:
         for daemon, pod in self.operands:
-            if daemon and not self.is_switched(pod) and _tolerates(daemon, fence := self.fence(daemon)):
+            if daemon and not self.is_switched(pod) and daemon.tolerates(fence := self.fence(daemon)):
                 yield (
                     f"{daemon.name} tolerates the taint {fence['key']}, so it cannot be kept off the node; "
                     f"remove that toleration (kubectl get {objects.kubectl_name(daemon.obj)} -o yaml)"
@@ -137,20 +137,13 @@ class Departure:
 def repelling_taint(daemon: Daemon, node: NodeView, vendors: Iterable[Vendor]) -> str | None:
     """The key of someone else's taint that keeps this DaemonSet from making a pod on the node."""
     ours = {vendor.taint["key"] for vendor in vendors}
-    for taint in objects.taints(node.obj):
-        # Kubernetes' own taints either are tolerated by every DaemonSet, or pass with the node's condition.
-        foreign = taint["key"] not in ours and not taint["key"].startswith("node.kubernetes.io/")
-        if foreign and taint["effect"] != "PreferNoSchedule" and not _tolerates(daemon, taint):
-            return str(taint["key"])
-    return None
+    foreign = (key for key in node.taints_against(daemon) if key not in ours)
+    # Kubernetes' own taints pass with the node's condition.
+    return next((key for key in foreign if not key.startswith("node.kubernetes.io/")), None)
 
 
 def listed(pods: Sequence[Pod]) -> str:
     return words.some(sorted(pod.key for pod in pods))
-
-
-def _tolerates(daemon: Daemon, taint: Obj) -> bool:
-    return objects.tolerates(daemon.template["spec"].get("tolerations", ()), taint)
 
 
 def _selected(selector: Selector | None, pod: Pod) -> bool:
