@@ -1,7 +1,6 @@
 """Asks Prometheus whether nodes may start. Any doubt closes the gate."""
 
 import asyncio
-import base64
 import fnmatch
 import ssl
 from typing import Any
@@ -10,8 +9,13 @@ import httpx
 import orjson
 from prometheus_client import Counter
 
-from kube import errors, resources
+from controller.context import Context
+from kube import errors, secrets
 from kube.client import Client
+from policy import durations
+from policy.rollout import schedule
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
 from policy.rollout.spec import Gates
 
 TIMEOUT_SECONDS = 10  # For all of a gate's queries together, since the nodes in flight wait meanwhile.
@@ -31,11 +35,37 @@ class _Unusable(Exception):
     """Prometheus answered, but not with series."""
 
 
+class Gatekeeper:
+    """Remembers a closed gate for a while, so that it costs few queries."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._closed: dict[str, tuple[str, float]] = {}  # By rollout: why, and until when.
+
+    def objection(self, rollout: Rollout) -> str | None:
+        return self._closed[rollout.name][0] if rollout.name in self._closed else None
+
+    def next_expiry(self) -> float | None:
+        return min((until for _, until in self._closed.values()), default=None)
+
+    def forget_expired(self) -> None:
+        now = self._context.clock()
+        self._closed = {name: (reason, until) for name, (reason, until) in self._closed.items() if now < until}
+
+    async def is_open(self, fleet: Fleet, rollout: Rollout) -> bool:
+        context, gates = self._context, schedule.gates_of(fleet, rollout)
+        if gates and (reason := await closed(gates, context.client, context.namespace)):
+            until = context.clock() + durations.seconds(context.settings.rollouts.retry_blocked)
+            self._closed[rollout.name] = (reason, until)
+            return False
+        return True
+
+
 async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
     """Why no node may start, or None."""
     where = f"See {gates.prometheus}, or run: kubectl edit gpurolloutpolicy"
     try:
-        secret = await read_secret(client, namespace, gates.token_secret) if gates.token_secret else {}
+        secret = await secrets.read_text(client, namespace, gates.token_secret) if gates.token_secret else {}
         if gates.token_secret and not any(map(secret.get, _KEYS)):
             raise ValueError("it has neither `token` nor `ca.crt`")
         if not (secret.get("token", "").isprintable() and "".join(secret.get(key, "") for key in _KEYS).isascii()):
@@ -52,12 +82,6 @@ async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
         return f"Prometheus gave no usable answer ({_cause(error)}), so the gate is closed. {where}"
     (_CLOSED if objection else _OPEN).inc()
     return objection and f"{objection}. {where}"
-
-
-async def read_secret(client: Client, namespace: str, name: str) -> dict[str, str]:
-    secret = await client.get(resources.SECRETS, name, namespace)
-    data = secret.get("data", {})
-    return {key: base64.b64decode(value).decode("utf-8-sig", "replace").strip() for key, value in data.items()}
 
 
 async def _objection(gates: Gates, secret: dict[str, str]) -> str | None:

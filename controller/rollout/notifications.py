@@ -9,8 +9,7 @@ import httpx
 from prometheus_client import Counter
 
 from controller.context import Context
-from controller.rollout import gates
-from kube import errors
+from kube import errors, secrets
 from policy.rollout.record import Rollout
 from policy.rollout.spec import Notifications
 from vendors import words
@@ -73,7 +72,7 @@ class Notifier:
 
     async def _send(self, target: Notifications, text: str) -> str | None:
         try:
-            secret = await gates.read_secret(self._context.client, self._context.namespace, target.secret)
+            secret = await secrets.read_text(self._context.client, self._context.namespace, target.secret)
             if "url" not in secret:
                 return "the Secret has no key `url`"
             message = {"text": html.escape(text, quote=False)}  # Slack reads <...> as a link or a mention.

@@ -9,10 +9,36 @@ from kube.client import Client
 from kube.resources import Obj, Resource
 from policy import diff, names
 from policy.rollout import undo
+from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from vendors import objects
 
 DISOWN_TRIES = 5
+_LASTING_REFUSALS = (400, 403, 422)  # From an admission webhook, RBAC, and a schema or admission policy.
+
+
+class Undoer:
+    """Makes the undo that a policy asks for, and finishes one that a crash or a Ctrl-C cut short."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._dealt_with: set[str] = set()
+
+    async def write_if_due(self, fleet: Fleet, rollout: Rollout) -> None:
+        if undo.mark(rollout) in self._dealt_with or not undo.is_due(fleet, rollout):
+            return
+        events, is_news = self._context.events, not undo.is_written(rollout, fleet.owner_of(rollout) or {})
+        try:
+            await write(self._context, rollout)
+        except (undo.CannotUndo, errors.ApiError) as refusal:
+            if isinstance(refusal, errors.ApiError) and refusal.code not in _LASTING_REFUSALS:
+                raise
+            events.emit(rollout.obj, "UndoFailed", str(refusal), warning=True)
+        else:
+            if is_news:
+                note = f"Wrote the earlier driver settings back. To make it last: gpuguard rollout undo {rollout.name}"
+                events.emit(rollout.obj, "Undoing", note, warning=True)
+        self._dealt_with.add(undo.mark(rollout))
 
 
 async def write(context: Context, rollout: Rollout) -> Obj:
@@ -22,7 +48,7 @@ async def write(context: Context, rollout: Rollout) -> Obj:
         raise undo.CannotUndo(f"{rollout.name} is a reboot. To stop it: kubectl delete gpurollout {rollout.name}")
     resource = VENDOR_RESOURCES[reference.kind]
     owner = await client.get(resource, reference.name, reference.namespace)
-    if undo.is_written(rollout, owner):  # The answer to an earlier try was lost.
+    if undo.is_written(rollout, owner):  # An earlier try got this far.
         await _disown(client, resource, context.cluster.observe(owner))
         return dict(json.loads(rollout.spec.undo_patch or "{}"))
     settings = undo.settings_patch(rollout, owner, context.snapshot)

@@ -9,6 +9,7 @@ from policy.rollout import canary, health, journal, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Phase, Rollout, Stage
+from policy.rollout.spec import Gates
 from vendors import objects
 
 
@@ -69,6 +70,11 @@ def obstacle(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     return _module_obstacle(fleet, rollout, node, departure.reboot) or next(iter(departure.blockers), None)
 
 
+def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:
+    """An undo has none: the alerts behind a gate may be the very ones that it is to end."""
+    return None if rollout.spec.undoes else fleet.spec_of(rollout).gates
+
+
 def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The kernel module image that the node is to get, unless it is known to exist."""
     module = node.modules.get(rollout.spec.vendor)
@@ -111,8 +117,7 @@ def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> H
         opening = objects.timestamp(windows.next_opening(policy.windows, now) or now)
         edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"
         return Hold(Phase.WAITING, f"the next maintenance window opens at {opening}. To change that: {edit}")
-    # The alerts behind a gate may be the very ones that an undo is to end.
-    return Hold(Phase.WAITING, findings.gate) if findings.gate and not rollout.spec.undoes else None
+    return Hold(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
 
 
 class _Picker:

@@ -5,6 +5,7 @@ from typing import Any
 
 from policy import diff, names
 from policy.rollout import needs
+from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
@@ -16,8 +17,18 @@ class CannotUndo(Exception):
 
 
 def mark(rollout: Rollout) -> str:
-    """The value of the undo annotation. A retry changes it, so that a later undo is a new one."""
-    return f"{rollout.name}/{rollout.spec.retries}"
+    """The value of the undo annotation. A retry changes it, and so does a later rollout of the same name."""
+    return f"{rollout.name}/{rollout.spec.retries}/{objects.uid(rollout.obj)}"
+
+
+def is_due(fleet: Fleet, rollout: Rollout) -> bool:
+    """Whether a person has asked for an undo, or the policy does."""
+    owner = fleet.owner_of(rollout)
+    if owner is None or not fleet.snapshot.settings.enforcing:
+        return False
+    automatic = bool(rollout.status.halt) and fleet.spec_of(rollout).failures.undo and not rollout.spec.undoes
+    # While it is unsettled, someone may just have written a remedy, which an undo would overwrite.
+    return rollout.spec.undo or (automatic and not needs.unsettled(owner, fleet.snapshot))
 
 
 def is_written(rollout: Rollout, owner: Obj) -> bool:
