@@ -6,7 +6,7 @@ from controller.cluster import VENDOR_RESOURCES
 from controller.context import Context
 from kube import errors, resources
 from policy import adoption, strategy, templates
-from policy.daemons import Daemon
+from policy.daemons import REVISION_LABEL, Daemon
 from policy.nodes import OperandPod
 from policy.snapshot import Changes
 from vendors import VENDORS, objects
@@ -17,6 +17,7 @@ RETRY_SECONDS = 15
 AVOIDED = Counter(
     "gpuguard_adoption_restarts_avoided_total", "Pods brought up to date by a patch instead of a restart.", ["cause"]
 )
+_BOOKKEEPING, _TOLERATIONS = (AVOIDED.labels(cause) for cause in ("bookkeeping", "tolerations"))
 
 
 class Adoption:
@@ -99,4 +100,5 @@ class Adoption:
             )
             context.events.emit(pod, "AdoptionFailed", note, warning=True)
         else:
-            AVOIDED.labels("bookkeeping" if len(patch["metadata"]["labels"]) > 1 else "tolerations").inc()
+            relabelled = patch["metadata"]["labels"].keys() != {REVISION_LABEL}
+            (_BOOKKEEPING if relabelled or patch["metadata"]["annotations"] else _TOLERATIONS).inc()

@@ -26,6 +26,7 @@ POLL_SECONDS = 60  # Only timeouts and retries depend on it.
 COMPILATIONS = Counter(
     "gpuguard_build_cache_compilations_total", "Driver source files looked up in the compiler cache.", ["result"]
 )
+_HITS, _MISSES = (COMPILATIONS.labels(result) for result in ("hit", "miss"))
 FAILURES = Counter("gpuguard_build_cache_task_failures_total", "Compiler cache tasks that failed on a node.")
 
 
@@ -128,8 +129,8 @@ class BuildCache:
         before = visits.record_of(node.obj) or Record()
         if not await self._write(node, goal.model_copy(update={"hits": report.hits, "misses": report.misses})):
             return
-        COMPILATIONS.labels("hit").inc(report.hits)
-        COMPILATIONS.labels("miss").inc(report.misses)
+        _HITS.inc(report.hits)
+        _MISSES.inc(report.misses)
         if report.hits or report.misses:
             note = (
                 f"The driver build took {report.hits} of {report.hits + report.misses} source files from the compiler "

@@ -10,6 +10,7 @@ from vendors import objects
 
 HOLDING = Gauge("gpuguard_label_hold_nodes", "Nodes on which Node Feature Discovery's labels are being held.")
 ENDED = Counter("gpuguard_label_holds_ended_total", "Held labels that were asserted again, or removed.", ["outcome"])
+_ASSERTED, _REMOVED = (ENDED.labels(outcome) for outcome in ("asserted", "removed"))
 
 
 class LabelHolds:
@@ -60,12 +61,12 @@ class LabelHolds:
     def _report(self, node: NodeView, settlement: holds.Settlement) -> None:
         emit = self._context.events.emit
         if settlement.asserted:
-            ENDED.labels("asserted").inc(len(settlement.asserted))
+            _ASSERTED.inc(len(settlement.asserted))
             emit(
                 node.obj, "LabelsAsserted", f"Node Feature Discovery asserts {holds.listed(settlement.asserted)} again"
             )
         for label, cause in settlement.removed.items():
-            ENDED.labels("removed").inc()
+            _REMOVED.inc()
             note = f"Removed the held label {label}: {cause}. See what NFD finds: kubectl get nodefeatures -A"
             emit(node.obj, "LabelsRemoved", note, warning=True)
         if settlement.overdue and node.name not in self._told_overdue:

@@ -16,6 +16,8 @@ from vendors import objects
 OUTDATED = Gauge("gpuguard_refresh_outdated_nodes", "Nodes with operand pods that are still to be replaced.")
 STOPPED = Gauge("gpuguard_refresh_stopped", "1 while a replaced operand that is not ready stops the refresh.")
 REPLACED = Counter("gpuguard_operand_restarts_total", "Operand pods deleted outside of a rollout.", ["reason"])
+for _reason in ("OperandReplaced", "OperandDrained", "OperandRestarted"):
+    REPLACED.labels(_reason)
 
 
 async def delete(context: Context, node: NodeView, operand: OperandPod, reason: str, cause: str) -> None:

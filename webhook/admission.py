@@ -23,6 +23,8 @@ RESTARTS_AVOIDED = Counter(
     "Pods that a change did not outdate (bookkeeping), and nodes that kept their operands (label-hold).",
     ["cause"],
 )
+# Named now, so that they start at zero: a rate misses what a series is born with.
+_SPARED_PODS, _SPARED_NODES = (RESTARTS_AVOIDED.labels(cause) for cause in ("bookkeeping", "label-hold"))
 
 
 class UnknownShape(Exception):
@@ -75,7 +77,7 @@ class Admission:
         result = mutation.mutate(new, old, operand, settings, earlier=earlier, by_operator=by_operator)
         if result.news:
             note = f"{'; '.join(result.news)}. See: gpuguard why {objects.name(new)}"
-            self._report_mutation(review, "Mutated", note, "bookkeeping", result.spared_pods)
+            self._report_mutation(review, "Mutated", note, _SPARED_PODS, result.spared_pods)
         return Answer(patch=patches.between(new, result.daemon_set) if settings.enforcing else ())
 
     async def _earlier_template(self, new: Obj, old: Obj) -> Obj | None:
@@ -97,17 +99,17 @@ class Admission:
             f"Unless Node Feature Discovery asserts them again, they go after {self._settings.label_hold.grace}, "
             f"once no GPU workload runs here. To remove them sooner, first run: {remedy}"
         )
-        self._report_mutation(review, "LabelsHeld", note, "label-hold", 1)
+        self._report_mutation(review, "LabelsHeld", note, _SPARED_NODES, 1)
         if not self._settings.enforcing:
             return Answer()
         warning = f"gpuguard holds this node's GPU labels for now. To remove them at once, first run: {remedy}"
         return Answer(patch=patches.between(review.new, node), warnings=[warning])
 
-    def _report_mutation(self, review: Review, reason: str, note: str, cause: str, avoided: int) -> None:
+    def _report_mutation(self, review: Review, reason: str, note: str, spared: Counter, count: int) -> None:
         if not self._settings.enforcing:
             self._reporter.report(review, [Report("WouldMutate", f"In audit mode. Otherwise would have {note}")])
-        elif self._reporter.report(review, [Report(reason, note[0].upper() + note[1:])]) and avoided:
-            RESTARTS_AVOIDED.labels(cause).inc(avoided)
+        elif self._reporter.report(review, [Report(reason, note[0].upper() + note[1:])]):
+            spared.inc(count)
 
     def _guard_deletion(self, review: Review) -> Answer:
         daemon_set, settings = review.old, self._settings
@@ -121,9 +123,8 @@ class Admission:
         return Answer()
 
     def _follow(self, review: Review, verdict: Verdict) -> Answer:
-        introduced = [
-            finding for finding in verdict.findings if finding.excuse != "existing"
-        ]  # The audit has the rest.
+        # The audit reports the rest.
+        introduced = [finding for finding in verdict.findings if finding.excuse != "existing"]
         if not review.dry_run:
             for finding in introduced:
                 VIOLATIONS.labels(finding.rule, finding.action).inc()

@@ -62,6 +62,8 @@ async def test_a_rollout_as_prometheus_the_logs_and_slack_see_it(cluster, sim, p
     rendering = asyncio.to_thread(chart.render, serviceMonitors={"verifyCertificate": True}, alerts=NO_PATIENCE)
     values = {"logLevel": "debug", "controller": {"replicas": 2}, "audit": {"interval": "1s"}}
     objects, gpuguard = await asyncio.gather(rendering, cluster.install(values))
+    born = await gpuguard.webhook.metrics()  # A rate misses what a series is born with.
+    assert 'gpuguard_admission_restarts_avoided_total{cause="bookkeeping"} 0.0' in born
     rules, started = chart.rules(objects), time.time()
     jobs = [await scrape_job(cluster, gpuguard, monitor, objects) for monitor in objects["ServiceMonitor"]]
     prometheus.spawn([rule | {"for": "0s"} for rule in rules], jobs)
