@@ -27,6 +27,15 @@ async def metric(gpuguard, name, **labels):
     return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
 
 
+async def metric_reaches(gpuguard, name, value):
+    """A metric may move a moment after the write that it counts, and a gauge at the next pass."""
+
+    async def has_reached():
+        assert await metric(gpuguard, name) == value
+
+    await eventually(has_reached)
+
+
 async def settled(gpuguard, but=0):
     """Wait until the controller holds back no more than this many objects."""
 

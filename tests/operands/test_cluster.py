@@ -7,7 +7,17 @@ import pytest
 
 from kube.resources import DAEMON_SETS, NODES, PODS
 from policy import names, strategy, templates
-from tests.operands.observing import delete, is_ready, metric, notes, operand_uids, running, settled, told
+from tests.operands.observing import (
+    delete,
+    is_ready,
+    metric,
+    metric_reaches,
+    notes,
+    operand_uids,
+    running,
+    settled,
+    told,
+)
 from tests.support import eventually, incidents
 from vendors import objects
 
@@ -50,7 +60,7 @@ async def test_promise_1_nothing_restarts_from_install_to_uninstall(cluster, sim
         gpuguard = await cluster.install()
         await eventually(is_adopted)
         await nothing_restarted()
-        assert await metric(gpuguard, "gpuguard_adoption_restarts_avoided_total") == (6 if upgrader else 8)
+        await metric_reaches(gpuguard, "gpuguard_adoption_restarts_avoided_total", 6 if upgrader else 8)
 
         await sim.nvidia.bump_chart("v26.7.1")
         await nothing_restarted()
@@ -79,7 +89,7 @@ async def test_refresh_goes_node_by_node_stops_on_failure_and_ends_ready(cluster
     with referee.harmless():
         await sim.nvidia.patch({"toolkit": {"version": "missing"}, "devicePlugin": {"version": "v2"}})
         assert f"not ready on {first}" in await told(cluster, "RefreshStopped", about=TOOLKIT)
-        assert await metric(gpuguard, "gpuguard_refresh_stopped") == 1
+        await metric_reaches(gpuguard, "gpuguard_refresh_stopped", 1)
         assert (running(sim, TOOLKIT, "missing"), running(sim, PLUGIN, "v2")) == ({first}, set())
         assert "it is not ready" in await told(cluster, "RefreshWaiting", about=dead)
 
@@ -94,7 +104,7 @@ async def test_refresh_goes_node_by_node_stops_on_failure_and_ends_ready(cluster
             pending = await told(cluster, "RolloutPending", about=DRIVER)  # So the new leader has settled.
             assert running(sim, TOOLKIT, "v2") == {first}
         await sim.until(lambda: running(sim, VALIDATOR, "v2") == {first, second})
-        assert await metric(gpuguard, "gpuguard_pending_nodes") == 3
+        await metric_reaches(gpuguard, "gpuguard_pending_nodes", 3)
         assert "580.95.05" in pending
 
         await sim.nvidia.set_driver(version="580.95.05")
@@ -103,7 +113,7 @@ async def test_refresh_goes_node_by_node_stops_on_failure_and_ends_ready(cluster
         for pod in sim.pods(dead):
             await cluster.client.delete(PODS, objects.name(pod), objects.namespace(pod), grace_seconds=0)
         await is_ready(sim)
-    assert await metric(gpuguard, "gpuguard_pending_nodes") == 0
+    await metric_reaches(gpuguard, "gpuguard_pending_nodes", 0)
     await told(cluster, "OperandReplaced", VALIDATOR, about=skipped)
     replaced = await notes(cluster, "OperandReplaced", second)
     assert all(name in note for name, note in zip((TOOLKIT, PLUGIN, VALIDATOR), replaced, strict=True))
@@ -161,7 +171,7 @@ async def test_promise_7_only_a_driver_that_no_node_can_need_is_deleted(cluster,
         await eventually(lambda: proxy.count("GET", "/api/v1/nodes") >= lists + 2)
         assert await exists("5.2")
         assert await exists("5.1")
-        assert await metric(gpuguard, "gpuguard_stale_daemonsets_deleted_total") == 1
+        await metric_reaches(gpuguard, "gpuguard_stale_daemonsets_deleted_total", 1)
 
 
 async def test_stale_ready_files_are_cleared_and_each_restart_gets_its_cause(cluster, sim):
@@ -211,7 +221,7 @@ async def test_stale_ready_files_are_cleared_and_each_restart_gets_its_cause(clu
 
     await host.reboot()
     await told(cluster, "DriverRestarted", "the node rebooted")
-    assert await metric(gpuguard, "gpuguard_driver_restarts_total") == 3
+    await metric_reaches(gpuguard, "gpuguard_driver_restarts_total", 3)
     assert await metric(gpuguard, "gpuguard_driver_load_seconds_count") >= 2
 
 
@@ -272,5 +282,5 @@ async def test_a_flapping_template_is_named_and_nothing_rolls_even_under_a_new_l
 
     await gpuguard.upgrade({"flapping": {"settle": "100ms"}})
     await settled(gpuguard, but=1)
-    assert await metric(gpuguard, "gpuguard_flapping_objects") == 1
+    await metric_reaches(gpuguard, "gpuguard_flapping_objects", 1)
     assert operand_uids(sim) == before

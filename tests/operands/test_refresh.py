@@ -176,6 +176,7 @@ def test_a_dead_node_uses_no_slot_unless_the_new_toolkit_ran_on_it():
         (DRIVER, True, False, None, False),
         (DRIVER, False, False, {}, False),
         (DRIVER, False, False, {"matchLabels": {"pool": "other"}}, True),
+        (DRIVER, False, False, {"matchExpressions": [{"key": "pool", "operator": "NotIn"}]}, True),  # Invalid.
         (VFIO, True, True, None, True),
         (VFIO, False, False, None, False),
         (PLUGIN, False, True, None, False),
