@@ -122,11 +122,13 @@ async def calls(gpuguard: Installation) -> float:
 
 
 async def write_latency(cluster: Cluster, baseline_port: int, daemon_set: Obj) -> None:
-    """The baseline in gpuguard's place shows the API server's own share: match conditions, the call and the patch."""
+    """The baseline in gpuguard's place shows the API server's own share, with match conditions and without."""
     client, kind = cluster.client, resources.MUTATING_WEBHOOKS
     hooks = (await client.get(kind, servers.RELEASE))["webhooks"]
     elsewhere = {"clientConfig": {"url": f"https://{HOST}:{baseline_port}/mutate"}}
-    sides = {"none": [], "baseline": [samples.merged(hook, elsewhere) for hook in hooks], "gpuguard": hooks}
+    baseline = [samples.merged(hook, elsewhere) for hook in hooks]
+    unconditional = [baseline[0] | {"matchConditions": []}]
+    sides = {"none": [], "unconditional": unconditional, "baseline": baseline, "gpuguard": hooks}
     await cluster.namespace(daemon_set["metadata"]["namespace"])
     await client.create(resources.DAEMON_SETS, daemon_set)
 
@@ -144,9 +146,10 @@ async def write_latency(cluster: Cluster, baseline_port: int, daemon_set: Obj) -
         await client.patch(kind, servers.RELEASE, {"webhooks": sides[side]})
         await asyncio.sleep(0.5)  # The API server learns of it through a watch.
         times[side] += [await write(side) for _ in range(WRITES_A_ROUND)]
-    bare, floor, ours = map(statistics.median, times.values())
+    bare, lowest, floor, ours = map(statistics.median, times.values())
     show("A DaemonSet write", f"{ours:.1f} ms against {bare:.1f} ms: {ours / bare:.2f}", "at most 1.3")
     show("  through the baseline", f"{floor:.1f} ms against {bare:.1f} ms: {floor / bare:.2f}", "none")
+    show("  with no conditions", f"{lowest:.1f} ms against {bare:.1f} ms: {lowest / bare:.2f}", "none")
 
 
 async def unrelated_calls(cluster: Cluster, gpuguard: Installation) -> None:
