@@ -61,12 +61,12 @@ def step(node: NodeView, unsettled: Container[str], reboots: Container[tuple[str
     if outdated and not due:
         return Step(outdated, laggards=laggards, wait="a taint would keep the new pods away")
     due = [operand for operand in due if _has_settled(operand, node, unsettled)]
-    toolkit_first = any(operand.role == Role.TOOLKIT for operand in due)
-    down = [o for o in due if not o.pod.ready and not (toolkit_first and o.role == Role.VALIDATOR)]
-    replace = tuple(operand for operand in down or due if _wave(operand) == _wave((down or due)[0]))
-    if not down and any(operand.role == Role.DRA_PLUGIN for operand in replace) and (pod := _claim_in_motion(node)):
+    if down := _down_already(due):
+        return Step(outdated, _first_wave(down), is_repair=True, laggards=laggards)
+    replace = _first_wave(due)
+    if any(operand.role == Role.DRA_PLUGIN for operand in replace) and (pod := _claim_in_motion(node)):
         return Step(outdated, laggards=laggards, wait=f"pod {pod.key} needs the DRA plugin to start or stop")
-    return Step(outdated, replace, bool(down), laggards)
+    return Step(outdated, replace, laggards=laggards)
 
 
 def queued_reboots(snapshot: Snapshot) -> set[tuple[str, str]]:
@@ -118,6 +118,17 @@ def _outdated(node: NodeView) -> Iterator[OperandPod]:
 
 def _wave(operand: OperandPod) -> int:
     return _WAVES.get(operand.role, _OTHERS)
+
+
+def _first_wave(operands: list[OperandPod]) -> tuple[OperandPod, ...]:
+    first = min(map(_wave, operands), default=None)
+    return tuple(operand for operand in operands if _wave(operand) == first)
+
+
+def _down_already(due: list[OperandPod]) -> list[OperandPod]:
+    """Replacing these takes nothing away. Even so, the validator has to follow the toolkit."""
+    toolkit_due = any(operand.role == Role.TOOLKIT for operand in due)
+    return [each for each in due if not each.pod.ready and not (toolkit_due and each.role == Role.VALIDATOR)]
 
 
 def _out_of_reach(node: NodeView) -> str | None:

@@ -1,6 +1,6 @@
 """Following a node's driver from one look to the next, to say why it restarted."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -93,30 +93,46 @@ def follow(trace: Trace | None, node: NodeView, vendor: Vendor, now: float) -> S
 
 
 def explain(restart: Restart, source: Obj, author: Author | None) -> tuple[Cause, str]:
-    """`source` is the DaemonSet or vendor's resource as it is now."""
-    trace, old, new = restart.before, restart.before.driver, restart.after
-    config = new.config or objects.dig(source, "spec", "template", default={})
-    shared = old.config.keys() & config.keys() if old.pod is None or _uid(old) != _uid(new) else ()
-    changes = diff.between({key: old.config[key] for key in shared}, {key: config[key] for key in shared})
+    """The first cause, and the story of them all. `source` is the DaemonSet or vendor's resource as it is now."""
+    causes = dict(_outside_causes(restart, source, author)) or dict([_own_cause(restart)])
+    meanwhile = f", while {restart.before.actor}" if restart.before.actor else ""
+    return next(iter(causes)), ", and ".join(causes.values()) + meanwhile
+
+
+def _outside_causes(restart: Restart, source: Obj, author: Author | None) -> Iterator[tuple[Cause, str]]:
+    old, new, changes = restart.before.driver, restart.after, _changes(restart, source)
     same_source = objects.uid(old.source) == objects.uid(new.source)
     name = f"{new.source['kind']} {objects.name(new.source)}"
     by = f", written by {author}" if author else ""
     changed = f"{name} changed ({diff.summary(changes)}){by}"
-    # After a reboot into another kernel, the labels, the DaemonSet and the image only follow.
-    new_kernel = restart.rebooted and (not same_source or (not new.pod and [c.path for c in changes] == ["image"]))
-    findings = {
-        Cause.LABEL: trace.lost and not restart.rebooted and f"the node lost the label {', '.join(trace.lost)}",
-        Cause.CHANGE: changes and same_source and not new_kernel and changed,
-        Cause.REBOOT: restart.rebooted and "the node rebooted",
-        Cause.RECREATED: not same_source and f"a new {name} took over" + (f": {changed}" if changes else by),
-    }
-    found = {cause: str(text) for cause, text in findings.items() if text}
-    if not found and old.pod and _uid(old) != _uid(new):
-        found = {Cause.DELETED: f"its pod {old.pod.key} was deleted"}
-    elif not found:
-        how = f"the container of pod {new.pod.key} exited or was killed" if new.pod else "its module was loaded again"
-        found = {Cause.IN_PLACE: how}
-    return next(iter(found)), ", and ".join(found.values()) + (f", while {trace.actor}" if trace.actor else "")
+    # After a reboot into another kernel, the labels and a module's image only follow.
+    follows_kernel = restart.rebooted and not new.pod and [change.path for change in changes] == ["image"]
+    if restart.before.lost and not restart.rebooted:
+        yield Cause.LABEL, f"the node lost the label {', '.join(restart.before.lost)}"
+    if changes and same_source and not follows_kernel:
+        yield Cause.CHANGE, changed
+    if restart.rebooted:
+        yield Cause.REBOOT, "the node rebooted"
+    if not same_source:
+        yield Cause.RECREATED, f"a new {name} took over" + (f": {changed}" if changes else by)
+
+
+def _own_cause(restart: Restart) -> tuple[Cause, str]:
+    old, new = restart.before.driver, restart.after
+    if old.pod and _uid(old) != _uid(new):
+        return Cause.DELETED, f"its pod {old.pod.key} was deleted"
+    if new.pod:
+        return Cause.IN_PLACE, f"the container of pod {new.pod.key} exited or was killed"
+    return Cause.IN_PLACE, "its module was loaded again"
+
+
+def _changes(restart: Restart, source: Obj) -> list[diff.Change]:
+    old, new = restart.before.driver, restart.after
+    if old.pod and _uid(old) == _uid(new):
+        return []
+    config = new.config or objects.dig(source, "spec", "template", default={})
+    known = old.config.keys() & config.keys()
+    return diff.between({key: old.config[key] for key in known}, {key: config[key] for key in known})
 
 
 def _begin(driver: Driver, node: NodeView, vendor: Vendor) -> Trace:

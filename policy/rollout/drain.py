@@ -77,8 +77,11 @@ class Departure:
         own = [each for each in self.node.operands if each.vendor in concerned and each.role != Role.DRIVER]
         return [*own, *((None, pod) for pod in self.node.workloads if pod.is_daemon and self.is_switched(pod))]
 
+    def is_switch(self, label: str) -> bool:
+        return any(vendor.is_switch(label) for vendor in self.vendors)
+
     def is_switched(self, pod: Pod) -> bool:
-        return any(vendor.is_switch(label) for vendor in self.vendors for label in pod.switches)
+        return any(map(self.is_switch, pod.switches))
 
     def fence(self, daemon: Daemon) -> Obj:
         """The taint that keeps an operand without a switch from coming back."""

@@ -1,6 +1,7 @@
 """The stages that take a node out: from Isolate to Reboot."""
 
 from policy import durations, readiness
+from policy.daemons import Daemon
 from policy.names import Task
 from policy.pods import Pod
 from policy.rollout import drain, health
@@ -134,15 +135,21 @@ def _emptied(flight: Flight, deadline: float | None = None) -> Step | None:
     return Wait(next(iter(departure.blockers), f"waiting for {drain.listed(departure.leaving)} to stop"), deadline)
 
 
-def _operands_stopped(flight: Flight) -> Step | None:
-    """The step towards no operand being left. DRA plugins go last: claim holders cannot stop without them."""
+def _next_to_stop(flight: Flight) -> tuple[list[tuple[Daemon | None, Pod]], list[str]]:
+    """The operands that still run, and the switches that are on. DRA plugins go last: claim holders need them."""
     departure, node = flight.departure, flight.node
-    plugins = [d for d in (*node.wanted, *(d for d, _ in node.operands)) if d.operand.role == Role.DRA_PLUGIN]
-    last = {daemon.operand.switch for daemon in plugins}
-    switches = [k for k, v in node.labels.items() if v == "true" and any(x.is_switch(k) for x in departure.vendors)]
-    first_pods = [(daemon, pod) for daemon, pod in departure.operands if daemon not in plugins]
-    first_switches = [switch for switch in switches if switch not in last]
-    running, switches = (first_pods, first_switches) if first_pods or first_switches else (departure.operands, switches)
+    daemons = (*node.wanted, *(operand.daemon for operand in node.operands))
+    plugins = [daemon for daemon in daemons if daemon.operand.role == Role.DRA_PLUGIN]
+    switches = [label for label, value in node.labels.items() if value == "true" and departure.is_switch(label)]
+    other_pods = [(daemon, pod) for daemon, pod in departure.operands if daemon not in plugins]
+    other_switches = [switch for switch in switches if all(switch != each.operand.switch for each in plugins)]
+    return (other_pods, other_switches) if other_pods or other_switches else (departure.operands, switches)
+
+
+def _operands_stopped(flight: Flight) -> Step | None:
+    """The step towards no operand being left."""
+    departure, node = flight.departure, flight.node
+    running, switches = _next_to_stop(flight)
     if not running and not switches:
         return None
     if switches and (node.manager_running or node.activity):
