@@ -11,7 +11,7 @@ from kube.resources import Obj
 from policy import adoption, leaving, names, strategy
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView
-from policy.rollout import progress
+from policy.rollout import summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from vendors import objects
@@ -137,7 +137,7 @@ async def _restore_strategy(context: Context, daemon: Daemon, say: Say) -> None:
 
 async def _close_records(context: Context) -> None:
     for rollout in Fleet(context.snapshot).active:
-        ended = progress.concluded(rollout, Phase.CANCELLED, "gpuguard was released", context.clock())
+        ended = summary.concluded(rollout, Phase.CANCELLED, "gpuguard was released", context.clock())
         with contextlib.suppress(errors.NotFound):
             status = {"status": ended.status.as_json()}
             await context.client.patch(resources.ROLLOUTS, rollout.name, status, subresource="status")

@@ -10,7 +10,7 @@ from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
 from policy import names
 from policy.nodes import NodeView
-from policy.rollout import canary, progress, schedule, steering, windows
+from policy.rollout import canary, progress, schedule, steering, summary, windows
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Stage
 from policy.rollout.schedule import Choice, Findings
@@ -86,7 +86,7 @@ class Rollouts:
         rollout, probes = await images.prove(context, fleet, rollout)
         fleet, choice = await self._choose(rollout)
         now = context.clock()
-        rollout = progress.summarised(fleet, progress.open_slots(fleet, rollout, choice, now), choice, now)
+        rollout = summary.summarised(fleet, progress.open_slots(fleet, rollout, choice, now), choice, now)
         await self._records.save(fleet, before, rollout)
         await self._undoer.write_if_due(fleet, rollout)
         to_steer = steering.wanted(fleet, rollout, choice)

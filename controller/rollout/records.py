@@ -5,7 +5,7 @@ import logging
 from controller.context import Context
 from controller.rollout import notifications
 from kube import resources
-from policy.rollout import overview, progress, succession
+from policy.rollout import overview, succession, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
 from policy.rollout.succession import Close, Open
@@ -55,7 +55,7 @@ class Records:
     async def _close(self, fleet: Fleet, move: Close) -> None:
         if move.successor:
             await self.save(fleet, move.successor, succession.inherit(move.successor, move.rollout))
-        ended = progress.concluded(move.rollout, move.phase, move.message, self._context.clock())
+        ended = summary.concluded(move.rollout, move.phase, move.message, self._context.clock())
         await self.save(fleet, move.rollout, ended)
 
     def _announce(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:

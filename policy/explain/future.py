@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policy import daemons
 from policy.explain.edits import Edit
-from policy.rollout import progress, succession
+from policy.rollout import succession, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.snapshot import POLICY, ROLLOUT, Snapshot
@@ -96,4 +96,4 @@ def _succeed(snapshot: Snapshot, now: float) -> None:
             continue
         if move.successor:
             save(succession.inherit(move.successor, move.rollout))
-        save(progress.concluded(move.rollout, move.phase, move.message, now))
+        save(summary.concluded(move.rollout, move.phase, move.message, now))

@@ -21,6 +21,16 @@ def group(node: NodeView) -> str:
     return f"{models or 'unknown GPU'} on {node.kernel}"
 
 
+def chosen(node: NodeView) -> CanaryNode:
+    return CanaryNode(node=node.name, uid=node.uid, group=group(node))
+
+
+def node_of(fleet: Fleet, canary: CanaryNode) -> NodeView | None:
+    """None once it is gone, even if another node has taken its name."""
+    node = fleet.snapshot.node(canary.node)
+    return node if node and node.uid == canary.uid else None
+
+
 def candidates(wanted: Canary, groups: Sequence[str], startable: Sequence[NodeView]) -> list[NodeView]:
     """The nodes of which one must be the next canary, given the groups of the canaries so far."""
     uncovered = [node for node in startable if group(node) not in groups]

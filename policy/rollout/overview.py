@@ -1,7 +1,7 @@
 """A policy's status."""
 
 from policy import diff
-from policy.rollout import needs, progress
+from policy.rollout import needs, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
 from policy.rollout.record import KnownSettings, OwnerRef, Phase, PolicyStatus
@@ -40,7 +40,7 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
         message=message,
         history=_history(fleet, policy),
         observed_generation=generation,
-        conditions=progress.conditions(policy.status.conditions, facts, generation, now),
+        conditions=summary.conditions(policy.status.conditions, facts, generation, now),
     )
 
 

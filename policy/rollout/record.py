@@ -137,6 +137,7 @@ class Waiting(Model):
 
 class CanaryNode(Model):
     node: str
+    uid: str
     group: str
     finished_at: str = ""
     driver: str = ""

@@ -8,7 +8,7 @@ import random
 from dataclasses import dataclass, field
 
 from policy import names
-from policy.rollout import journal, progress, schedule, stages, steering, succession
+from policy.rollout import journal, progress, schedule, stages, steering, succession, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.steps import Delete, Evict, Run, Write
 from policy.settings import Settings
@@ -116,7 +116,7 @@ class Model:
                 continue
             if move.successor:
                 self._save(succession.inherit(move.successor, move.rollout))
-            self._save(progress.concluded(move.rollout, move.phase, move.message, self.now))
+            self._save(summary.concluded(move.rollout, move.phase, move.message, self.now))
         for _ in range(3):  # A release, and then a start, each wait for the record.
             fleet = Fleet(self.snapshot)
             ended = {name for name in fleet.slots if not self._fly(fleet, self.hosts[name])}
@@ -125,7 +125,7 @@ class Model:
                 fleet = Fleet(self.snapshot, rollout)
                 choice = schedule.choose(fleet, rollout, schedule.Findings(), self.now)
                 rollout = progress.open_slots(fleet, rollout, choice, self.now)
-                self._save(progress.summarised(fleet, rollout, choice, self.now))
+                self._save(summary.summarised(fleet, rollout, choice, self.now))
                 self._steer({node.name for node in steering.wanted(fleet, rollout, choice)})
 
     def tick(self):

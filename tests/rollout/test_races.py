@@ -1,7 +1,9 @@
 """What can change between a decision and its step, or between one leader and the next."""
 
-from policy.rollout import stages
+from policy import names
+from policy.rollout import stages, undo
 from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
 from policy.rollout.steps import Delete, Wait, Write
 from tests.rollout import builders
 from tests.rollout.model import Job, Model
@@ -102,3 +104,24 @@ def test_a_stage_whose_deletion_never_takes_times_out():
 
     assert isinstance(step, Write)
     assert "Verify timed out: op/operator-validator-n0-0 had still to be deleted" in step.note
+
+
+def test_a_node_that_takes_a_soaking_canarys_name_is_not_mistaken_for_it():
+    model, hosts = fleet(2, canary={"soak": "1h"})
+    assert model.run(hours=0.5) == "Waiting"
+
+    hosts[0].obj["metadata"]["uid"] = "its-replacement"
+    model.patch(hosts[0], {"status": {"nodeInfo": {"bootID": "first-boot"}}})
+
+    assert model.run(hours=2) == "Complete", model.rollout.status.message
+    assert [each.node for each in model.rollout.status.canaries] == ["n1"]
+
+
+def test_an_undo_is_not_taken_for_that_of_an_earlier_rollout_of_the_same_name():
+    model, _ = fleet(1)
+    model.reconcile()
+    earlier = model.rollout
+    owner = builders.patched(builders.cluster_policy(), {"metadata": {"annotations": {names.UNDO: undo.mark(earlier)}}})
+    later = Rollout.of(builders.patched(earlier.obj, {"metadata": {"uid": "another"}}))
+
+    assert (undo.is_written(earlier, owner), undo.is_written(later, owner)) == (True, False)

@@ -2,7 +2,8 @@
 
 import json
 
-from kube import resources
+from kube import errors, resources
+from policy.snapshot import POLICY
 from sandbox.sim import crds
 from tests.rollout import driving
 from tests.rollout.driving import AMD_OLD, BAD, NEW, OLD
@@ -107,6 +108,40 @@ async def test_a_canary_that_relapses_halts_the_rollout_and_a_person_undoes_it(c
     assert driving.drivers(sim, nodes) == [OLD, OLD]
     assert sim.host("gpu-2").driver_starts == 1
     assert "595.99.01" in await apply_as_helm(cluster, "595.99.01", "--dry-run=server", "--output=json")
+
+
+async def test_an_undo_that_is_refused_says_so_and_one_whose_answer_is_lost_still_frees_its_fields(cluster, sim):
+    await sim.add_nodes(1)
+    await sim.install_nvidia(OLD)
+    clock = await driving.start(cluster, flapping={"settle": "1m", "window": "1s"})
+    await driving.policy(cluster, failures={"undo": True})
+    patch, faults = clock.context.client.patch, ["lost", "refused"]
+
+    async def faulty_patch(resource, *arguments, **options):
+        fault = faults.pop() if faults and resource.kind == "ClusterPolicy" else None
+        if fault == "refused":
+            raise errors.from_status(422, {"message": "frozen until Monday"})
+        written = await patch(resource, *arguments, **options)
+        if fault == "lost":
+            clock.context.cluster.observe(written)  # As the watch would, before the next pass.
+            raise errors.Unreachable("lost")
+        return written
+
+    clock.context.client.patch = faulty_patch
+    await eventually(lambda: clock.skip(61) or clock.context.snapshot.resources[POLICY]["default"]["status"]["history"])
+    await apply_as_helm(cluster, BAD, "--force-conflicts")
+    await eventually(lambda: clock.skip(1801) or driving.events(cluster, "UndoFailed"))
+    assert "frozen until Monday" in (await driving.events(cluster, "UndoFailed"))[0]["note"]
+
+    await cluster.client.patch(resources.ROLLOUTS, "default-1", {"spec": {"retries": 1}})
+
+    async def is_undone_and_disowned():
+        owner = await cluster.client.get(crds.CLUSTER_POLICIES, "cluster-policy")
+        assert owner["spec"]["driver"]["version"] == OLD
+        assert "gpuguard" not in [entry["manager"] for entry in owner["metadata"]["managedFields"]]
+
+    await eventually(is_undone_and_disowned)
+    assert not faults
 
 
 async def test_a_new_target_supersedes_the_old_and_takes_over_its_failed_node(cluster, sim, referee):

@@ -247,9 +247,12 @@ spec:
                   type: object
                   required:
                   - node
+                  - uid
                   - group
                   properties:
                     node:
+                      type: string
+                    uid:
                       type: string
                     group:
                       type: string

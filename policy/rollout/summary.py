@@ -1,0 +1,88 @@
+"""What a rollout's status says of the whole: its counts, phase, message and conditions."""
+
+from collections.abc import Iterable, Sequence
+
+from policy.rollout import progress
+from policy.rollout.fleet import Fleet, Hold
+from policy.rollout.record import Condition, Phase, Rollout, Stage, Waiting
+from policy.rollout.schedule import Choice
+from vendors import objects, words
+
+MAX_LISTED = 50  # Keeps the record of a large fleet far below the API server's size limit.
+
+
+def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
+    status = rollout.status
+    failed = sum(slot.stage == Stage.FAILED for slot in status.in_flight)
+    to_come = len(choice.pending) - len(choice.start)
+    total = status.updated + len(status.in_flight) + to_come
+    rollout = rollout.with_status(
+        total=total,
+        failed=failed,
+        progress=f"{status.updated}/{total}",
+        blocked=tuple(Waiting(node=n, reason=reason) for n, reason in sorted(choice.blocked.items())[:MAX_LISTED]),
+        blocked_count=len(choice.blocked),
+    )
+    outcome = _outcome(fleet, rollout, choice, to_come)
+    return concluded(rollout, outcome.phase, outcome.reason, now)
+
+
+def concluded(rollout: Rollout, phase: Phase, message: str, now: float) -> Rollout:
+    generation = rollout.obj["metadata"].get("generation", 0)
+    facts = {
+        "Ready": phase.is_final,
+        "Complete": phase == Phase.COMPLETE,
+        "Progressing": phase in (Phase.PROGRESSING, Phase.WAITING),
+        "Stalled": phase in (Phase.HALTED, Phase.BLOCKED),
+        "Halted": phase == Phase.HALTED,
+    }
+    stated = ((kind, holds, phase.value, message if holds else "") for kind, holds in facts.items())
+    rollout = rollout.with_status(
+        phase=phase,
+        message=message,
+        observed_generation=generation,
+        conditions=conditions(rollout.status.conditions, stated, generation, now),
+    )
+    return rollout.with_status(finished_at=objects.timestamp(now), in_flight=()) if phase.is_final else rollout
+
+
+def conditions(
+    before: Sequence[Condition], stated: Iterable[tuple[str, bool, str, str]], generation: int, now: float
+) -> tuple[Condition, ...]:
+    """Conditions from (type, whether it holds, reason, message). One keeps its time until its status changes."""
+    since = {(each.type, each.status == "True"): each.last_transition_time for each in before}
+    return tuple(
+        Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=reason,
+            message=message,
+            last_transition_time=since.get((kind, holds), objects.timestamp(now)),
+            observed_generation=generation,
+        )
+        for kind, holds, reason, message in stated
+    )
+
+
+def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Hold:
+    status, hold = rollout.status, fleet.hold(rollout)
+    working = [slot for slot in status.in_flight if slot.stage != Stage.FAILED]
+    orphaned = rollout.spec.policy not in fleet.policies or (rollout.spec.owner and not fleet.owner_of(rollout))
+    if hold and orphaned and not working:
+        return Hold(Phase.CANCELLED, hold.reason)
+    if hold and (to_come or status.in_flight or hold.phase in (Phase.WAITING, Phase.HALTED)):
+        return hold
+    if working:
+        return Hold(Phase.PROGRESSING, words.some([f"{slot.node}: {slot.stage}" for slot in working], 3))
+    if hold is None and choice.hold and to_come > len(choice.blocked):
+        return choice.hold
+    if choice.blocked:
+        first = status.blocked[0]
+        more = f" (and {len(choice.blocked) - 1} more)" if len(choice.blocked) > 1 else ""
+        return Hold(Phase.BLOCKED, f"{first.node}{more}: {first.reason}")
+    if status.in_flight:
+        return Hold(
+            Phase.BLOCKED, f"{progress.failure(status.in_flight[0])}. Run: gpuguard rollout retry {rollout.name}"
+        )
+    done = "rebooted" if rollout.spec.type == "Reboot" else "updated"
+    return Hold(Phase.COMPLETE, f"{words.counted(status.updated, 'node')} {done}")
