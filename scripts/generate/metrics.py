@@ -39,7 +39,7 @@ _INTRODUCTION = """\
 <!-- Generated from the metrics' declarations by `make generate`. -->
 
 Both servers answer `GET /metrics`: the webhook over HTTPS on `webhook.port`, the controller over HTTP on
-`controller.port`. [Monitoring](monitoring.md) sets up scraping, alerts and a dashboard.
+`controller.port`. [Monitoring](install.md#monitoring) sets up scraping, alerts and a dashboard.
 
 - Only a node in flight has a series of its own, so their number follows `maxUnavailable` and not the fleet's size.
 - A controller on standby reports zeros or nothing. Take the `max` of a gauge over replicas, and the `sum` of a rate.

@@ -9,8 +9,9 @@ _INTRODUCTION = """\
 
 <!-- Generated from the rules' code by `make generate`. -->
 
-The webhook, the background [audit](audit.md) and [`gpuguard check`](check.md) share these rules. `gpuguard rules NAME`
-explains one in the terminal. They follow from the operators' source code; none was tried on a real GPU.
+The webhook, the background [audit](admission.md#the-audit) and [`gpuguard check`](commands.md#check) share these
+rules. `gpuguard rules NAME` explains one in the terminal. They follow from the operators' source code; none was tried
+on a real GPU.
 
 ## Actions
 
