@@ -1,7 +1,5 @@
-"""Each vendor's advisor, by the vendor's name. They load apart from `VENDORS`, which is all that the servers need."""
+"""Another name for `vendors.ADVISORS`."""
 
-from vendors.advice import Advisor
-from vendors.amd.advice import AmdAdvisor
-from vendors.nvidia.advice import NvidiaAdvisor
+from vendors import ADVISORS
 
-ADVISORS: dict[str, Advisor] = {"nvidia": NvidiaAdvisor(), "amd": AmdAdvisor()}
+__all__ = ["ADVISORS"]

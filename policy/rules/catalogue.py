@@ -6,9 +6,8 @@ from typing import Any
 
 from policy import diff
 from policy.rollout import spec
-from vendors import objects
+from vendors import RULEBOOKS, objects
 from vendors.base import Kind
-from vendors.rulebooks import RULEBOOKS
 from vendors.rules import Rule, Subject, Violation, rule
 
 _POLICY = Kind("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
@@ -44,9 +43,12 @@ NEEDED_DRIVER_DELETED = Rule(
     on_change=True,
 )
 
-_OF_OBJECTS = (*(rule for book in RULEBOOKS for rule in book.rules), _invalid_rollout_policy)
-RULES = {rule.name: rule for rule in (*_OF_OBJECTS, NEEDED_DRIVER_DELETED)}
-KINDS = tuple(dict.fromkeys(kind for rule in _OF_OBJECTS for kind in rule.kinds))
+OWN_RULES = (_invalid_rollout_policy, NEEDED_DRIVER_DELETED)
+_VENDOR_RULES = [rule for book in RULEBOOKS.values() for rule in book.rules]
+
+RULES = {rule.name: rule for rule in (*_VENDOR_RULES, *OWN_RULES)}
+KINDS = tuple(dict.fromkeys(kind for rule in RULES.values() for kind in rule.kinds if kind != _DAEMON_SET))
+"""The kinds whose writes are judged. Of a DaemonSet, only the deletion is."""
 
 
 def kind_of(obj: Any) -> Kind | None:

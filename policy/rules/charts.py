@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vendors import objects
+from vendors import RULEBOOKS, objects
 from vendors.fields import Path, UnknownShape
 from vendors.objects import Obj
-from vendors.rulebooks import RULEBOOKS
 from vendors.rules import Rendered, Rulebook
 
 _CARRIERS = {"HelmRelease": ("spec", "values"), "Application": ("spec", "source", "helm", "valuesObject")}
@@ -37,4 +36,4 @@ def values_in(document: Obj) -> Iterator[Values]:
     subcharts = [((*root, key), value) for key, value in values.items() if "gpu-operator" in key]
     for path, candidate in [(root, values), *subcharts]:
         if isinstance(candidate, dict):
-            yield from (Values(book, path, candidate) for book in RULEBOOKS if book.owns_values(candidate))
+            yield from (Values(book, path, candidate) for book in RULEBOOKS.values() if book.owns_values(candidate))

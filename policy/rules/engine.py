@@ -7,11 +7,10 @@ from policy import names
 from policy.rules import catalogue, verdicts
 from policy.rules.verdicts import Excuse, Finding, Verdict
 from policy.settings import Settings
-from vendors import objects
+from vendors import RULEBOOKS, VENDORS, objects
 from vendors.base import Resources
 from vendors.fields import UnknownShape
 from vendors.objects import Obj
-from vendors.rulebooks import RULEBOOKS
 from vendors.rules import Rule, Subject, Violation
 
 _MAX_ALLOWED_NAMES = 64  # More than there are rules. Suggesting a name for each of thousands would be slow.
@@ -77,9 +76,9 @@ def _is_rollback(subject: Subject) -> bool:
     undo, previous = (objects.dig(obj, "metadata", "annotations", names.UNDO) for obj in (subject.obj, subject.old))
     if undo and undo != previous:
         return True
-    kind = catalogue.kind_of(subject.obj)
+    books = (RULEBOOKS[name] for name, vendor in VENDORS.items() if vendor.owner_kind(subject.obj))
     try:
-        return any(book.is_rollback(subject) for book in RULEBOOKS if any(kind in rule.kinds for rule in book.rules))
+        return any(book.is_rollback(subject) for book in books)
     except Exception:
         return True  # It may be one, and a rollback always passes.
 

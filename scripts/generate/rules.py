@@ -1,7 +1,9 @@
 """docs/rules.md, from the catalogue."""
 
+from collections.abc import Iterable
+
 from policy.rules import catalogue
-from vendors import VENDORS
+from vendors import RULEBOOKS, VENDORS
 from vendors.rules import Rule
 
 _INTRODUCTION = """\
@@ -54,13 +56,11 @@ the audit cannot see what slipped past them, and `gpuguard check` needs `--old`.
 
 
 def render() -> dict[str, str]:
-    rules = list(catalogue.RULES.values())
-    groups = {vendor.title: [r for r in rules if r.kinds[0] in vendor.owner_kinds] for vendor in VENDORS.values()}
-    groups["gpuguard"] = [rule for rule in rules if not any(rule in group for group in groups.values())]
-    return {"docs/rules.md": _INTRODUCTION + "".join(_section(title, group) for title, group in groups.items())}
+    sections = [_section(vendor.title, RULEBOOKS[name].rules) for name, vendor in VENDORS.items()]
+    return {"docs/rules.md": "".join([_INTRODUCTION, *sections, _section("gpuguard", catalogue.OWN_RULES)])}
 
 
-def _section(title: str, rules: list[Rule]) -> str:
+def _section(title: str, rules: Iterable[Rule]) -> str:
     header = f"\n## {title}\n\n| Rule | Default | Kinds | Finds | Consequence | Fix |\n|---|---|---|---|---|---|\n"
     return header + "".join(map(_row, rules))
 
@@ -68,9 +68,8 @@ def _section(title: str, rules: list[Rule]) -> str:
 def _row(rule: Rule) -> str:
     name = f"`{rule.name}`{' †' if rule.on_change else ''}"
     kinds = ", ".join(kind.kind for kind in rule.kinds)
-    return (
-        f"| {' | '.join([name, rule.action, kinds, rule.finds, _sentence(rule.consequence), _sentence(rule.fix)])} |\n"
-    )
+    cells = [name, rule.action, kinds, rule.finds, _sentence(rule.consequence), _sentence(rule.fix)]
+    return f"| {' | '.join(cells)} |\n"
 
 
 def _sentence(text: str) -> str:
