@@ -1,19 +1,26 @@
 """Judging an object, or a write to one: which rules it breaks, and what follows."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from policy import names
 from policy.rules import catalogue, verdicts
-from policy.rules.verdicts import Excuse, Finding, Verdict
+from policy.rules.verdicts import Effect, Excuse, Finding, Verdict
 from policy.settings import Settings
 from vendors import RULEBOOKS, VENDORS, objects
-from vendors.base import Resources
+from vendors.base import Kind, Resources
 from vendors.fields import UnknownShape
 from vendors.objects import Obj
 from vendors.rules import Rule, Subject, Violation
 
 _MAX_ALLOWED_NAMES = 64  # More than there are rules. Suggesting a name for each of thousands would be slow.
+
+
+class _Breach(NamedTuple):
+    rule: Rule
+    violation: Violation
+    is_existing: bool = False
+    """Whether the old object had it too."""
 
 
 def judge(new: Any, old: Any, settings: Settings, cluster: Resources | None = None) -> Verdict:
@@ -22,28 +29,17 @@ def judge(new: Any, old: Any, settings: Settings, cluster: Resources | None = No
     if kind is None or objects.is_deleting(new):
         return Verdict()
     subject = Subject(new, old if catalogue.kind_of(old) == kind else {}, cluster or {})
-    found: list[tuple[Rule, Violation, bool]] = []
-    oddities = [] if new["apiVersion"] == kind.api_version else [f"its apiVersion is not {kind.api_version}"]
-    for rule in catalogue.RULES.values():
-        if kind in rule.kinds and settings.rules.get(rule.name) != "off" and (subject.old or not rule.on_change):
-            try:
-                found += [(rule, *result) for result in _violations(rule, subject)]
-            except UnknownShape as error:
-                oddities.append(str(error))
-            except Exception as error:  # A rule's own fault must not lock anyone out.
-                oddities.append(f"{rule.name} failed with {type(error).__name__}")
-
-    # Rules written for another shape may misread this one, so none of them denies.
-    excuse: Excuse = "unknown-shape" if oddities else "rollback" if found and _is_rollback(subject) else ""
+    breaches, oddities = _run_rules(kind, subject, settings)
     accepted, notices = _accepted(new)
-    if oddities:
+    excuse: Excuse = ""
+    if oddities:  # Rules written for another shape may misread this one, so none of them denies.
+        excuse = "unknown-shape"
         notices.append(verdicts.printable(f"gpuguard cannot fully judge this {kind.kind}: {oddities[0]}"))
-    findings = (
-        _finding(rule, violation, "existing" if existing else excuse, accepted, settings)
-        for rule, violation, existing in found
-    )
+    elif breaches and _is_rollback(subject):
+        excuse = "rollback"
+    findings = dict.fromkeys(_finding(breach, excuse, accepted, settings) for breach in breaches)
     target = objects.kubectl_name(new) if subject.old else ""
-    return Verdict(tuple(dict.fromkeys(findings)), tuple(notices), target, accepted, is_complete=not oddities)
+    return Verdict(tuple(findings), tuple(notices), target, accepted, is_complete=not oddities)
 
 
 def decide(rule: Rule, violation: Violation, obj: Obj, settings: Settings) -> Verdict:
@@ -51,17 +47,39 @@ def decide(rule: Rule, violation: Violation, obj: Obj, settings: Settings) -> Ve
     if settings.rules.get(rule.name) == "off":
         return Verdict()
     accepted, notices = _accepted(obj)
-    finding = _finding(rule, violation, "", accepted, settings)
+    finding = _finding(_Breach(rule, violation), "", accepted, settings)
     return Verdict((finding,), tuple(notices), objects.kubectl_name(obj), accepted)
 
 
-def _violations(rule: Rule, subject: Subject) -> Iterable[tuple[Violation, bool]]:
-    """Each violation, and whether the old object had it too."""
+def rules_for(kind: Kind | None, settings: Settings, *, has_old: bool) -> list[Rule]:
+    """The rules that run on an object of this kind."""
+    return [
+        rule
+        for rule in catalogue.RULES.values()
+        if kind in rule.kinds and settings.rules.get(rule.name) != "off" and (has_old or not rule.on_change)
+    ]
+
+
+def _run_rules(kind: Kind, subject: Subject, settings: Settings) -> tuple[list[_Breach], list[str]]:
+    """What the rules find, and whatever kept them from reading the object."""
+    breaches = []
+    oddities = [] if subject.obj["apiVersion"] == kind.api_version else [f"its apiVersion is not {kind.api_version}"]
+    for rule in rules_for(kind, settings, has_old=bool(subject.old)):
+        try:
+            breaches += _breaches(rule, subject)
+        except UnknownShape as error:
+            oddities.append(str(error))
+        except Exception as error:  # A rule's own fault must not lock anyone out.
+            oddities.append(f"{rule.name} failed with {type(error).__name__}")
+    return breaches, oddities
+
+
+def _breaches(rule: Rule, subject: Subject) -> list[_Breach]:
     violations = list(rule.check(subject))
     before = set()
     if violations and subject.old and not rule.on_change:
         before = {_identity(violation) for violation in rule.check(Subject(subject.old, {}, subject.cluster))}
-    return [(violation, _identity(violation) in before) for violation in violations]
+    return [_Breach(rule, violation, _identity(violation) in before) for violation in violations]
 
 
 def _identity(violation: Violation) -> Hashable:
@@ -93,20 +111,29 @@ def _accepted(obj: Obj) -> tuple[tuple[str, ...], list[str]]:
     return tuple(name for name in listed if name in catalogue.RULES), notices
 
 
-def _finding(
-    rule: Rule, violation: Violation, excuse: Excuse, accepted: tuple[str, ...], settings: Settings
-) -> Finding:
-    action = settings.rules.get(rule.name, rule.action)
+def _finding(breach: _Breach, excuse: Excuse, accepted: tuple[str, ...], settings: Settings) -> Finding:
+    rule, violation, _ = breach
+    action, excuse = _effect(breach, excuse, accepted, settings)
+    return Finding(
+        rule=rule.name,
+        path=violation.path,
+        value=verdicts.shown(violation.value, violation.path),
+        consequence=verdicts.printable(violation.consequence or rule.consequence).rstrip("."),
+        fix=verdicts.printable(violation.fix or rule.fix).rstrip("."),
+        action=action,
+        excuse=excuse,
+    )
+
+
+def _effect(breach: _Breach, excuse: Excuse, accepted: tuple[str, ...], settings: Settings) -> tuple[Effect, Excuse]:
+    """What happens to this write, and why that may be milder than the rule's action."""
+    action, is_accepted = settings.rules.get(breach.rule.name, breach.rule.action), breach.rule.name in accepted
     assert action != "off"
-    if rule.name in accepted:
+    if breach.is_existing:
+        return "audit" if is_accepted or action == "audit" else "warn", "existing"
+    if is_accepted:
         # An annotation outlives the day it was meant for, so a write that relies on it is told.
-        action = "warn" if action == "deny" and excuse != "existing" else "audit"
-        excuse = "existing" if excuse == "existing" else "accepted"
-    elif action == "deny" and (excuse or not settings.enforcing):
-        action, excuse = "warn", excuse or "audit-mode"
-    elif excuse != "existing":
-        excuse = ""
-    consequence, fix = violation.consequence or rule.consequence, violation.fix or rule.fix
-    value = verdicts.shown(violation.value, violation.path)
-    consequence, fix = verdicts.printable(consequence).rstrip("."), verdicts.printable(fix).rstrip(".")
-    return Finding(rule.name, violation.path, value, consequence, fix, action, excuse)
+        return "warn" if action == "deny" else "audit", "accepted"
+    if action == "deny" and (excuse or not settings.enforcing):
+        return "warn", excuse or "audit-mode"
+    return action, ""

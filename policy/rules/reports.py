@@ -2,7 +2,7 @@
 
 import hashlib
 
-from policy.rules import catalogue
+from policy.rules import catalogue, engine
 from policy.rules.verdicts import Finding, Verdict
 from policy.settings import Settings
 from vendors import objects
@@ -17,15 +17,7 @@ _MAX_NAME = 253
 
 def of(obj: Obj, verdict: Verdict, settings: Settings) -> Obj:
     """The report on one object, without its kind. It holds no time, so it changes only when the verdict does."""
-    kind, broken = catalogue.kind_of(obj), {finding.rule for finding in verdict.findings}
-    results = [_result(finding) for finding in verdict.findings]
-    results += [{"policy": SOURCE, "result": "error", "message": notice} for notice in verdict.notices]
-    results += [
-        {"policy": rule.name, "result": "pass"}
-        for rule in catalogue.RULES.values()
-        if kind in rule.kinds and not rule.on_change and rule.name not in broken
-        if settings.rules.get(rule.name) != "off" and verdict.is_complete
-    ]
+    results = _results(obj, verdict, settings)
     reference = {
         "apiVersion": obj["apiVersion"],
         "kind": obj["kind"],
@@ -37,12 +29,22 @@ def of(obj: Obj, verdict: Verdict, settings: Settings) -> Obj:
         "metadata": {"name": _name(obj), "labels": {MANAGED_BY: SOURCE}, "ownerReferences": [reference]} | place,
         "scope": reference | place,
         "summary": {outcome: sum(result["result"] == outcome for result in results) for outcome in _OUTCOMES},
-        "results": [result | {"source": SOURCE} for result in results],
+        "results": results,
     }
 
 
 def is_current(existing: Obj, wanted: Obj) -> bool:
     return all((existing.get(field) or None) == (wanted[field] or None) for field in ("scope", "summary", "results"))
+
+
+def _results(obj: Obj, verdict: Verdict, settings: Settings) -> list[Obj]:
+    results = [_result(finding) for finding in verdict.findings]
+    results += [{"policy": SOURCE, "result": "error", "message": notice} for notice in verdict.notices]
+    if verdict.is_complete:
+        broken = {finding.rule for finding in verdict.findings}
+        rules = engine.rules_for(catalogue.kind_of(obj), settings, has_old=False)
+        results += [{"policy": rule.name, "result": "pass"} for rule in rules if rule.name not in broken]
+    return [result | {"source": SOURCE} for result in results]
 
 
 def _result(finding: Finding) -> Obj:
@@ -51,7 +53,7 @@ def _result(finding: Finding) -> Obj:
         "policy": finding.rule,
         "result": outcome,
         "severity": "high" if outcome == "fail" else "low",
-        "message": f"{finding.problem}. Fix: {finding.fix}.",
+        "message": finding.problem_and_fix,
         "properties": {"field": finding.field, "value": finding.value},
     }
 

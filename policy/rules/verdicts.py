@@ -8,6 +8,7 @@ from typing import Any, Literal
 from policy import diff, names
 from vendors import fields
 
+Effect = Literal["deny", "warn", "audit"]
 Excuse = Literal["", "existing", "accepted", "rollback", "unknown-shape", "audit-mode"]
 
 EXCUSES: dict[Excuse, str] = {
@@ -31,7 +32,7 @@ class Finding:
     """Masked, printable and short."""
     consequence: str
     fix: str
-    action: Literal["deny", "warn", "audit"]
+    action: Effect
     """What happens to this write."""
     excuse: Excuse = ""
     """Why that may be milder than the rule's action."""
@@ -49,8 +50,12 @@ class Finding:
         return f"{self.field} is {self.value}: {self.consequence}"
 
     @property
+    def problem_and_fix(self) -> str:
+        return f"{self.problem}. Fix: {self.fix}."
+
+    @property
     def message(self) -> str:
-        return f"{self.label}: {self.problem}. Fix: {self.fix}."
+        return f"{self.label}: {self.problem_and_fix}"
 
     @property
     def warning(self) -> str:
@@ -81,15 +86,7 @@ class Verdict:
         lines += [f"- {finding.message}" for finding in denied[:MAX_DENIALS]]
         if len(denied) > MAX_DENIALS:
             lines.append(f"- and {len(denied) - MAX_DENIALS} more, which `gpuguard check` lists.")
-        allow = ",".join(dict.fromkeys((*self.accepted, *(finding.rule for finding in denied))))
-        if self.target:
-            target = shlex.join(printable(self.target).split())
-            lines.append(f"To accept the risk instead: kubectl annotate --overwrite {target} {names.ALLOW}={allow}")
-        else:
-            lines.append(
-                f"Test a fix with `gpuguard check FILE`, or accept the risk by annotation: {names.ALLOW}={allow}"
-            )
-        return "\n".join(lines)
+        return "\n".join([*lines, self._how_to_accept(denied)])
 
     @property
     def warnings(self) -> list[str]:
@@ -97,6 +94,14 @@ class Verdict:
         if len(texts) > MAX_WARNINGS:
             texts[MAX_WARNINGS - 1 :] = [f"and {len(texts) - MAX_WARNINGS + 1} more, which `gpuguard check` lists"]
         return [_cut(text, WARNING_LENGTH) for text in texts]
+
+    def _how_to_accept(self, denied: list[Finding]) -> str:
+        rules = dict.fromkeys((*self.accepted, *(finding.rule for finding in denied)))
+        annotation = f"{names.ALLOW}={','.join(rules)}"
+        if not self.target:
+            return f"Test a fix with `gpuguard check FILE`, or accept the risk by annotation: {annotation}"
+        target = shlex.join(printable(self.target).split())
+        return f"To accept the risk instead: kubectl annotate --overwrite {target} {annotation}"
 
 
 def shown(value: Any, path: fields.Path) -> str:
