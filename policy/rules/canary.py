@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from policy.rules import catalogue
 from vendors import objects
 
 PROBE = {
-    "apiVersion": "gpuguard.io/v1alpha1",
-    "kind": "GPURolloutPolicy",
+    "apiVersion": catalogue.POLICY.api_version,
+    "kind": catalogue.POLICY.kind,
     "metadata": {"name": "gpuguard-canary"},
     "spec": {"paused": True},
 }

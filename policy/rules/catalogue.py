@@ -8,28 +8,38 @@ from policy import diff
 from policy.rollout import spec
 from vendors import RULEBOOKS, objects
 from vendors.base import Kind
+from vendors.fields import Path
+from vendors.objects import Obj
 from vendors.rules import Rule, Subject, Violation, rule
 
-_POLICY = Kind("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
+POLICY = Kind("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
 _DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", True)
 
 
 @rule(
     "invalid-rollout-policy",
     "deny",
-    _POLICY,
+    POLICY,
     finds="A GPURolloutPolicy has a value that cannot work, such as an unknown time zone or a budget of 0",
     consequence="nothing rolls under this policy",
     fix="correct the field as the message says",
 )
 def _invalid_rollout_policy(subject: Subject) -> Iterator[Violation]:
-    subject.spec.mapping()
+    subject.spec.mapping()  # A spec that is no object is an unknown shape, not an invalid value.
     for path, value, fix in spec.problems(subject.obj):
-        parent: Any = subject.obj  # For a missing field, the value given is the object that lacks it.
-        for step in path[:-1]:
-            parent = parent[step]
-        is_secret = "notifications" in path and "://" in str(value)  # Such a URL is its own password.
-        yield Violation(path, None if value is parent else diff.MASK if is_secret else value, fix)
+        if value is _parent(subject.obj, path):  # For a missing field, the value given is the object that lacks it.
+            yield Violation(path, None, fix)
+        elif "notifications" in path and "://" in str(value):  # Such a URL is its own password.
+            yield Violation(path, diff.MASK, fix)
+        else:
+            yield Violation(path, value, fix)
+
+
+def _parent(obj: Obj, path: Path) -> Any:
+    parent: Any = obj
+    for step in path[:-1]:
+        parent = parent[step]
+    return parent
 
 
 NEEDED_DRIVER_DELETED = Rule(
