@@ -57,6 +57,13 @@ class Field:
         return found
 
 
+UNSET = Field((), None)
+
+
+def spec_of(obj: Obj) -> Field:
+    return Field((), obj)["spec"]
+
+
 def dotted(path: Path) -> str:
     """A path as kubectl writes it: `spec.driver.manager.env[2].value`."""
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")

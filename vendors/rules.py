@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from vendors import fields
 from vendors.base import Kind, Resources
 from vendors.fields import Field, Path
 from vendors.objects import Obj
@@ -22,11 +23,11 @@ class Subject(NamedTuple):
 
     @property
     def spec(self) -> Field:
-        return Field((), self.obj)["spec"]
+        return fields.spec_of(self.obj)
 
     @property
     def old_spec(self) -> Field:
-        return Field((), self.old)["spec"]
+        return fields.spec_of(self.old)
 
 
 class Violation(NamedTuple):

@@ -66,7 +66,7 @@ class Nvidia(Vendor):
         labels = objects.labels(node)
         if (state := labels.get(names.UPGRADE_STATE)) not in (None, "", "upgrade-required", "upgrade-done"):
             return f"NVIDIA's upgrader has it in {state}"
-        if labels.get(names.MIG_STATE) in ("pending", "rebooting"):
+        if labels.get(names.MIG_STATE) in names.MIG_CHANGING_STATES:
             return "a MIG change is under way"
         paused = (f"{key}={value}" for key, value in labels.items() if names.PAUSED in value and names.DEPLOY in key)
         return next((f"its operands are paused ({label})" for label in paused), None)

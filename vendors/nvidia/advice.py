@@ -11,6 +11,7 @@ from vendors.base import Resources
 from vendors.nvidia import Nvidia, forecast, names, operands
 from vendors.objects import Obj
 
+_VENDOR = Nvidia()
 _MANAGER_SWITCHES = {"ENABLE_GPU_POD_EVICTION": "true", "ENABLE_AUTO_DRAIN": "false"}  # With their defaults.
 _MIG_PAUSE = f"{names.PAUSED}mig-change"
 
@@ -38,14 +39,7 @@ class NvidiaAdvisor(Advisor):
 def _orphaned_pauses(hosts: Sequence[Host]) -> Iterator[Advice]:
     nodes = defaultdict(list)
     for host in hosts:
-        labels = objects.labels(host.obj)
-        changing_mig = labels.get(names.MIG_STATE) in ("pending", "rebooting")
-        restored = tuple(
-            f"{key}={value.partition(names.PAUSED)[0].removesuffix('_') or 'true'}"
-            for key, value in sorted(labels.items())
-            if key.startswith(names.DEPLOY) and names.PAUSED in value and not (changing_mig and _MIG_PAUSE in value)
-        )
-        if restored and not host.busy:
+        if not host.busy and (restored := tuple(_unpaused_labels(host.obj))):
             nodes[restored].append(objects.name(host.obj))
     for restored, paused in nodes.items():
         message = "operands are paused, and no driver manager or MIG change is under way to release them"
@@ -53,28 +47,43 @@ def _orphaned_pauses(hosts: Sequence[Host]) -> Iterator[Advice]:
         yield Advice("pause-labels", message, (command,), tuple(paused), is_problem=True)
 
 
+def _unpaused_labels(node: Obj) -> Iterator[str]:
+    """Each paused deploy label as `key=value`, with the value that it had before."""
+    labels = objects.labels(node)
+    changing_mig = labels.get(names.MIG_STATE) in names.MIG_CHANGING_STATES
+    for key, value in sorted(labels.items()):
+        if key.startswith(names.DEPLOY) and names.PAUSED in value and not (changing_mig and _MIG_PAUSE in value):
+            earlier = value.partition(names.PAUSED)[0].removesuffix("_")
+            yield f"{key}={earlier or 'true'}"
+
+
 def _manager_evictions(hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
-    vendor, commands = Nvidia(), dict[str, None]()
-    for driver in {objects.uid(each): each for host in hosts if host.governed for each in host.drivers}.values():
-        owner, inits = vendor.owner_of(driver, resources), driver["spec"]["template"]["spec"].get("initContainers", ())
-        manager = next((each for each in inits if each["name"] == names.MANAGER_CONTAINER), None)
-        if owner and manager and not vendor.upgrader_off_command(owner, resources):
-            values = _MANAGER_SWITCHES | {each["name"]: each.get("value") for each in manager.get("env", ())}
-            if on := [name for name in _MANAGER_SWITCHES if values[name] == "true"]:
-                commands[_switching_off(on, owner, driver)] = None
+    drivers = {objects.uid(driver): driver for host in hosts if host.governed for driver in host.drivers}
+    commands = []
+    for driver in drivers.values():
+        owner, variables = _VENDOR.owner_of(driver, resources), _evicting_variables(driver)
+        if owner and variables and not _VENDOR.upgrader_off_command(owner, resources):
+            commands.append(_switching_off(variables, owner, driver))
     if commands:
         message = (
             "whenever a driver pod restarts, planned or not, NVIDIA's driver manager evicts the node's GPU pods, "
             "outside any budget, and then uncordons it. With that off the new driver waits for the jobs instead. "
             "This edit is itself a driver change, so make it together with the next one"
         )
-        yield Advice("driver-manager", message, tuple(commands))
+        yield Advice("driver-manager", message, tuple(dict.fromkeys(commands)))
+
+
+def _evicting_variables(driver: Obj) -> list[str]:
+    """The variables under which this driver's manager evicts pods."""
+    for container in objects.containers(driver["spec"]["template"]["spec"]):
+        if container["name"] == names.MANAGER_CONTAINER:
+            values = _MANAGER_SWITCHES | {each["name"]: each.get("value") for each in container.get("env", ())}
+            return [name for name in _MANAGER_SWITCHES if values[name] == "true"]
+    return []
 
 
 def _switching_off(variables: list[str], owner: Obj, driver: Obj) -> str:
-    path = ["manager"] if owner["kind"] == names.NVIDIA_DRIVER.kind else ["driver", "manager"]
-    if owner["kind"] == names.CLUSTER_POLICY.kind and operands.of_operator(driver).name == "vgpu-manager":
-        path = ["vgpuManager", "driverManager"]
+    path = _manager_path(owner, driver)
     entries = [{"name": name, "value": "false"} for name in variables]
     present = [each.get("name") for each in objects.dig(owner, "spec", *path, "env", default=[])]
     if not present:
@@ -83,14 +92,19 @@ def _switching_off(variables: list[str], owner: Obj, driver: Obj) -> str:
             spec = {step: spec}
         return objects.patch_command(owner, spec)
     # A merge patch would have to repeat the other variables, secrets included.
-    places = (present.index(name) if name in present else "-" for name in variables)
-    operations = [
-        {"op": "add" if place == "-" else "replace", "path": f"/spec/{'/'.join(path)}/env/{place}", "value": entry}
-        for place, entry in zip(places, entries, strict=True)
-    ]
-    return (
-        f"kubectl patch {objects.kubectl_name(owner)} --type json -p '{json.dumps(operations, separators=(',', ':'))}'"
-    )
+    operations = []
+    for name, entry in zip(variables, entries, strict=True):
+        operation, place = ("replace", str(present.index(name))) if name in present else ("add", "-")
+        operations.append({"op": operation, "path": f"/spec/{'/'.join(path)}/env/{place}", "value": entry})
+    patch = json.dumps(operations, separators=(",", ":"))
+    return f"kubectl patch {objects.kubectl_name(owner)} --type json -p {shlex.quote(patch)}"
+
+
+def _manager_path(owner: Obj, driver: Obj) -> list[str]:
+    if owner["kind"] == names.NVIDIA_DRIVER.kind:
+        return ["manager"]
+    is_vgpu = operands.of_operator(driver).name == "vgpu-manager"
+    return ["vgpuManager", "driverManager"] if is_vgpu else ["driver", "manager"]
 
 
 def _rebuilds(hosts: Sequence[Host]) -> Iterator[Advice]:
@@ -105,15 +119,17 @@ def _rebuilds(hosts: Sequence[Host]) -> Iterator[Advice]:
             "NVIDIA's driver is compiled again at each boot. Only precompiled images (driver.usePrecompiled) end that, "
             "and switching restarts every driver at once. See first that the fleet's kernels have theirs"
         )
-        yield Advice("rebuilds", message, (_inspect(next(iter(images))),), _listed(images))
+        inspect = shlex.join(["docker", "manifest", "inspect", next(iter(images))])
+        yield Advice("rebuilds", message, (inspect,), _listed(images))
 
 
 def _unserved_kernels(hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
-    owned = (each for each in resources.get("DaemonSet", {}).values() if Nvidia().operand(each))
-    sample = next((each for each in owned if operands.of_operator(each).kernel), None)
-    waiting = (host for host in hosts if objects.labels(host.obj).get(f"{names.DEPLOY}driver") == "true")
-    images = Counter(_precompiled_image(sample, host.obj) for host in waiting if sample and not host.drivers)
-    if sample and images:
+    known = (each for each in resources.get("DaemonSet", {}).values() if _VENDOR.operand(each))
+    sample = next((each for each in known if operands.of_operator(each).kernel), None)
+    if not sample:
+        return
+    waiting = (host for host in hosts if objects.labels(host.obj).get(names.DRIVER_SWITCH) == "true")
+    if images := Counter(_precompiled_image(sample, host.obj) for host in waiting if not host.drivers):
         message = "no precompiled driver DaemonSet selects these nodes, so they get no driver. They need"
         log = f"kubectl logs -n {objects.namespace(sample)} deployment/gpu-operator"
         yield Advice("rebuilds", message, (log,), _listed(images), is_problem=True)
@@ -124,14 +140,10 @@ def _precompiled_image(driver: Obj, node: Obj) -> str:
     template, labels = driver["spec"]["template"], objects.labels(node)
     name = str(template["spec"]["containers"][0].get("image")).partition("@")[0]
     repository = name.rpartition(":")[0] if ":" in name.rpartition("/")[2] else name
-    version = Nvidia().driver_version(template)
+    version = _VENDOR.driver_version(template)
     branch = "BRANCH" if version.startswith("sha256:") else version.partition(".")[0]
     kernel = objects.dig(node, "status", "nodeInfo", "kernelVersion")
     return f"{repository}:{branch}-{kernel}-{labels.get(nfd.OS_ID, '')}{labels.get(nfd.OS_VERSION, '')}"
-
-
-def _inspect(image: str) -> str:
-    return shlex.join(["docker", "manifest", "inspect", image])
 
 
 def _listed(images: Counter[str]) -> tuple[str, ...]:

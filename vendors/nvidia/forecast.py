@@ -1,5 +1,7 @@
 """Which DaemonSets the NVIDIA operator would rewrite for an edit, and how its chart's values reach its resources."""
 
+from collections.abc import Iterator
+
 from vendors import advice, objects
 from vendors.base import Resources
 from vendors.nvidia import names, operands
@@ -36,28 +38,20 @@ _ONLY_IN_CHART = ("nvidiaDriverCRD", "create", "data", "resourceQuota", "mps")
 
 def of(old: Obj, new: Obj, resources: Resources) -> advice.Forecast:
     before, after = _sections(old), _sections(new)
-    changed = {
-        section: _difference(before.get(section, {}), after.get(section, {})) for section in sorted(before | after)
-    }
-    forecast = advice.Forecast({}, [], [])
-    for section, fields in changed.items():
-        if fields and section not in (*_SECTIONS, _SHARED):
-            forecast.caveats.append(f"The plan leaves out spec.{section}: gpuguard cannot tell which pods it changes")
-        elif "enabled" in fields:
-            forecast.caveats.append(f"The operator acts on {section}.enabled at once, on every node; nothing stages it")
+    differences = {name: _difference(before.get(name, {}), after.get(name, {})) for name in sorted(before | after)}
+    changed = {section: fields for section, fields in differences.items() if fields}
+    caveats = list(_caveats(changed))
     if any(field in changed.get("driver", ()) for field in _REPLACING):
-        forecast.caveats.append("The operator replaces the driver's DaemonSet, on all nodes at once; nothing stages it")
-        return forecast
-    for key, daemon_set in resources.get("DaemonSet", {}).items():
-        if objects.dig(objects.controller(daemon_set), "uid") != objects.uid(old):
-            continue
+        caveats.append("The operator replaces the driver's DaemonSet, on all nodes at once; nothing stages it")
+        return advice.Forecast({}, [], caveats)
+    templates = {}
+    for daemon_set in operands.owned_by(old, resources):
         operand, template = operands.of_operator(daemon_set).name, daemon_set["spec"]["template"]
         for section, fields in changed.items():
-            own = operand in _SECTIONS.get(section, ()) or old["kind"] == names.NVIDIA_DRIVER.kind
-            if fields and (own or section == _SHARED):
+            if old["kind"] == names.NVIDIA_DRIVER.kind or section == _SHARED or operand in _SECTIONS.get(section, ()):
                 template = _rewritten(template, before.get(section, {}), fields)
-                forecast.templates[key] = template
-    return forecast
+                templates[objects.key(daemon_set)] = template
+    return advice.Forecast(templates, [], caveats)
 
 
 def from_values(values: Obj, owner: Obj) -> Obj:
@@ -83,6 +77,14 @@ def _as_spec(values: Obj, live: Obj) -> Obj:
         if value or (key in live and value not in ({}, "")):
             spec[key] = value
     return spec
+
+
+def _caveats(changed: dict[str, Obj]) -> Iterator[str]:
+    for section, fields in changed.items():
+        if section not in (*_SECTIONS, _SHARED):
+            yield f"The plan leaves out spec.{section}: gpuguard cannot tell which pods it changes"
+        elif "enabled" in fields:
+            yield f"The operator acts on {section}.enabled at once, on every node; nothing stages it"
 
 
 def _sections(owner: Obj) -> dict[str, Obj]:

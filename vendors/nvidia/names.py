@@ -11,9 +11,11 @@ PCI_LABELS = tuple(f"{nfd.PREFIX}pci-{device}.present" for device in ("10de", "0
 PRESENT = "nvidia.com/gpu.present"
 PRODUCT = "nvidia.com/gpu.product"
 DEPLOY = "nvidia.com/gpu.deploy."
+DRIVER_SWITCH = f"{DEPLOY}driver"
 PAUSED = "paused-for-"
 UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
 MIG_STATE = "nvidia.com/mig.config.state"
+MIG_CHANGING_STATES = ("pending", "rebooting")
 DRIVER_OWNER = "nvidia.com/gpu-operator.driver.owner"
 
 PRECOMPILED = "nvidia.com/precompiled"

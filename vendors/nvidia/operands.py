@@ -4,7 +4,7 @@ The deploy label in its nodeSelector decides, because users can overwrite the Da
 """
 
 from vendors import nfd, objects
-from vendors.base import Operand, Role
+from vendors.base import Operand, Resources, Role
 from vendors.nvidia import names
 from vendors.objects import Obj
 
@@ -53,6 +53,11 @@ def of_dra_chart(daemon_set: Obj) -> Operand | None:
     if not is_chart or objects.controller(daemon_set):
         return None
     return Operand("nvidia", "dra-driver", Role.DRA_PLUGIN, _switch(daemon_set))
+
+
+def owned_by(owner: Obj, resources: Resources) -> list[Obj]:
+    daemon_sets = resources.get("DaemonSet", {}).values()
+    return [each for each in daemon_sets if objects.dig(objects.controller(each), "uid") == objects.uid(owner)]
 
 
 def _switch(daemon_set: Obj) -> str | None:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from vendors import objects, syntax
+from vendors import fields, objects, syntax
 from vendors.fields import Field
-from vendors.nvidia.names import CLUSTER_POLICY, DEPLOY, GPU_CLUSTER, NVIDIA_DRIVER
+from vendors.nvidia import operands
+from vendors.nvidia.names import CLUSTER_POLICY, DRIVER_SWITCH, GPU_CLUSTER, NVIDIA_DRIVER
 from vendors.objects import Obj
 from vendors.rules import Subject, Violation, at, rule
 
@@ -14,7 +15,7 @@ _FIRST_GO_MANAGER = (0, 9)
 
 def _own_driver(obj: Obj) -> Field | None:
     """The settings of the driver whose DaemonSets this object owns."""
-    spec = Field((), obj)["spec"]
+    spec = fields.spec_of(obj)
     if obj["kind"] == NVIDIA_DRIVER.kind:
         return spec
     driver = spec["driver"]
@@ -25,13 +26,13 @@ def _driver_may_run(subject: Subject) -> bool:
     """False only when the cluster shows that no driver is up. Replacing it is then a repair."""
     if "DaemonSet" not in subject.cluster:
         return True
-    return any(
-        not status.get("observedGeneration") or status.get("numberReady") or status.get("numberMisscheduled")
-        for daemon_set in subject.cluster["DaemonSet"].values()
-        if objects.dig(objects.controller(daemon_set), "uid") == objects.uid(subject.old)
-        and f"{DEPLOY}driver" in objects.node_selector(daemon_set)
-        for status in [daemon_set.get("status") or {}]
-    )
+    owned = operands.owned_by(subject.old, subject.cluster)
+    return any(_may_have_pods_up(each) for each in owned if DRIVER_SWITCH in objects.node_selector(each))
+
+
+def _may_have_pods_up(daemon_set: Obj) -> bool:
+    status = daemon_set.get("status") or {}
+    return bool(not status.get("observedGeneration") or status.get("numberReady") or status.get("numberMisscheduled"))
 
 
 def _managers(subject: Subject) -> list[Field]:
@@ -44,7 +45,7 @@ def _managers(subject: Subject) -> list[Field]:
 def _variable(manager: Field, name: str) -> Field:
     """The variable's value. Of two with one name, the last counts."""
     values = [entry["value"] for entry in manager["env"].items() if entry["name"].text() == name]
-    return values[-1] if values else Field((), None)
+    return values[-1] if values else fields.UNSET
 
 
 @rule(

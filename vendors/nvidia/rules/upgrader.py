@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vendors import syntax
+from vendors import fields, syntax
 from vendors.fields import Field
 from vendors.nvidia.names import CLUSTER_POLICY, NVIDIA_DRIVER
 from vendors.rules import Subject, Violation, at, rule
@@ -30,7 +30,7 @@ def _is_ignored(subject: Subject) -> bool:
 def _policy(subject: Subject) -> Field:
     """The policy in force. With none, an empty one, which is safe."""
     policy = _requested(subject)
-    return policy if policy and not _is_ignored(subject) else Field((), None)
+    return policy if policy and not _is_ignored(subject) else fields.UNSET
 
 
 def _evictions(subject: Subject) -> list[Field]:
