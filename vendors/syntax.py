@@ -22,8 +22,14 @@ class Budget(NamedTuple):
     amount: int
     is_percent: bool
 
+    @property
+    def is_everything(self) -> bool:
+        """Whatever the number of nodes."""
+        return self.is_percent and self.amount >= 100
+
     def of(self, nodes: int) -> int:
-        return -(-self.amount * nodes // 100) if self.is_percent else self.amount
+        """A percentage is rounded up."""
+        return (self.amount * nodes + 99) // 100 if self.is_percent else self.amount
 
 
 def budget(field: Field, default: str) -> Budget | None:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from vendors import objects
+from vendors.amd import config
 from vendors.amd.names import DEVICE_CONFIG
-from vendors.amd.rules import config, fleet
+from vendors.amd.rules import fleet
 from vendors.fields import Field
 from vendors.rules import Subject, Violation, at, rule
 
@@ -30,8 +31,9 @@ def _pulls(subject: Subject) -> list[Field]:
     return found
 
 
-def _watch_upgrade(subject: Subject) -> str:
-    return f"`kubectl get {objects.kubectl_name(subject.obj)} -o jsonpath='{{.status.nodeModuleStatus}}'`"
+def _wait_for_upgrade(subject: Subject) -> str:
+    command = f"kubectl get {objects.kubectl_name(subject.obj)} -o jsonpath='{{.status.nodeModuleStatus}}'"
+    return f"wait until `{command}` shows every node as Upgrade-Complete"
 
 
 def _some(names: list[str]) -> str:
@@ -71,8 +73,7 @@ def operands_changed_mid_upgrade(subject: Subject) -> Iterator[Violation]:
         pulls = _pulls(subject)
         if pulls and (nodes := fleet.upgrading(subject)):
             consequence = f"AMD's upgrader is at work on {_some(nodes)}, so {_CORRUPTION}"
-            fix = f"wait until {_watch_upgrade(subject)} shows every node as Upgrade-Complete"
-            yield from (at(field, consequence=consequence, fix=fix) for field in pulls)
+            yield from (at(field, consequence=consequence, fix=_wait_for_upgrade(subject)) for field in pulls)
 
 
 @rule(
@@ -110,8 +111,7 @@ def version_changed_mid_upgrade(subject: Subject) -> Iterator[Violation]:
         yield at(
             subject.spec["driver"]["version"],
             consequence=f"AMD's upgrader forgets that it is at work on {_some(nodes)}, and exceeds its budget",
-            fix=f"wait until {_watch_upgrade(subject)} shows every node as Upgrade-Complete, "
-            "or go back to a version that nodes still run",
+            fix=f"{_wait_for_upgrade(subject)}, or go back to a version that nodes still run",
         )
 
 
@@ -129,7 +129,7 @@ def driver_reloaded_everywhere(subject: Subject) -> Iterator[Violation]:
     if not (config.manages_driver(old) and config.manages_driver(new)) or _version_changes(subject):
         return
     for key in ("image", "kernelModuleConfig"):
-        if config.essence(old["driver"][key]) != config.essence(new["driver"][key]) and _version_may_run(subject):
+        if config.differs(old["driver"][key], new["driver"][key]) and _version_may_run(subject):
             yield at(new["driver"][key])
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from vendors import objects
-from vendors.amd import names
-from vendors.amd.rules import config
+from vendors.amd import config, names
 from vendors.fields import Field
 from vendors.objects import Obj
 from vendors.rules import Subject
 
 _QUEUED = "Upgrade-Not-Started"
-_DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _CORDONED = "node.kubernetes.io/unschedulable"
 
 
@@ -25,7 +23,7 @@ def nodes(subject: Subject) -> list[Obj] | None:
 def size(subject: Subject) -> int | None:
     """None if unknown, or if there is no node yet."""
     selected = nodes(subject)
-    return len(_statuses(subject.obj) if selected is None else selected) or None
+    return len(_reported(subject.obj, "status") if selected is None else selected) or None
 
 
 def loaded_version(node: Obj, device_config: Obj) -> str | None:
@@ -40,57 +38,68 @@ def is_rollback(subject: Subject) -> bool:
     version = config.version(subject.spec)
     if not version or version == config.version(subject.old_spec):
         return False
-    images = (status["containerImage"].text() for status in _statuses(subject.old).values())
-    labelled = (loaded_version(node, subject.obj) for node in nodes(subject) or ())
-    return any(image.endswith(f"-{version}") for image in images) or version in labelled
+    reported = any(image.endswith(f"-{version}") for image in _reported(subject.old, "containerImage").values())
+    return reported or any(loaded_version(node, subject.obj) == version for node in nodes(subject) or ())
 
 
 def upgrading(subject: Subject) -> list[str]:
     """The nodes that AMD's upgrader has in flight or is about to take."""
     if not config.upgrade_policy(subject.old_spec).is_set:
         return []  # It leaves its last statuses behind when it is turned off.
-    statuses = _statuses(subject.old)
-    states = {name: status["status"].text() for name, status in statuses.items()}
+    states = _reported(subject.old, "status")
     if in_flight := [name for name, state in states.items() if state in names.UPGRADING_STATES]:
         return sorted(in_flight)
     if any(state.endswith(("-Failed", "-Timed-Out")) for state in states.values()):
         return []  # Halted: the next change is the repair.
-    queued = {name for name, state in states.items() if state == _QUEUED}
-    old, version = Field((), subject.old), config.version(subject.old_spec)
-    if version and old["status"]["observedGeneration"].number(0) < old["metadata"]["generation"].number(0):
-        # The operator has yet to see the last write, which may have changed the version.
-        images = {name: status["containerImage"].text() for name, status in statuses.items()}
-        queued |= {name for name, image in images.items() if image and not image.endswith(f"-{version}")}
-    skipped = (node for node in nodes(subject) or () if _has_taint(node, _CORDONED, *_DOWN))
+    queued = {name for name, state in states.items() if state == _QUEUED} | _about_to_queue(subject)
+    skipped = (node for node in nodes(subject) or () if _has_taint(node, _CORDONED, *names.NODE_DOWN_TAINT_KEYS))
     return sorted(queued - set(map(objects.name, skipped)))
 
 
 def rolling(subject: Subject) -> Iterator[Obj]:
     """The operand DaemonSets whose pods may be pulling images, now or in a moment."""
     # A pod on a node that is down or has no driver is unavailable for that reason, and pulls nothing.
-    explained = sum(_has_taint(n, *_DOWN) or loaded_version(n, subject.old) is None for n in nodes(subject) or ())
+    stranded = sum(
+        _has_taint(node, *names.NODE_DOWN_TAINT_KEYS) or loaded_version(node, subject.old) is None
+        for node in nodes(subject) or ()
+    )
     for operand in config.OPERANDS:
-        daemon_set = subject.cluster.get("DaemonSet", {}).get(f"{objects.key(subject.old)}-{operand.name}")
+        daemon_set = operand.daemon_set(subject.old, subject.cluster)
         if not daemon_set or not operand.is_on(subject.old_spec):
             continue
-        status = daemon_set.get("status") or {}
-        wanted = subject.old_spec[operand.section][operand.image].text()
-        template = objects.dig(daemon_set, "spec", "template", "spec", default={})
-        images = [container.get("image") for container in objects.containers(template)]
-        outdated = (
-            bool(wanted and images and wanted not in images)
-            or status.get("observedGeneration", 0) < objects.dig(daemon_set, "metadata", "generation", default=0)
-            or status.get("updatedNumberScheduled", 0) + explained < status.get("desiredNumberScheduled", 0)
-        )
+        image = subject.old_spec[operand.section][operand.image].text()
         rolls = objects.dig(daemon_set, "spec", "updateStrategy", "type") != "OnDelete"
-        if (outdated and rolls) or status.get("numberUnavailable", 0) > explained:
+        unavailable = objects.dig(daemon_set, "status", "numberUnavailable", default=0)
+        if unavailable > stranded or (rolls and _is_outdated(daemon_set, image, stranded)):
             yield daemon_set
+
+
+def _about_to_queue(subject: Subject) -> set[str]:
+    """The nodes on another version, while the operator has yet to see the last write."""
+    old, version = Field((), subject.old), config.version(subject.old_spec)
+    if not version or old["status"]["observedGeneration"].number(0) >= old["metadata"]["generation"].number(0):
+        return set()
+    images = _reported(subject.old, "containerImage")
+    return {name for name, image in images.items() if image and not image.endswith(f"-{version}")}
+
+
+def _is_outdated(daemon_set: Obj, image: str, stranded: int) -> bool:
+    """Whether the last change has yet to reach the DaemonSet, its status or its pods."""
+    status = daemon_set.get("status") or {}
+    pod_spec = objects.dig(daemon_set, "spec", "template", "spec", default={})
+    images = [container.get("image") for container in objects.containers(pod_spec)]
+    return bool(
+        (image and images and image not in images)
+        or status.get("observedGeneration", 0) < objects.dig(daemon_set, "metadata", "generation", default=0)
+        or status.get("updatedNumberScheduled", 0) + stranded < status.get("desiredNumberScheduled", 0)
+    )
 
 
 def _has_taint(node: Obj, *keys: str) -> bool:
     return any(taint["key"] in keys for taint in objects.taints(node))
 
 
-def _statuses(device_config: Obj) -> dict[str, Field]:
-    statuses = Field((), device_config)["status"]["nodeModuleStatus"]
-    return {name: statuses[name] for name in statuses.mapping()}
+def _reported(device_config: Obj, key: str) -> dict[str, str]:
+    """One field of the operator's report on each node, by the node's name."""
+    reports = Field((), device_config)["status"]["nodeModuleStatus"]
+    return {name: reports[name][key].text() for name in reports.mapping()}

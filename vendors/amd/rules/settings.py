@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from vendors import syntax
+from vendors.amd import config
 from vendors.amd.names import DEVICE_CONFIG, UPGRADE_TAINT
-from vendors.amd.rules import config, fleet
+from vendors.amd.rules import fleet
 from vendors.fields import Field
 from vendors.rules import Subject, Violation, at, rule
 
@@ -16,6 +17,11 @@ def _eviction(subject: Subject) -> Field:
     """How pods leave a node. If both ways are set, the drain wins."""
     policy = config.upgrade_policy(subject.spec)
     return policy["nodeDrainPolicy" if policy["nodeDrainPolicy"].is_set else "podDeletionPolicy"]
+
+
+def _is_minimal(policy: Field) -> bool:
+    """The policy that AMD's documentation starts from is a stock default, and those pass in silence."""
+    return all(value in (None, _MINIMAL_POLICY.get(key)) for key, value in policy.mapping().items())
 
 
 @rule(
@@ -71,13 +77,14 @@ def max_unavailable_invalid(subject: Subject) -> Iterator[Violation]:
 )
 def whole_fleet_at_once(subject: Subject) -> Iterator[Violation]:
     policy = config.upgrade_policy(subject.spec)
-    budget, parallel = syntax.budget(policy["maxUnavailableNodes"], _DEFAULT_BUDGET), policy["maxParallelUpgrades"]
+    budget = syntax.budget(policy["maxUnavailableNodes"], _DEFAULT_BUDGET)
     if not policy.is_set or not budget:
         return
+    parallel = policy["maxParallelUpgrades"].number(1)
     if (nodes := fleet.size(subject)) is None:
-        takes_all = parallel.number(1) == 0 and budget.is_percent and budget.amount >= 100
+        takes_all = parallel == 0 and budget.is_everything
     else:
-        takes_all = 1 < nodes <= min(budget.of(nodes), parallel.number(1) or nodes)
+        takes_all = 1 < nodes <= min(budget.of(nodes), parallel or nodes)
     if takes_all:
         yield at(policy["maxUnavailableNodes"], value_matters=False)
 
@@ -107,8 +114,7 @@ def eviction_never_times_out(subject: Subject) -> Iterator[Violation]:
     policy, eviction = config.upgrade_policy(subject.spec), _eviction(subject)
     if eviction["timeoutSeconds"].number(300) == 0:
         yield at(eviction["timeoutSeconds"])
-    # The policy that AMD's documentation starts from is a stock default, and those pass in silence.
-    elif not eviction.is_set and any(v not in (None, _MINIMAL_POLICY.get(k)) for k, v in policy.mapping().items()):
+    elif not eviction.is_set and not _is_minimal(policy):
         yield at(policy["nodeDrainPolicy"])
 
 

@@ -92,7 +92,7 @@ def max_unavailable_invalid(subject: Subject) -> Iterator[Violation]:
 def whole_fleet_at_once(subject: Subject) -> Iterator[Violation]:
     policy = _policy(subject)
     budget = syntax.budget(policy["maxUnavailable"], _DEFAULT_BUDGET)
-    if policy["maxParallelUpgrades"].number(1) == 0 and budget and budget.is_percent and budget.amount >= 100:
+    if policy["maxParallelUpgrades"].number(1) == 0 and budget and budget.is_everything:
         yield at(policy["maxParallelUpgrades"])
 
 

@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from vendors import objects
 from vendors.amd import names
+from vendors.base import Resources
 from vendors.fields import Field
+from vendors.objects import Obj
 
 _TEMPLATE_DEFAULTS = {
     "kubeletSocketPath": "/var/lib/kubelet/device-plugins",
@@ -16,8 +18,8 @@ _TEMPLATE_DEFAULTS = {
 _NOT_IN_TEMPLATE = ("upgradePolicy", "serviceType", "nodePort", "serviceAnnotations", "prometheus")
 
 
-class Operand(NamedTuple):
-    """Where one operand's settings are. Its DaemonSet is named `<DeviceConfig>-<name>`."""
+class OperandFields(NamedTuple):
+    """Where one operand's settings are."""
 
     name: str
     section: str
@@ -27,6 +29,9 @@ class Operand(NamedTuple):
     on_by_default: bool = False
     sibling: str = ""
     """Marks, in lower case, the keys of another operand in the same section."""
+
+    def daemon_set(self, device_config: Obj, resources: Resources) -> Obj | None:
+        return resources.get("DaemonSet", {}).get(f"{objects.key(device_config)}-{self.name}")
 
     def is_on(self, spec: Field) -> bool:
         section = spec[self.section]
@@ -48,10 +53,10 @@ class Operand(NamedTuple):
         for key in sorted(before.mapping().keys() | after.mapping().keys()):
             if key not in (self.switch, *_NOT_IN_TEMPLATE) and not (self.sibling and self.sibling in key.lower()):
                 pairs.append((before[key], after[key]))
-        return [now for was, now in pairs if essence(was) != essence(now)]
+        return [now for was, now in pairs if differs(was, now)]
 
 
-DEVICE_PLUGIN = Operand(
+DEVICE_PLUGIN = OperandFields(
     "device-plugin",
     "devicePlugin",
     "enableDevicePlugin",
@@ -60,7 +65,7 @@ DEVICE_PLUGIN = Operand(
     on_by_default=True,
     sibling="nodelabeller",
 )
-LABELLER = Operand(
+LABELLER = OperandFields(
     "node-labeller",
     "devicePlugin",
     "enableNodeLabeller",
@@ -69,10 +74,10 @@ LABELLER = Operand(
     on_by_default=True,
     sibling="deviceplugin",
 )
-DRA_DRIVER = Operand("dra-driver", "draDriver")
-EXPORTER = Operand("metrics-exporter", "metricsExporter")
-TEST_RUNNER = Operand("test-runner", "testRunner")
-CONFIG_MANAGER = Operand("device-config-manager", "configManager", tolerations="configManagerTolerations")
+DRA_DRIVER = OperandFields("dra-driver", "draDriver")
+EXPORTER = OperandFields("metrics-exporter", "metricsExporter")
+TEST_RUNNER = OperandFields("test-runner", "testRunner")
+CONFIG_MANAGER = OperandFields("device-config-manager", "configManager", tolerations="configManagerTolerations")
 OPERANDS = (DEVICE_PLUGIN, LABELLER, DRA_DRIVER, EXPORTER, TEST_RUNNER, CONFIG_MANAGER)
 
 
@@ -95,10 +100,16 @@ def version(spec: Field) -> str:
     return spec["driver"]["version"].text()
 
 
-def essence(field: Field) -> Any:
+def differs(old: Field, new: Field) -> bool:
+    return bool(_essence(old) != _essence(new))
+
+
+def _essence(field: Field) -> Any:
     """A value in a form that is the same whether or not defaults and empty fields are spelled out."""
     default, value = _TEMPLATE_DEFAULTS.get(str(field.path[-1])), _without_empties(field.value)
-    return default | value if isinstance(default, dict) and isinstance(value, dict) else value or default
+    if isinstance(default, dict) and isinstance(value, dict):
+        return default | value
+    return value or default
 
 
 def _without_empties(value: Any) -> Any:
