@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 import yaml
-from rich.console import Console
 
-from cli import common, findings, judging, manifests, rules
+from cli import common, findings, judging, manifests, rules, sarif
+from cli.output import console
 from policy.rules.verdicts import printable
 
 
@@ -43,29 +43,37 @@ def command(
         common.fail("standard input can be read only once; name a file for the rest", 2)
     settings = rules.settings_from(config, rule)
     try:
-        before = None if old is None else [each for file in manifests.files(old) for each in manifests.read(file)]
+        before = None if old is None else manifests.read_all([old])
     except manifests.Unreadable as error:
         common.fail(str(error), 2)
-
-    documents, errors = [], []
-    for name in names:
-        try:
-            documents += manifests.read(name)
-        except manifests.Unreadable as error:
-            errors.append(error)
-            typer.echo(f"error: {printable(str(error))}", err=True)
+    documents, errors = _read_each(names)
     outcome = judging.judge(documents, before, settings)
     outcome.errors = errors
     _show(outcome, output)
     raise typer.Exit(outcome.exit_code)
 
 
+def _read_each(files: list[str]) -> tuple[list[manifests.Document], list[manifests.Unreadable]]:
+    """An unreadable file is reported, and hides no other."""
+    documents, errors = [], []
+    for file in files:
+        try:
+            documents += manifests.read(file)
+        except manifests.Unreadable as error:
+            errors.append(error)
+            typer.echo(f"error: {printable(str(error))}", err=True)
+    return documents, errors
+
+
 def _show(outcome: judging.Outcome, output: Format) -> None:
-    if output == Format.TEXT:
-        console = Console(soft_wrap=True)
-        for line in findings.as_text(outcome):
-            console.print(line)
-    elif output == Format.YAML:
-        typer.echo(yaml.safe_dump(findings.as_data(outcome), sort_keys=False), nl=False)
-    else:
-        typer.echo(json.dumps((findings.as_data if output == Format.JSON else findings.as_sarif)(outcome), indent=2))
+    match output:
+        case Format.TEXT:
+            terminal = console()
+            for line in findings.as_text(outcome):
+                terminal.print(line)
+        case Format.JSON:
+            typer.echo(json.dumps(findings.as_data(outcome), indent=2))
+        case Format.YAML:
+            typer.echo(yaml.safe_dump(findings.as_data(outcome), sort_keys=False), nl=False)
+        case Format.SARIF:
+            typer.echo(json.dumps(sarif.of(outcome), indent=2))

@@ -1,23 +1,17 @@
-"""The outcome of `gpuguard check`, for people, for scripts and for code scanning."""
+"""The outcome of `gpuguard check`, for people and for scripts."""
 
 from collections import Counter
 from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
-from urllib.parse import quote
 
 from rich.text import Text
 
-from cli.judging import Outcome, Place
+from cli.judging import Located, Outcome, Place
 from policy import names
-from policy.rules import catalogue
 from policy.rules.verdicts import counted, printable
 from vendors import objects
 from vendors.objects import Obj
 
 STYLES = {"deny": "red", "warn": "yellow", "audit": "cyan", "off": "dim"}
-
-_LEVELS = {"deny": "error", "warn": "warning", "audit": "note"}
 
 
 def as_text(outcome: Outcome) -> Iterator[Text]:
@@ -40,52 +34,28 @@ def as_data(outcome: Outcome) -> Obj:
     return {
         "allowed": outcome.exit_code == 0,
         "checked": outcome.checked,
-        "findings": [
-            place._asdict()
-            | {"kind": obj["kind"], "namespace": objects.namespace(obj), "name": objects.name(obj)}
-            | {
-                key: getattr(finding, key)
-                for key in ("rule", "action", "excuse", "field", "value", "consequence", "fix")
-            }
-            for place, obj, finding in outcome.findings
-        ],
-        "notices": [place._asdict() | {"message": note} for place, note in outcome.notices],
+        "findings": [_finding(each) for each in outcome.findings],
+        "notices": [{"file": place.file, "line": place.line, "message": note} for place, note in outcome.notices],
         "errors": [{"file": error.file, "line": error.line, "message": error.problem} for error in outcome.errors],
     }
 
 
-def as_sarif(outcome: Outcome) -> Obj:
-    rules = [
-        {
-            "id": rule.name,
-            "shortDescription": {"text": f"{rule.finds}."},
-            "fullDescription": {"text": f"{rule.finds}: {rule.consequence}."},
-            "help": {"text": f"Fix: {rule.fix}."},
-            "defaultConfiguration": {"level": _LEVELS[rule.action]},
-        }
-        for rule in catalogue.RULES.values()
-    ]
-    results = [
-        {"ruleId": finding.rule}
-        | _entry(_LEVELS[finding.action], f"{finding.problem}. Fix: {finding.fix}.", place)
-        | ({"suppressions": [{"kind": "inSource"}]} if finding.excuse == "accepted" else {})
-        for place, _, finding in outcome.findings
-    ]
-    notifications = [_entry("warning", note, place) for place, note in outcome.notices]
-    notifications += [_entry("error", error.problem, Place(error.file, error.line or 1)) for error in outcome.errors]
-    run = {
-        "tool": {"driver": {"name": "gpuguard", "version": metadata.version("gpuguard"), "rules": rules}},
-        "invocations": [{"executionSuccessful": not outcome.errors, "toolExecutionNotifications": notifications}],
-        "results": results,
+def _finding(located: Located) -> Obj:
+    place, obj, finding = located
+    return {
+        "file": place.file,
+        "line": place.line,
+        "kind": obj["kind"],
+        "namespace": objects.namespace(obj),
+        "name": objects.name(obj),
+        "rule": finding.rule,
+        "action": finding.action,
+        "excuse": finding.excuse,
+        "field": finding.field,
+        "value": finding.value,
+        "consequence": finding.consequence,
+        "fix": finding.fix,
     }
-    return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
-
-
-def _entry(level: str, message: str, place: Place) -> Obj:
-    path = Path(place.file)
-    uri = path.as_uri() if path.is_absolute() else quote(path.as_posix(), errors="surrogateescape")
-    location = {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line}}
-    return {"level": level, "message": {"text": message}, "locations": [{"physicalLocation": location}]}
 
 
 def _where(place: Place) -> tuple[str, str]:

@@ -50,20 +50,14 @@ def judge(documents: list[Document], old_documents: list[Document] | None, setti
     new = list(_candidates(documents, outcome))
     old = list(_candidates(old_documents or [], outcome))
     if old_documents is not None:
-        # Of two versions of a values file, one may set nothing that we know. It then means the chart's defaults.
         new, old = new or _defaults(documents, old_documents), old or _defaults(old_documents, documents)
-    paired = False
-    for candidate in new:
-        previous = next((each.obj for each in old if _is_same(each.obj, candidate.obj)), None)
-        paired |= previous is not None
-        _judge(candidate, previous, settings, outcome)
-    if new and old_documents is not None and not paired:
+    previous = [_previous(candidate, old) for candidate in new]
+    for candidate, old_obj in zip(new, previous, strict=True):
+        _judge(candidate, old_obj, settings, outcome)
+    if new and old_documents is not None and not any(previous):
         note = "--old has no object of this kind and name, so it is judged as new"
-        outcome.notices.append((Place(new[0].document.file, new[0].document.line()), note))
-    # A chart may give one value to two objects.
-    unique = {(each.place, each.finding): each for each in outcome.findings}
-    order = {document.file: index for index, document in enumerate(documents)}
-    outcome.findings = sorted(unique.values(), key=lambda each: (order[each.place.file], each.place.line))
+        outcome.notices.append((_place(new[0].document), note))
+    outcome.findings = _in_file_order(outcome.findings, documents)
     return outcome
 
 
@@ -73,10 +67,10 @@ def _judge(candidate: _Candidate, old: Obj | None, settings: Settings, outcome: 
         obj = obj | {"metadata": obj["metadata"] | {"annotations": {names.ALLOW: allowed}}}  # Helm leaves it there.
     verdict = engine.judge(obj, old, settings)
     outcome.checked += 1
-    outcome.notices += [(Place(document.file, document.line()), notice) for notice in verdict.notices]
+    outcome.notices += [(_place(document), notice) for notice in verdict.notices]
     for finding in verdict.findings:
         placed = replace(finding, path=source(finding.path)) if source else finding
-        outcome.findings.append(Located(Place(document.file, document.line(placed.path)), obj, placed))
+        outcome.findings.append(Located(_place(document, placed.path), obj, placed))
 
 
 def _candidates(documents: list[Document], outcome: Outcome) -> Iterator[_Candidate]:
@@ -85,13 +79,13 @@ def _candidates(documents: list[Document], outcome: Outcome) -> Iterator[_Candid
             yield _Candidate(document, document.obj)
         elif meant := _meant_kind(document.obj):
             note = f"not judged; did you mean `apiVersion: {meant.api_version}` and `kind: {meant.kind}`?"
-            outcome.notices.append((Place(document.file, document.line()), note))
+            outcome.notices.append((_place(document), note))
         for values in charts.values_in(document.obj):
             try:
                 yield from (_Candidate(document, *rendered) for rendered in values.render())
             except fields.UnknownShape as error:
                 note = printable(f"gpuguard cannot judge these Helm values: {error}")
-                outcome.notices.append((Place(document.file, document.line(error.path)), note))
+                outcome.notices.append((_place(document, error.path), note))
 
 
 def _meant_kind(obj: Obj) -> Kind | None:
@@ -106,6 +100,7 @@ def _meant_kind(obj: Obj) -> Kind | None:
 
 
 def _defaults(documents: list[Document], other_side: list[Document]) -> list[_Candidate]:
+    """Of two versions of a values file, one may set nothing that we know. It then means the chart's defaults."""
     if len(documents) != 1 or len(other_side) != 1 or documents[0].obj.get("kind") != other_side[0].obj.get("kind"):
         return []
     if any(charts.values_in(documents[0].obj)):
@@ -114,7 +109,21 @@ def _defaults(documents: list[Document], other_side: list[Document]) -> list[_Ca
     return [_Candidate(documents[0], *rendered) for values in stock for rendered in values.render()]
 
 
+def _previous(candidate: _Candidate, old: list[_Candidate]) -> Obj | None:
+    return next((each.obj for each in old if _is_same(each.obj, candidate.obj)), None)
+
+
 def _is_same(old: Obj, new: Obj) -> bool:
     """A manifest may leave its namespace to `kubectl -n`."""
     namespaces = {objects.namespace(old), objects.namespace(new)} - {""}
     return old["kind"] == new["kind"] and objects.name(old) == objects.name(new) and len(namespaces) <= 1
+
+
+def _in_file_order(findings: list[Located], documents: list[Document]) -> list[Located]:
+    unique = {(each.place, each.finding): each for each in findings}  # A chart may give one value to two objects.
+    order = {document.file: index for index, document in enumerate(documents)}
+    return sorted(unique.values(), key=lambda each: (order[each.place.file], each.place.line))
+
+
+def _place(document: Document, path: fields.Path = ()) -> Place:
+    return Place(document.file, document.line(path))

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,8 +60,7 @@ def files(name: str) -> list[str]:
     try:
         if name in (STDIN, "") or not root.is_dir():
             return [name]
-        found = (path for path in root.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
-        return sorted(str(path) for path in found if not any(p.startswith(".") for p in path.relative_to(root).parts))
+        return sorted(str(path) for path in root.rglob("*") if _is_manifest(path.relative_to(root)) and path.is_file())
     except OSError:
         return [name]  # Reading it gives the reason.
 
@@ -77,6 +76,11 @@ def read(name: str) -> list[Document]:
         raise Unreadable(name, (error.strerror or str(error)).lower()) from error
 
 
+def read_all(names: Iterable[str]) -> list[Document]:
+    """The objects in files and directories. Stops at the first file that is unreadable."""
+    return [document for name in names for file in files(name) for document in read(file)]
+
+
 def parse(file: str, data: bytes) -> list[Document]:
     if len(data) > MAX_BYTES:
         raise Unreadable(file, f"larger than {MAX_BYTES // 2**20} MiB; split it")
@@ -84,6 +88,10 @@ def parse(file: str, data: bytes) -> list[Document]:
         return [Document(file, tree) for root in _trees(_text(file, data)) for tree in _objects(root)]
     except trees.Refused as error:
         raise Unreadable(file, str(error), error.line) from error
+
+
+def _is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in path.parts)
 
 
 def _text(file: str, data: bytes) -> str:

@@ -1,7 +1,6 @@
 """gpuguard rules, and the options that give rules their actions."""
 
 import json
-from enum import StrEnum
 from typing import Annotated, get_args
 
 import pydantic
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from cli import common, findings, manifests
+from cli.output import Format, console
 from policy.rules import catalogue
 from policy.settings import Settings
 from vendors.objects import Obj
@@ -22,12 +22,6 @@ Config = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Option(metavar="NAME=ACTION", help="Set a rule to deny, warn, audit or off. Repeatable.")
 ]
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    YAML = "yaml"
 
 
 def command(
@@ -43,8 +37,10 @@ def command(
         typer.echo(json.dumps({"rules": rules}, indent=2))
     elif output == Format.YAML:
         typer.echo(yaml.safe_dump({"rules": rules}, sort_keys=False), nl=False)
+    elif names:
+        _explain(console(), rules)
     else:
-        (_explain if names else _list)(Console(), rules)
+        _list(console(), rules)
 
 
 def settings_from(config: str | None, overrides: list[str] | None) -> Settings:
@@ -75,9 +71,8 @@ def _read_settings(file: str) -> Settings:
 
 
 def _refuse_unknown(names: list[str]) -> None:
-    for name in names:
-        for sentence in catalogue.unknown([name]):
-            common.fail(sentence, 2)
+    if sentences := catalogue.unknown(names):
+        common.fail(sentences[0], 2)
 
 
 def _described(rule: Rule, settings: Settings) -> Obj:
@@ -92,19 +87,19 @@ def _described(rule: Rule, settings: Settings) -> Obj:
     }
 
 
-def _list(console: Console, rules: list[Obj]) -> None:
+def _list(terminal: Console, rules: list[Obj]) -> None:
     width = max(len(rule["name"]) for rule in rules) + 3
-    console.print(Text(f"{'NAME':{width}}ACTION   KINDS", "bold"), soft_wrap=True)
+    terminal.print(Text(f"{'NAME':{width}}ACTION   KINDS", "bold"))
     for rule in rules:
         action = (f"{rule['action']:9}", findings.STYLES[rule["action"]])
-        console.print(Text.assemble(f"{rule['name']:{width}}", action, ",".join(rule["kinds"])), soft_wrap=True)
-    if console.is_terminal:
-        console.print(Text("\nFor what a rule finds and how to fix it: gpuguard rules NAME", "dim"))
+        terminal.print(Text.assemble(f"{rule['name']:{width}}", action, ",".join(rule["kinds"])))
+    if terminal.is_terminal:
+        terminal.print(Text("\nFor what a rule finds and how to fix it: gpuguard rules NAME", "dim"))
 
 
-def _explain(console: Console, rules: list[Obj]) -> None:
+def _explain(terminal: Console, rules: list[Obj]) -> None:
     for rule in rules:
         action = (rule["action"], findings.STYLES[rule["action"]])
-        console.print(Text.assemble((rule["name"], "bold"), ": ", action, f" ({', '.join(rule['kinds'])})"))
+        terminal.print(Text.assemble((rule["name"], "bold"), ": ", action, f" ({', '.join(rule['kinds'])})"))
         for title, key in (("Finds", "finds"), ("Why", "consequence"), ("Fix", "fix")):
-            console.print(Text(f"  {title}: {rule[key]}."), soft_wrap=True)
+            terminal.print(Text(f"  {title}: {rule[key]}."))

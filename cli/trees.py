@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
@@ -42,11 +42,13 @@ class Tree(NamedTuple):
     line: int
     children: Mapping[str | int, "Tree"] = MappingProxyType({})
     size: int = 1
+    """How many keys and values it holds, itself included."""
     height: int = 0
+    """How deep it nests. 0 for a scalar."""
 
 
 class _Token(NamedTuple):
-    kind: str  # One of { [ end scalar alias
+    kind: Literal["mapping", "sequence", "end", "scalar", "alias"]
     line: int
     value: Any = None
     anchor: str | None = None
@@ -76,27 +78,35 @@ class _Builder:
 
     def _tree(self, token: _Token, depth: int) -> Tree:
         if token.kind == "alias":
-            if token.value not in self._anchors:
-                raise Refused(f"the alias *{token.value[:64]} has no complete anchor before it", token.line)
-            tree = self._anchors[token.value]
-            self._count(tree.size, depth + tree.height, token.line)
-            return tree
-        before = self._values
-        self._count(1, depth + (token.kind != "scalar"), token.line)
-        if token.kind == "scalar":
-            tree = Tree(token.value, token.line)
-        else:
-            children = self._mapping(depth + 1) if token.kind == "{" else self._sequence(depth + 1)
-            values = {key: child.value for key, child in children.items()}
-            height = 1 + max((child.height for child in children.values()), default=0)
-            value = values if token.kind == "{" else list(values.values())
-            tree = Tree(value, token.line, children, self._values - before, height)
+            return self._alias(token, depth)
+        tree = self._scalar(token, depth) if token.kind == "scalar" else self._collection(token, depth + 1)
         if token.anchor:
             self._anchors[token.anchor] = tree
         return tree
 
-    def _sequence(self, depth: int) -> dict[str | int, Tree]:
-        return dict(enumerate(self._members(depth)))
+    def _alias(self, token: _Token, depth: int) -> Tree:
+        if token.value not in self._anchors:
+            raise Refused(f"the alias *{token.value[:64]} has no complete anchor before it", token.line)
+        tree = self._anchors[token.value]
+        self._count(tree.size, depth + tree.height, token.line)
+        return tree
+
+    def _scalar(self, token: _Token, depth: int) -> Tree:
+        self._count(1, depth, token.line)
+        return Tree(token.value, token.line)
+
+    def _collection(self, token: _Token, depth: int) -> Tree:
+        before = self._values
+        self._count(1, depth, token.line)
+        value: Any
+        if token.kind == "mapping":
+            children = self._mapping(depth)
+            value = {key: child.value for key, child in children.items()}
+        else:
+            children = dict(enumerate(self._members(depth)))
+            value = [child.value for child in children.values()]
+        height = 1 + max((child.height for child in children.values()), default=0)
+        return Tree(value, token.line, children, self._values - before, height)
 
     def _mapping(self, depth: int) -> dict[str | int, Tree]:
         """As for kubectl and Helm, a later key replaces an earlier one, whether or not it came by a merge."""
@@ -133,16 +143,22 @@ def _yaml_tokens(text: str) -> Iterator[_Token]:
     for event in yaml.parse(text, _LOADER):
         line = event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.ScalarEvent):
-            is_typed = (
-                event.implicit[0] if event.tag is None else event.tag.startswith(_TAG) and event.tag[-3:] != "str"
-            )
-            yield _Token("scalar", line, _resolved(event.value) if is_typed else event.value, event.anchor)
+            yield _Token("scalar", line, _resolved(event.value) if _is_typed(event) else event.value, event.anchor)
         elif isinstance(event, yaml.CollectionStartEvent):
-            yield _Token("{" if isinstance(event, yaml.MappingStartEvent) else "[", line, anchor=event.anchor)
+            yield _Token(
+                "mapping" if isinstance(event, yaml.MappingStartEvent) else "sequence", line, anchor=event.anchor
+            )
         elif isinstance(event, yaml.CollectionEndEvent):
             yield _Token("end", line)
         elif isinstance(event, yaml.AliasEvent):
             yield _Token("alias", line, event.anchor)
+
+
+def _is_typed(scalar: yaml.ScalarEvent) -> bool:
+    """Whether it may be more than a string: it has no quotes, or a standard tag such as `!!int`."""
+    if scalar.tag is None:
+        return bool(scalar.implicit[0])
+    return scalar.tag.startswith(_TAG) and scalar.tag != f"{_TAG}str"
 
 
 def _json_tokens(text: str) -> Iterator[_Token]:
@@ -152,8 +168,10 @@ def _json_tokens(text: str) -> Iterator[_Token]:
         token = match[0]
         if token == "\n":
             line += 1
-        elif token in "{[]}":
-            yield _Token(token if token in "{[" else "end", line)
+        elif token in ("{", "["):
+            yield _Token("mapping" if token == "{" else "sequence", line)
+        elif token in ("}", "]"):
+            yield _Token("end", line)
         else:
             yield _Token("scalar", line, json.loads(token) if token[0] == '"' else _resolved(token))
 

@@ -1,0 +1,53 @@
+"""The outcome of `gpuguard check` as SARIF 2.1.0, for code scanning."""
+
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import quote
+
+from cli.judging import Outcome, Place
+from policy.rules import catalogue
+from policy.rules.verdicts import Finding
+from vendors.objects import Obj
+from vendors.rules import Rule
+
+_LEVELS = {"deny": "error", "warn": "warning", "audit": "note"}
+
+
+def of(outcome: Outcome) -> Obj:
+    rules = [_rule(rule) for rule in catalogue.RULES.values()]
+    notifications = [_entry("warning", note, place) for place, note in outcome.notices]
+    notifications += [_entry("error", error.problem, Place(error.file, error.line or 1)) for error in outcome.errors]
+    run = {
+        "tool": {"driver": {"name": "gpuguard", "version": metadata.version("gpuguard"), "rules": rules}},
+        "invocations": [{"executionSuccessful": not outcome.errors, "toolExecutionNotifications": notifications}],
+        "results": [_result(each.finding, each.place) for each in outcome.findings],
+    }
+    return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
+
+
+def _rule(rule: Rule) -> Obj:
+    return {
+        "id": rule.name,
+        "shortDescription": _message(f"{rule.finds}."),
+        "fullDescription": _message(f"{rule.finds}: {rule.consequence}."),
+        "help": _message(f"Fix: {rule.fix}."),
+        "defaultConfiguration": {"level": _LEVELS[rule.action]},
+    }
+
+
+def _result(finding: Finding, place: Place) -> Obj:
+    result = {"ruleId": finding.rule} | _entry(_LEVELS[finding.action], finding.problem_and_fix, place)
+    if finding.excuse == "accepted":
+        result["suppressions"] = [{"kind": "inSource"}]
+    return result
+
+
+def _entry(level: str, text: str, place: Place) -> Obj:
+    path = Path(place.file)
+    uri = path.as_uri() if path.is_absolute() else quote(path.as_posix(), errors="surrogateescape")
+    location = {"artifactLocation": {"uri": uri}, "region": {"startLine": place.line}}
+    return {"level": level, "message": _message(text), "locations": [{"physicalLocation": location}]}
+
+
+def _message(text: str) -> Obj:
+    return {"text": text}
