@@ -1,26 +1,20 @@
 """Write every generated file, or with --check name those that are out of date."""
 
-import importlib
-import pkgutil
 import sys
 from pathlib import Path
 
-HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+from scripts.generate import crds, dashboard, metrics, rules, values
+
+ROOT = Path(__file__).parents[2]
 
 
 def main() -> None:
-    generators = (module.name for module in pkgutil.iter_modules([str(HERE)]) if module.name != "__main__")
-    stale = {
-        path: content
-        for generator in generators
-        for path, content in importlib.import_module(f"{__package__}.{generator}").render().items()
-        if not (ROOT / path).exists() or (ROOT / path).read_text() != content
-    }
+    files = crds.render() | dashboard.render() | metrics.render() | rules.render() | values.render()
+    stale = [path for path in files if not (ROOT / path).exists() or (ROOT / path).read_text() != files[path]]
     if "--check" in sys.argv and stale:
         sys.exit(f"out of date: {', '.join(stale)}; run `make generate`")
-    for path, content in stale.items():
-        (ROOT / path).write_text(content)
+    for path in stale:
+        (ROOT / path).write_text(files[path])
         print(f"wrote {path}")
 
 

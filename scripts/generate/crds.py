@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import yaml
 
+from kube import resources
+from kube.resources import Resource
 from policy.model import Model
 from policy.rollout import record, spec
 from vendors.objects import Obj
@@ -22,8 +24,8 @@ def render() -> dict[str, str]:
         policy_spec["properties"][field]["default"] = policy["properties"][field]["default"]
     crds = [
         _crd(
-            "GPURolloutPolicy",
-            ("gpurolloutpolicies", "grp"),
+            resources.POLICIES,
+            "grp",
             "How, and on which nodes, gpuguard rolls out driver changes and reboots. An empty spec is safe.",
             {"spec": policy_spec, "status": _structural(_schema(record.PolicyStatus))},
             [
@@ -35,8 +37,8 @@ def render() -> dict[str, str]:
             ],
         ),
         _crd(
-            "GPURollout",
-            ("gpurollouts", "gro"),
+            resources.ROLLOUTS,
+            "gro",
             "gpuguard's record of one staged driver rollout or reboot.",
             {"spec": _structural(_schema(record.RolloutSpec)), "status": _structural(_schema(record.RolloutStatus))},
             [
@@ -48,20 +50,21 @@ def render() -> dict[str, str]:
             ],
         ),
     ]
-    files = {
-        f"charts/gpuguard/crds/{crd['spec']['names']['plural']}.yaml": f"# {HEADER}\n"
-        + yaml.safe_dump(json.loads(json.dumps(crd)), sort_keys=False, width=120)
-        for crd in crds
-    }
+    files = {f"charts/gpuguard/crds/{crd['spec']['names']['plural']}.yaml": _as_yaml(crd) for crd in crds}
     return files | {"docs/policy.md": _reference(policy)}
 
 
-def _crd(kind: str, names: tuple[str, str], description: str, fields: Obj, columns: list[tuple[str, str, str]]) -> Obj:
-    plural, short = names
+def _as_yaml(crd: Obj) -> str:
+    unshared = json.loads(json.dumps(crd))  # Or YAML would write what occurs twice as an alias.
+    return f"# {HEADER}\n{yaml.safe_dump(unshared, sort_keys=False, width=120)}"
+
+
+def _crd(resource: Resource, short: str, description: str, fields: Obj, columns: list[tuple[str, str, str]]) -> Obj:
+    group, version_name = resource.api_version.split("/")
     columns = [*columns, ("Age", "date", ".metadata.creationTimestamp"), ("Message", "string", ".status.message")]
     schema = {"type": "object", "description": description, "properties": fields, "required": ["spec"]}
     version = {
-        "name": "v1alpha1",
+        "name": version_name,
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
@@ -71,11 +74,16 @@ def _crd(kind: str, names: tuple[str, str], description: str, fields: Obj, colum
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.gpuguard.io"},
+        "metadata": {"name": f"{resource.plural}.{group}"},
         "spec": {
-            "group": "gpuguard.io",
+            "group": group,
             "scope": "Cluster",
-            "names": {"kind": kind, "plural": plural, "shortNames": [short], "categories": ["gpuguard"]},
+            "names": {
+                "kind": resource.kind,
+                "plural": resource.plural,
+                "shortNames": [short],
+                "categories": ["gpuguard"],
+            },
             "versions": [version],
         },
     }
@@ -136,13 +144,25 @@ def _reference(policy: Obj) -> str:
 def _rows(node: Obj, prefix: str) -> Iterator[str]:
     for name, field in node.get("properties", {}).items():
         item = field.get("items", field)
-        is_selector = item.get("title") == "Selector"
-        kind = "label selector" if is_selector else item.get("type", "count or percentage")
-        kind = ", ".join(f"`{value}`" for value in item["enum"]) if "enum" in item else kind
-        default = field.get("default")
-        shown = "" if default is None or isinstance(default, dict | list) else f"`{json.dumps(default).strip(chr(34))}`"
-        shown = "required" if name in node.get("required", ()) else shown
-        kind = f"list of {kind}" if "items" in field else kind
-        yield f"| `{prefix}{name}` | {kind} | {shown} | {field['description']} |"
-        if not is_selector:
+        kind = f"list of {_type(item)}" if "items" in field else _type(item)
+        default = "required" if name in node.get("required", ()) else _default(field.get("default"))
+        yield f"| `{prefix}{name}` | {kind} | {default} | {field['description']} |"
+        if not _is_selector(item):
             yield from _rows(item, f"{prefix}{name}{'[]' if 'items' in field else ''}.")
+
+
+def _type(node: Obj) -> str:
+    if "enum" in node:
+        return ", ".join(f"`{value}`" for value in node["enum"])
+    return "label selector" if _is_selector(node) else node.get("type", "count or percentage")
+
+
+def _default(value: object) -> str:
+    if value is None or isinstance(value, dict | list):
+        return ""
+    text = json.dumps(value).strip('"')
+    return f"`{text}`"
+
+
+def _is_selector(node: Obj) -> bool:
+    return node.get("title") == "Selector"
