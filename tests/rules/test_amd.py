@@ -125,6 +125,9 @@ def test_a_new_device_config(changes, expected):
         (NEW_EXPORTER, [TOGETHER]),
         ({"devicePlugin.devicePluginImage": "plugin:2", "devicePlugin.nodeLabellerImage": "l:2"}, [TOGETHER, TOGETHER]),
         ({"commonConfig.initContainerImage": "busybox:2"}, [TOGETHER]),
+        ({"commonConfig.initContainerImage": "busybox:1.36"}, []),
+        ({"commonConfig.imageRegistrySecrets": [{"name": "mirror"}]}, [TOGETHER]),
+        ({"selector.pool": "training"}, [TOGETHER]),
         ({"metricsExporter.rbacConfig.enable": True}, [TOGETHER]),
         ({"testRunner.enable": True}, [TOGETHER]),
         ({"metricsExporter.enable": False}, [TOGETHER]),
@@ -140,6 +143,11 @@ def test_a_new_device_config(changes, expected):
 )
 def test_reboot_race_the_driver_and_an_operand_may_not_change_in_one_write(changes, expected):
     assert found(changed(DEVICE_CONFIG, NEW_VERSION | changes), DEVICE_CONFIG) == expected
+
+
+def test_an_operand_with_its_own_selector_does_not_follow_the_shared_one():
+    old = changed(DEVICE_CONFIG, {"devicePlugin": None, "metricsExporter.selector.metrics": "true"})
+    assert found(changed(old, NEW_VERSION | {"selector.pool": "training"}), old) == []
 
 
 @pytest.mark.parametrize(

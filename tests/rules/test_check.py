@@ -258,6 +258,11 @@ UPGRADER = AMD + "driver: {enable: true, upgradePolicy: {enable: true}, version:
             UPGRADER % 2 + "    metricsExporter: {image: new}",
             [(4, "deny", "deviceConfig.spec.metricsExporter.image")],
         ),
+        (
+            UPGRADER % 1,
+            UPGRADER % 2 + "global: {imagePullSecrets: [{name: mirror}]}",
+            [(2, "deny", "deviceConfig.spec.commonConfig.imageRegistrySecrets")],
+        ),
     ],
 )
 def test_a_change_of_helm_values_is_judged_against_old_values_or_the_live_object(run, old, new, expected):

@@ -9,12 +9,14 @@ from vendors.fields import Field
 from vendors.objects import Obj
 
 _TEMPLATE_DEFAULTS = {
+    "initContainerImage": "busybox:1.36",
     "kubeletSocketPath": "/var/lib/kubelet/device-plugins",
     "podResourceAPISocketPath": "/var/lib/kubelet/pod-resources",
     "port": 5000,
     "resource": {"limits": {"cpu": "2", "memory": "4G"}, "requests": {"cpu": "500m", "memory": "512M"}},
     "logsLocation": {"hostPath": "/var/log/amd-test-runner", "mountPath": "/var/log/amd-test-runner"},
 }
+_IN_EVERY_TEMPLATE = ("initContainerImage", "imageRegistrySecrets")  # Of `commonConfig`.
 _NOT_IN_TEMPLATE = ("upgradePolicy", "serviceType", "nodePort", "serviceAnnotations", "prometheus")
 
 
@@ -49,7 +51,9 @@ class OperandFields(NamedTuple):
     def template_changes(self, old: Field, new: Field) -> list[Field]:
         """The fields of the new spec that give this operand another pod template."""
         before, after = old[self.section], new[self.section]
-        pairs = [(old["commonConfig"]["initContainerImage"], new["commonConfig"]["initContainerImage"])]
+        pairs = [(old["commonConfig"][key], new["commonConfig"][key]) for key in _IN_EVERY_TEMPLATE]
+        if not after["selector"].mapping():
+            pairs.append((old["selector"], new["selector"]))
         for key in sorted(before.mapping().keys() | after.mapping().keys()):
             if key not in (self.switch, *_NOT_IN_TEMPLATE) and not (self.sibling and self.sibling in key.lower()):
                 pairs.append((before[key], after[key]))

@@ -1,7 +1,7 @@
 """What AMD's chart, as of v1.5.1, makes of its values, as far as the rules read it."""
 
 from vendors import helm
-from vendors.amd.names import DEVICE_CONFIG
+from vendors.amd.names import DEVICE_CONFIG, PRESENCE_LABELS
 from vendors.fields import Field
 from vendors.objects import Obj
 from vendors.rules import Rendered
@@ -14,6 +14,7 @@ def _operand(image: str, *, enable: bool = False) -> Obj:
 
 
 _DEFAULT_SPEC = {
+    "selector": {PRESENCE_LABELS[0]: "true"},
     "driver": {
         "enable": False,
         "image": "docker.io/myUserName/driverImage",
@@ -45,4 +46,6 @@ def render(given: Obj) -> list[Rendered]:
     if not spec.is_set or not (wanted["install"].flag(True) or wanted["upgrade"].flag()):
         return []
     obj = {"apiVersion": DEVICE_CONFIG.api_version, "kind": DEVICE_CONFIG.kind, "metadata": {"name": "default"}}
-    return [Rendered(obj | {"spec": spec.value}, lambda path: ("deviceConfig", *path))]
+    secrets = [*values["global"]["imagePullSecrets"].items(), *spec["commonConfig"]["imageRegistrySecrets"].items()]
+    common = {"commonConfig": {"imageRegistrySecrets": [secret.value for secret in secrets]}}
+    return [Rendered(obj | {"spec": helm.over(spec.value, common)}, lambda path: ("deviceConfig", *path))]
