@@ -8,6 +8,7 @@ WHOLE_FLEET = "deny nvidia-whole-fleet-at-once"
 NO_TIMEOUT = "warn nvidia-eviction-never-times-out"
 CAN_FAIL = "warn nvidia-drain-can-fail"
 LOSES = "warn nvidia-eviction-loses-data"
+POD_DELETION = "driver.upgradePolicy.podDeletion"
 
 POLICIES = [
     ({}, []),
@@ -57,17 +58,18 @@ def test_an_upgrade_policy_is_judged_only_while_the_upgrader_is_on(policy, expec
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"driver.upgradePolicy.podDeletion": None}, ["deny nvidia-pod-deletion-missing"]),
+        ({POD_DELETION: None}, ["deny nvidia-pod-deletion-missing"]),
         ({"driver.upgradePolicy": {"maxUnavailable": 0}}, []),  # Unlike an NVIDIADriver's, it is off by default.
         ({"driver.upgradePolicy": None}, []),
         ({"driver": None}, []),
         ({"driver.enabled": False}, []),
-        ({"driver.enabled": False, "driver.upgradePolicy.podDeletion": None}, []),
+        ({"driver.enabled": False, POD_DELETION: None}, []),
         ({"driver.usePrecompiled": True}, []),
         ({"daemonsets.updateStrategy": "RollingUpdate", "driver.upgradePolicy.autoUpgrade": False}, []),
         ({"sandboxWorkloads.enabled": True}, ["warn nvidia-upgrade-policy-ignored"]),
         ({"sandboxWorkloads.enabled": True, "driver.upgradePolicy.autoUpgrade": False}, []),
         ({"sandboxWorkloads.enabled": True, "driver.useNvidiaDriverCRD": True}, []),
+        ({"sandboxWorkloads.enabled": True, "driver.useNvidiaDriverCRD": True, POD_DELETION: None}, []),
     ],
 )
 def test_a_new_cluster_policy(changes, expected):

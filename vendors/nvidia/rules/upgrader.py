@@ -23,8 +23,7 @@ def _requested(subject: Subject) -> Field | None:
 
 
 def _is_ignored(subject: Subject) -> bool:
-    sandboxed = subject.spec["sandboxWorkloads"]["enabled"].flag()
-    return sandboxed and not subject.spec["driver"]["useNvidiaDriverCRD"].flag()
+    return subject.spec["sandboxWorkloads"]["enabled"].flag()
 
 
 def _policy(subject: Subject) -> Field:
@@ -195,7 +194,8 @@ def eviction_loses_data(subject: Subject) -> Iterator[Violation]:
     fix="set `autoUpgrade: false` and create a GPURolloutPolicy",
 )
 def upgrade_policy_ignored(subject: Subject) -> Iterator[Violation]:
-    if _requested(subject) and _is_ignored(subject):
+    delegated = subject.spec["driver"]["useNvidiaDriverCRD"].flag()  # An NVIDIADriver's own policy may still roll.
+    if _requested(subject) and _is_ignored(subject) and not delegated:
         yield at(subject.spec["sandboxWorkloads"]["enabled"])
 
 
