@@ -50,4 +50,5 @@ def _entry(level: str, text: str, place: Place) -> Obj:
 
 
 def _message(text: str) -> Obj:
-    return {"text": text}
+    """Single braces would mark placeholders."""
+    return {"text": text.replace("{", "{{").replace("}", "}}")}

@@ -133,6 +133,11 @@ def test_sarif_places_each_result_and_describes_its_rule(run):
     assert [rule["id"] for rule in sarif["tool"]["driver"]["rules"]] == list(catalogue.RULES)
 
 
+def test_sarif_doubles_braces_which_would_be_placeholders(run):
+    (sarif,) = json.loads(run("check -o sarif", STALLED.replace(": 0", ": '{0}'")).stdout)["runs"]
+    assert 'maxUnavailable is "{{0}}"' in sarif["results"][0]["message"]["text"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
