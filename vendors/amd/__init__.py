@@ -1,7 +1,7 @@
 """The AMD GPU Operator."""
 
-from vendors import objects
-from vendors.amd import kmm, names
+from vendors import fields, objects
+from vendors.amd import config, kmm, names
 from vendors.base import Module, Operand, Resources, Role, Vendor
 from vendors.objects import Obj
 
@@ -45,11 +45,11 @@ class Amd(Vendor):
 
     def activity(self, node: Obj, resources: Resources) -> str | None:
         causes = {names.REMEDIATION_TAINT_KEY: "AMD's remediation", names.PARTITION_TAINT_KEY: "GPU partitioning"}
-        for config in self.owners(resources):
-            state = objects.dig(config, "status", "nodeModuleStatus", objects.name(node), "status")
-            if state in names.UPGRADING_STATES and self.upgrader_off_command(config, resources):
+        for owner in self.owners(resources):
+            state = objects.dig(owner, "status", "nodeModuleStatus", objects.name(node), "status")
+            if state in names.UPGRADING_STATES and self.upgrader_off_command(owner, resources):
                 return f"AMD's upgrader has it in {state}"
-            own_taints = objects.dig(config, "spec", "remediationWorkflow", "nodeRemediationTaints", default=[])
+            own_taints = objects.dig(owner, "spec", "remediationWorkflow", "nodeRemediationTaints", default=[])
             causes |= {taint.get("key"): "AMD's remediation" for taint in own_taints}
         keys = (taint["key"] for taint in objects.taints(node))
         return next((f"it is in {causes[key]} (taint {key})" for key in keys if key in causes), None)
@@ -60,9 +60,7 @@ class Amd(Vendor):
         return next((f"{key} is unhealthy" for key in unhealthy), None)
 
     def upgrader_off_command(self, owner: Obj, resources: Resources) -> str | None:
-        driver = objects.dig(owner, "spec", "driver", default={})
-        # A policy without `enable` is on, whatever AMD's documentation says.
-        on = driver.get("enable") and "upgradePolicy" in driver and driver["upgradePolicy"].get("enable", True)
+        on = config.upgrade_policy(fields.spec_of(owner)).is_set
         return objects.patch_command(owner, {"driver": {"upgradePolicy": {"enable": False}}}) if on else None
 
     def driver_settings(self, owner: Obj) -> Obj:
@@ -80,7 +78,7 @@ class Amd(Vendor):
         return {"nodeModuleStatus": {node: {"status": s} for node, s in states if s in names.UPGRADING_STATES}}
 
     def module(self, node: Obj, resources: Resources) -> Module | None:
-        return next(filter(None, (kmm.module(node, config, resources) for config in self.owners(resources))), None)
+        return next(filter(None, (kmm.module(node, owner, resources) for owner in self.owners(resources))), None)
 
     def module_version(self, owner: Obj, resources: Resources) -> str | None:
         return kmm.version(owner, resources)
