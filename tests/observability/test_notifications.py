@@ -65,5 +65,7 @@ async def test_a_hanging_or_failing_receiver_delays_nothing_and_its_url_is_never
     awake.clear()
     monkeypatch.setattr(notifications, "TIMEOUT_SECONDS", 0.1)
     await fails({"url": url}, "TimeoutError")
+    monkeypatch.setattr(notifications, "MAX_UNSENT", 0)
+    await fails({"url": url}, "earlier notifications are still unsent")
     assert "a notification failed" in caplog.text
     assert PATH not in caplog.text + json.dumps(await cluster.client.list(resources.EVENTS))

@@ -1,6 +1,7 @@
 """A cache that is behind, an API server that keeps refusing, and a reconciler that dies."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -103,6 +104,31 @@ async def test_promise_3_no_driver_is_stopped_for_a_target_that_a_fresh_read_sho
     await eventually(lambda: driving.events(cluster, "Load"))
 
     assert not sim.facts("driver-stopped")
+
+
+async def test_no_label_is_restored_under_a_driver_manager_that_the_cache_has_not_seen(cluster, sim):
+    await sim.add_nodes(1)
+    await sim.install_nvidia(OLD)
+    context = (await driving.start(cluster)).context
+    await driving.policy(cluster)
+    patch = context.client.patch
+
+    async def restart_the_driver_before_the_operands(resource, name, body, *arguments, **options):
+        written = await patch(resource, name, body, *arguments, **options)
+        if written["metadata"].get("labels", {}).get("gpuguard.io/stage") == "StartOperands":
+            context.client.patch = patch
+            blind(context, "Pod")
+            managing = holds.enter_context(sim.hold("manager"))
+            [driver] = sim.pods(prefix="nvidia-driver")
+            await cluster.client.delete(resources.PODS, driver["metadata"]["name"], "gpu-operator")
+            await managing.reached()
+        return written
+
+    context.client.patch = restart_the_driver_before_the_operands
+    with contextlib.ExitStack() as holds:
+        await sim.nvidia.set_driver(version=NEW)
+        await driving.rollout(cluster, check=lambda status: "driver manager" in status["inFlight"][0]["message"])
+        assert sim.node("gpu-1")["metadata"]["labels"]["nvidia.com/gpu.deploy.device-plugin"] == "false"
 
 
 async def test_an_automatic_undo_spares_a_remedy_that_was_just_written(cluster, sim):
