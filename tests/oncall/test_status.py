@@ -72,6 +72,23 @@ def test_promise_8_a_failed_node_comes_first_with_the_commands_that_go_on():
     assert "$ gpuguard rollout retry or $ gpuguard rollout undo" in shown
 
 
+@pytest.mark.parametrize(
+    ("tag", "version"),
+    [
+        ("595.91.07-ubuntu22.04", "595.91.07"),
+        ("595.91.07-bad-ubuntu22.04", "595.91.07-bad"),
+        ("580.95.05-grid-rhcos4.18", "580.95.05-grid"),
+        ("580.95.05-sl-micro6.1", "580.95.05"),
+        ("580-6.8.0-1-generic-ubuntu24.04", "580"),
+        ("580@sha256:ab", "sha256:ab"),
+    ],
+)
+def test_a_drivers_version_is_its_tag_without_the_kernel_and_the_os(tag, version):
+    one = fleets.Fleet(fleets.DRIVER).revise(fleets.DRIVER, image=tag).start(fleets.DRIVER)
+
+    assert [each.version for each in status.of(Fleet(one.snapshot()), fleets.NOW).drivers] == [version]
+
+
 def test_a_forged_journal_is_named_and_not_believed():
     model = fleet_of(1, version=None)
     model.patch(model.hosts["n0"], {"metadata": {"annotations": {names.JOURNAL: "\x1b[2J"}}})

@@ -9,6 +9,8 @@ from vendors.objects import Obj
 
 # The Network Operator advertises its devices under nvidia.com too.
 _NETWORK_RESOURCE = re.compile(r"nvidia\.com/.*(hostdev|rdma|roce|sriov|mlnx|infiniband)")
+# A driver's tag is <version>[-<kernel>]-<os>. Versions can have dashes, as in 580.95.05-grid, and so do SUSE's names.
+_TAG_SUFFIX = re.compile(r"-(\d+\.\d+\.\d+.*|(sle?-|opensuse-)?[^-]+)$")
 _DRIVER_SECTIONS = ("driver", "gds", "gdrcopy", "vgpuManager", "vgpuDeviceManager", "vfioManager", "ccManager")
 _VALIDATIONS = (
     *("driver", "toolkit", "cuda", "plugin", "nvidia-fs", "gdrcopy", "nvidia-peermem", "mofed"),
@@ -104,9 +106,7 @@ class Nvidia(Vendor):
         return {"driver": settings} if owner["kind"] == names.NVIDIA_DRIVER.kind else settings
 
     def driver_version(self, template: Obj) -> str:
-        # Tags are <version>[-<kernel>]-<os>.
-        version = super().driver_version(template)
-        return version if version.startswith("sha256:") else version.partition("-")[0]
+        return _TAG_SUFFIX.sub("", super().driver_version(template))
 
     def still_wants(self, owner: Obj, daemon_set: Obj) -> bool:
         if objects.is_deleting(owner):
