@@ -36,15 +36,20 @@ async def author(context: Context, obj: Obj) -> authors.Author | None:
 
 async def recall_flapping(context: Context) -> None:
     """Bring `snapshot.unsettled` up to date, as far as Events tell."""
+    flaps, lease = [], None
     with contextlib.suppress(errors.Forbidden):
         flaps = await context.client.list(resources.EVENTS, fields="reason=Flapping")
-        context.snapshot.unsettled = history.flapping(flaps, context.snapshot, context.clock())
+        lease = await _lease(context) if flaps else None
+    context.snapshot.unsettled = history.flapping(flaps, lease, Fleet(context.snapshot), context.clock())
 
 
 async def controller_trouble(context: Context) -> str | None:
     """Raises Forbidden."""
-    lease = await context.client.find(resources.LEASES, context.settings.install.name, context.namespace)
-    return history.controller_trouble(lease, context.snapshot, context.clock())
+    return history.controller_trouble(await _lease(context), context.snapshot, context.clock())
+
+
+async def _lease(context: Context) -> Obj | None:
+    return await context.client.find(resources.LEASES, context.settings.install.name, context.namespace)
 
 
 async def eviction_refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from policy import durations
 from policy.model import Model
+from policy.rollout import needs
+from policy.rollout.fleet import Fleet
 from policy.snapshot import Snapshot
 from vendors import objects
 from vendors.objects import Obj
@@ -38,11 +40,28 @@ def in_order(events: Iterable[Obj]) -> list[Event]:
     return [event(obj) for obj in sorted(events, key=lambda obj: (event(obj).at, obj.get("eventTime") or ""))]
 
 
-def flapping(events: Iterable[Obj], snapshot: Snapshot, now: float) -> dict[str, str]:
+def flapping(events: Iterable[Obj], lease: Obj | None, fleet: Fleet, now: float) -> dict[str, str]:
     """The flaps in the controller's `Snapshot.unsettled`, from the Event that it repeats at each change."""
-    since = objects.timestamp(now - durations.seconds(snapshot.settings.flapping.window))
-    flaps = sorted((obj for obj in events if obj.get("reason") == "Flapping"), key=lambda obj: event(obj).at)
-    return {objects.key({"metadata": obj["regarding"]}): _brief(obj) for obj in flaps if event(obj).at > since}
+    window_began = now - durations.seconds(fleet.snapshot.settings.flapping.window)
+    # A new leader starts afresh, and sends its own Event about any flap that it takes up.
+    leader_began = objects.seconds(objects.dig(lease, "spec", "acquireTime")) or 0
+    since, settled = objects.timestamp(max(window_began, leader_began)), _last_settled(fleet)
+    flaps = {}
+    for obj in sorted(events, key=lambda obj: event(obj).at):
+        key = objects.key({"metadata": obj["regarding"]})
+        if event(obj).at >= max(since, settled.get(key, "")):
+            flaps[key] = _brief(obj)
+    return flaps
+
+
+def _last_settled(fleet: Fleet) -> dict[str, str]:
+    """By key, when a rollout last opened, which takes a settled resource. An undo ends a flap early that way."""
+    times: dict[str, str] = {}
+    for rollout in fleet.rollouts:
+        if owner := fleet.owner_of(rollout):
+            keys = [objects.key(owner), *(daemon.key for daemon in needs.daemons_of(owner, fleet.snapshot))]
+            times |= dict.fromkeys(keys, objects.dig(rollout.obj, "metadata", "creationTimestamp", default=""))
+    return times
 
 
 def _brief(flap: Obj) -> str:

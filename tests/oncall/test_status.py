@@ -151,16 +151,36 @@ def test_a_dead_controller_shows_in_its_lease(holder, age, cause):
     assert trouble is None if cause is None else cause in trouble
 
 
-@pytest.mark.parametrize(
-    ("age", "flapping"), [(599, {"gpu/driver": "it changes (a: 1 -> 2; ...); nothing rolls"}), (601, {})]
-)
-def test_a_flap_ends_with_the_controllers_window(age, flapping):
-    event = {
+def flap(key, at):
+    namespace, name = key.split("/")
+    return {
         "metadata": {"creationTimestamp": objects.timestamp(0)},
-        "regarding": {"namespace": "gpu", "name": "driver"},
-        "series": {"count": 9, "lastObservedTime": objects.timestamp(fleets.NOW - age)},
+        "regarding": {"namespace": namespace, "name": name},
+        "series": {"count": 9, "lastObservedTime": objects.timestamp(at)},
         "reason": "Flapping",
         "note": "It is flapping: it changes (a: 1 -> 2; b: (none) -> 3); nothing rolls",
     }
 
-    assert history.flapping([event], fleets.Fleet().snapshot(), fleets.NOW) == flapping
+
+@pytest.mark.parametrize(
+    ("age", "leading_for", "lasts"), [(599, 9000, True), (601, 9000, False), (60, 60, True), (60, 30, False)]
+)
+def test_a_flap_ends_with_the_window_or_with_the_controller_that_saw_it(age, leading_for, lasts):
+    lease = {"spec": {"acquireTime": objects.timestamp(fleets.NOW - leading_for)}}
+
+    found = history.flapping(
+        [flap("gpu/driver", fleets.NOW - age)], lease, Fleet(fleets.Fleet().snapshot()), fleets.NOW
+    )
+
+    assert found == ({"gpu/driver": "it changes (a: 1 -> 2; ...); nothing rolls"} if lasts else {})
+
+
+@pytest.mark.parametrize(("after_opening", "lasts"), [(-20, False), (20, True)])
+def test_a_flap_is_over_once_a_rollout_has_opened(after_opening, lasts):
+    model = advance(fleet_of(1, {}), lambda _: True)
+    opened, record = model.now, model.rollout.obj
+    model.snapshot.put(record | {"metadata": record["metadata"] | {"creationTimestamp": objects.timestamp(opened)}})
+
+    found = history.flapping([flap("op/driver", opened + after_opening)], None, fleet(model), opened + 60)
+
+    assert bool(found) == lasts
