@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from certs import issuing
 from cli import doctor, installed, main, manifests, plan, probes, status, why
 from kube import resources
+from tests.support import eventually
 
 BUDGET = {
     "metadata": {"name": "serve", "namespace": "jobs"},
@@ -73,11 +74,20 @@ async def test_promise_8_a_budget_that_blocks_a_rollout_is_planned_shown_and_exp
         async for frame in frames:
             if frame.rollouts[0].phase == "Complete":
                 break
-    explained = yaml.safe_load((await cluster.cli("why", "gpu-2", "-o", "yaml")).stdout)
-    assert "DaemonSet nvidia-driver-daemonset changed, written by gpu-operator" in explained["reasons"][0]["message"]
+
+    async def the_restart_has_its_cause():  # Events are sent after the fact.
+        reasons = yaml.safe_load((await cluster.cli("why", "gpu-2", "-o", "yaml")).stdout)["reasons"]
+        assert "DaemonSet nvidia-driver-daemonset changed, written by gpu-operator" in reasons[0]["message"]
+
+    await eventually(the_restart_has_its_cause)
+
+    await gpuguard.controller.stop()
+    assert "undone: back to 580.95.05" in (await cluster.cli("rollout", "undo")).stdout
+    context = await installed.context(viewer, None)
+    explained = await why.report(context, why.find(context.snapshot, "nvidia-driver-daemonset"))
+    assert [each.manager for each in explained.reasons[-1].writers] == ["gpuguard rollout undo", "gpu-operator"]
 
     await gpuguard.webhook.stop()
-    await gpuguard.controller.stop()
     restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}}
     await cluster.client.patch(resources.NAMESPACES, gpuguard.namespace, restricted)
     pair = issuing.serving(issuing.authority(time.time(), 10**8), ["other"], time.time(), 10**7)
