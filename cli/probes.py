@@ -11,7 +11,7 @@ from controller.host import pods
 from kube import errors, resources
 from kube.resources import Obj
 from policy import durations
-from policy.explain import doctor
+from policy.explain import doctor, helm
 from policy.explain.doctor import Finding, finding
 from vendors import objects
 
@@ -33,14 +33,21 @@ async def webhook(context: Context) -> list[Finding]:
     for resource, configuration in (await _configurations(context)).items():
         if configuration is None:
             message = f"the {resource} {context.settings.install.name} is missing, so writes go unguarded"
-            return [finding("webhook", "problem", message, _reinstall(context))]
+            return [finding("webhook", "problem", message, helm.upgrade_gpuguard(context.namespace))]
     result = await canary.probe(context.client)
     if result.reachable:
         return [finding("webhook", "ok", f"{result.detail}, as a dry run shows")]
     if "cannot create resource" in result.detail:
         raise errors.Forbidden(403, {"message": result.detail})
     if result.reachable is None:
-        return [finding("webhook", "problem", f"cannot try the webhook: {result.detail}", _reinstall(context))]
+        return [
+            finding(
+                "webhook",
+                "problem",
+                f"cannot try the webhook: {result.detail}",
+                helm.upgrade_gpuguard(context.namespace),
+            )
+        ]
     message = f"{result.detail}. If its pods are ready, a firewall may keep the control plane from their port"
     return [finding("webhook", "problem", message, f"kubectl get pods {_webhook_pods(context)}", _logs(context))]
 
@@ -77,7 +84,7 @@ async def host_tasks(context: Context) -> list[Finding]:
     check, namespace = "host-tasks", context.namespace
     if not context.settings.host_tasks.enabled:
         message = "host tasks are off, so no node can be rebooted and no stale readiness file is cleared"
-        return [finding(check, "advice", message, doctor.helm_set(namespace, "hostTasks.enabled=true"))]
+        return [finding(check, "advice", message, helm.upgrade_gpuguard(namespace, "hostTasks.enabled=true"))]
     allow = f"kubectl label namespace {namespace} {doctor.POD_SECURITY}=privileged --overwrite"
     level = objects.labels(await context.client.get(resources.NAMESPACES, namespace)).get(doctor.POD_SECURITY)
     if level not in (None, "privileged"):
@@ -132,7 +139,3 @@ def _webhook_pods(context: Context) -> str:
 
 def _logs(context: Context) -> str:
     return f"kubectl logs {_webhook_pods(context)}"
-
-
-def _reinstall(context: Context) -> str:
-    return f"helm upgrade gpuguard charts/gpuguard -n {context.namespace} --reuse-values"

@@ -10,9 +10,11 @@ from controller.context import Context
 from kube import resources
 from kube.client import Client
 from policy import pending
+from policy.explain import helm
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec
+from policy.rules.verdicts import counted
 from vendors import objects
 
 
@@ -30,14 +32,15 @@ def command(
     async def run(client: Client) -> None:
         found = await installed.context(client, namespace)
         if not found.settings.host_tasks.enabled:
-            common.fail("host tasks are off, so nothing can reboot. Run: helm upgrade --set hostTasks.enabled=true")
+            enable = helm.upgrade_gpuguard(found.namespace, "hostTasks.enabled=true")
+            common.fail(f"host tasks are off, so nothing can reboot. Run: {enable}")
         chosen = await _selected(found, selector) if selector else _named(found, nodes or [])
         for policy, boots in _by_policy(Fleet(found.snapshot), chosen).items():
             spec = RolloutSpec(type="Reboot", policy=policy, reboots=tuple(boots))
             created = await client.create(
                 resources.ROLLOUTS, {"metadata": {"generateName": "reboot-"}, "spec": spec.as_json()}
             )
-            count = f"{len(boots)} node{'' if len(boots) == 1 else 's'}"
+            count = counted(len(boots), "node")
             common.say(f"gpurollout/{objects.name(created)} created: {count} under policy {policy}")
         common.say("Follow it: gpuguard status --watch")
 

@@ -1,9 +1,8 @@
 """gpuguard rollout pause|resume|approve|retry|undo"""
 
 import json
-import shlex
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable
+from typing import Annotated
 
 import typer
 
@@ -12,6 +11,8 @@ from controller.context import Context
 from controller.rollout import undo
 from kube import resources
 from kube.client import Client
+from kube.resources import Obj
+from policy.explain import helm
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
 from policy.rollout.undo import CannotUndo
@@ -81,29 +82,47 @@ async def _retry(context: Context, name: str | None) -> None:
 async def _undo(context: Context, name: str | None) -> None:
     """Write the previous driver settings back to the vendor's resource. Only nodes that had changed are touched."""
     fleet = Fleet(context.snapshot)
+    rollout = _to_undo(fleet, name)
+    if rollout.spec.undo:
+        written = json.loads(rollout.spec.undo_patch or "{}")
+        common.say(f"gpurollout/{rollout.name} is already undone")
+    else:
+        try:
+            written = await undo.write(context, rollout)
+        except CannotUndo as refusal:
+            common.fail(str(refusal))
+        back = f": back to {rollout.spec.from_version}" if rollout.spec.from_version else ""
+        common.say(f"gpurollout/{rollout.name} undone{back}. Follow it: gpuguard status --watch")
+    if owner := fleet.owner_of(rollout):
+        common.say("", *how_to_keep(owner, VENDORS[rollout.spec.vendor].helm_values(owner, written)))
+
+
+def _to_undo(fleet: Fleet, name: str | None) -> Rollout:
     drivers = [rollout for rollout in fleet.rollouts if rollout.spec.type == "Driver"]
+    for rollout in drivers:
+        if rollout.name == name and rollout.spec.undo:
+            return rollout  # Asked again, for the Helm command.
     latest = list({(rollout.spec.policy, rollout.spec.owner): rollout for rollout in drivers}.values())
-    named = [rollout for rollout in drivers if rollout.name == name and rollout.spec.undo]
-    rollout = _one(named or (latest if name else [r for r in latest if r.is_active] or latest), name, "can be undone")
+    active = [rollout for rollout in latest if rollout.is_active]
+    rollout = _one(active if active and not name else latest, name, "can be undone")
     if rollout.spec.undoes and rollout.name != name:
         common.fail(f"{rollout.name} is itself an undo. To reverse it: gpuguard rollout undo {rollout.name}")
-    try:
-        if rollout.spec.undo:
-            written = json.loads(rollout.spec.undo_patch or "{}")
-            common.say(f"gpurollout/{rollout.name} is already undone")
-        else:
-            written = await undo.write(context, rollout)
-            common.say(
-                f"gpurollout/{rollout.name} undone" + (f": back to {v}" if (v := rollout.spec.from_version) else "")
-            )
-    except CannotUndo as refusal:
-        common.fail(str(refusal))
-    if owner := fleet.owner_of(rollout):
-        values = VENDORS[rollout.spec.vendor].helm_values(owner, written)
-        common.say(
-            "To keep Helm or GitOps from bringing the change back, put this in the operator's values too:",
-            f"  helm upgrade RELEASE CHART --reuse-values {shlex.join(_helm_flags(values, ''))}",
-        )
+    return rollout
+
+
+def how_to_keep(owner: Obj, values: Obj) -> list[str]:
+    """Whatever applied the undone change still has it."""
+    if command := helm.upgrade_operator(owner, values):
+        return [
+            "Helm would bring the change back. Put the undo in the operator's values too,",
+            "in Git if they are kept there. REPO is the chart's, as in `helm repo list`:",
+            f"  {command}",
+        ]
+    return [
+        "Helm or GitOps would bring the change back. Make the undo at its source too.",
+        "As values of the operator's chart:",
+        f"  {helm.flags(values)}",
+    ]
 
 
 def _policies(context: Context, name: str | None) -> list[str]:
@@ -122,14 +141,3 @@ def _one(candidates: list[Rollout], name: str | None, quality: str) -> Rollout:
     if len(fitting) > 1:
         common.fail(f"name one of: {', '.join(rollout.name for rollout in fitting)}")
     return fitting[0]
-
-
-def _helm_flags(value: Any, path: str) -> Iterator[str]:
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            escaped = key.replace(".", r"\.")
-            yield from _helm_flags(item, f"{path}.{escaped}".lstrip("."))
-    elif isinstance(value, str) and "," not in value:
-        yield from ("--set-string", f"{path}={value}")
-    else:
-        yield from ("--set-json", f"{path}={json.dumps(value, separators=(',', ':'))}")

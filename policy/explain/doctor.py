@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from policy import names, pending, strategy, templates
+from policy.explain import helm
 from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
@@ -45,10 +46,6 @@ def checkup(findings: Iterable[Finding]) -> Checkup:
     return Checkup(healthy=all(each.level != "problem" for each in found), findings=found)
 
 
-def helm_set(namespace: str, value: str) -> str:
-    return f"helm upgrade gpuguard charts/gpuguard -n {namespace} --reuse-values --set {value}"
-
-
 def of_fleet(fleet: Fleet, for_rules: Resources) -> Iterator[Finding]:
     """`for_rules` has whole DaemonSets, whose status some rules read."""
     checks = {
@@ -66,7 +63,7 @@ def of_fleet(fleet: Fleet, for_rules: Resources) -> Iterator[Finding]:
 def _mode(fleet: Fleet) -> Iterator[Finding]:
     if not fleet.snapshot.settings.enforcing:
         message = "gpuguard is in audit mode: it reports, and protects nothing"
-        yield finding("mode", "advice", message, helm_set(fleet.snapshot.namespace, "mode=enforce"))
+        yield finding("mode", "advice", message, helm.upgrade_gpuguard(fleet.snapshot.namespace, "mode=enforce"))
 
 
 def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
@@ -78,7 +75,7 @@ def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
         message = "not yet on OnDelete, so any change restarts their pods at once"
         logs = f"kubectl logs -n {snapshot.namespace} -l app.kubernetes.io/component=controller"
         level: Level = "problem" if snapshot.settings.enforcing else "advice"
-        command = logs if snapshot.settings.enforcing else helm_set(snapshot.namespace, "mode=enforce")
+        command = logs if snapshot.settings.enforcing else helm.upgrade_gpuguard(snapshot.namespace, "mode=enforce")
         yield finding(check, level, message, command, items=(daemon.key for daemon in rolling))
     if bare := [
         daemon for daemon in guarded if daemon.operand.kernel and templates.missing_tolerations(daemon.template)
@@ -191,7 +188,9 @@ def _vendors(fleet: Fleet) -> Iterator[Finding]:
         and not snapshot.settings.build_cache.enabled
     ):
         message = "without precompiled images, the compiler cache shortens the build after a reboot"
-        found.append(finding("rebuilds", "advice", message, helm_set(snapshot.namespace, "buildCache.enabled=true")))
+        found.append(
+            finding("rebuilds", "advice", message, helm.upgrade_gpuguard(snapshot.namespace, "buildCache.enabled=true"))
+        )
     for check, message in fine.items():
         yield from [each for each in found if each.check == check] or [finding(check, "ok", message)]
 
