@@ -6,9 +6,10 @@ import shlex
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 # Each module has either a `command` function or, for a group, a Typer `app`.
 COMMANDS = {
@@ -31,6 +32,21 @@ PLUGIN = "kubectl-gpuguard"
 _CONNECTION_FLAGS = ("--kubeconfig", "--context", "--namespace", "-n")
 
 
+class _Root(TyperGroup):
+    def __init__(self, **attributes: Any) -> None:
+        super().__init__(**attributes)
+        _show_flags_bare(self)
+
+
+def _show_flags_bare(command: Any) -> None:
+    """Typer's help shows `<bool>` after a flag, as if it took a value."""
+    for parameter in command.params:
+        if isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _show_flags_bare(subcommand)
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         typer.echo(f"gpuguard {metadata.version('gpuguard')}")
@@ -45,6 +61,7 @@ def _root(
 
 def build(arguments: list[str], *, as_plugin: bool = False) -> typer.Typer:
     app = typer.Typer(
+        cls=_Root,
         add_completion=not as_plugin,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

@@ -3,8 +3,9 @@ import typing
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-from cli import probes
+from cli import main, probes
 from policy.explain import doctor, notices, plan, reasons, status
 from policy.rollout.fleet import Fleet
 from tests.operands import fleets
@@ -43,3 +44,11 @@ def test_every_check_is_in_the_manual():
 
 def test_the_picture_loads_nothing():
     assert re.findall(r"\w+://[^\"]*", (DOCS / "status.svg").read_text()) == ["http://www.w3.org/2000/svg"]
+
+
+@pytest.mark.parametrize("command", ["", "status", "plan", "release", "sandbox up"])
+def test_help_shows_no_value_after_a_flag(command):
+    result = CliRunner().invoke(main.build(command.split()), [*command.split(), "--help"])
+
+    assert result.exit_code == 0
+    assert "<bool>" not in result.output
