@@ -11,7 +11,7 @@ from controller.host import pods
 from kube import errors, resources
 from kube.resources import Obj
 from policy import durations
-from policy.explain import doctor, helm
+from policy.explain import doctor, helm, words
 from policy.explain.doctor import Finding, finding
 from vendors import objects
 
@@ -49,7 +49,15 @@ async def webhook(context: Context) -> list[Finding]:
             )
         ]
     message = f"{result.detail}. If its pods are ready, a firewall may keep the control plane from their port"
-    return [finding("webhook", "problem", message, f"kubectl get pods {_webhook_pods(context)}", _logs(context))]
+    return [
+        finding(
+            "webhook",
+            "problem",
+            message,
+            f"kubectl get pods {words.pods_of('webhook', context.namespace)}",
+            _logs(context),
+        )
+    ]
 
 
 async def certificates(context: Context) -> list[Finding]:
@@ -133,9 +141,5 @@ async def _serving_secret(context: Context) -> Obj | None:
     return await context.client.find(resources.SECRETS, f"{name}-{suffix}", context.namespace)
 
 
-def _webhook_pods(context: Context) -> str:
-    return f"-n {context.namespace} -l app.kubernetes.io/component=webhook"
-
-
 def _logs(context: Context) -> str:
-    return f"kubectl logs {_webhook_pods(context)}"
+    return f"kubectl logs {words.pods_of('webhook', context.namespace)}"

@@ -4,9 +4,9 @@ import textwrap
 
 from cli.views.page import Page
 from policy import durations
+from policy.explain import words
 from policy.explain.history import Event
 from policy.explain.reasons import Reason, Why
-from policy.explain.words import some
 from policy.rollout.journal import Journal
 from vendors import objects
 
@@ -53,9 +53,9 @@ def _reason(page: Page, reason: Reason, now: float) -> None:
 def _journal(page: Page, journal: Journal, now: float) -> None:
     page.heading("Journal")
     target = f" at {journal.target}" if journal.target else ""
-    page.line(f"attempt {journal.attempt}{target}, begun {durations.describe(now - journal.started)} ago", indent=2)
+    page.line(f"attempt {journal.attempt}{target}, begun {words.ago(journal.started, now)}", indent=2)
     marks = ["the cordon"] * journal.cordoned + [f"the taint {key}" for key in journal.taints]
-    marks += [f"the labels {some(sorted(journal.labels))}"] if journal.labels else []
+    marks += [f"the labels {words.some(sorted(journal.labels))}"] if journal.labels else []
     if marks:
         page.line(f"gpuguard will put back: {'; '.join(marks)}", indent=2)
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from policy import adoption, names, pending, strategy
 from policy.daemons import Change, Daemon
-from policy.explain import history, reasons
+from policy.explain import history, reasons, words
 from policy.explain.reasons import Evidence, Reason, Why
-from policy.explain.words import some
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rules.verdicts import counted
@@ -26,11 +25,11 @@ def why(fleet: Fleet, daemon: Daemon, evidence: Evidence, now: float) -> Why:
     unready = [node.name for node, pod in pods if not pod.ready and not node.in_flight]
     found = [*_standing(fleet, daemon, evidence), *_who_rolls(fleet, daemon, outdated)]
     if unready:
-        message = f"not ready on {some(unready)}. Run: gpuguard why {unready[0]}"
+        message = f"not ready on {words.some(unready)}. Run: gpuguard why {unready[0]}"
         found.append(Reason(topic="Unavailable", message=message))
     writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
     for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
-        nodes = some([node.name for node in behind[revision]])
+        nodes = words.some([node.name for node in behind[revision]])
         message = f"it has changed since revision {daemon.revisions[revision]['revision']}, which runs on {nodes}"
         changes = reasons.changes_since(daemon, revision)
         found.append(Reason(topic="Outdated", message=message, changes=changes, writers=writers))
@@ -54,7 +53,7 @@ def _standing(fleet: Fleet, daemon: Daemon, evidence: Evidence) -> Iterator[Reas
     if evidence.controller_trouble:
         yield Reason(topic="Controller", message=evidence.controller_trouble)
     if daemon.ignored:
-        command = f"kubectl annotate {objects.kubectl_name(daemon.obj)} {names.IGNORE}-"
+        command = words.opt_in_command(daemon.obj)
         yield Reason(topic="Unprotected", message=f"it opts out, so gpuguard leaves it alone. To end that: {command}")
     elif not strategy.is_on_delete(daemon.obj):
         message = "it is on RollingUpdate, so any change restarts its pods at once. Run: gpuguard doctor"
@@ -75,15 +74,14 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
             message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
             yield Reason(topic="Queued", message=f"{message}. Run: gpuguard status")
     if stranded := [node.name for node in outdated if any(each.source is daemon.obj for each in pending.on(node))]:
-        message = f"nobody will roll the change out on {some(stranded)}"
+        message = f"nobody will roll the change out on {words.some(stranded)}"
         yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(fleet.snapshot.resources)}")
     if skipped := [node.name for node in outdated if node.skipped]:
-        command = f"kubectl label node {skipped[0]} {names.SKIP}-"
-        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {some(skipped)}. Run: {command}")
+        command = words.unskip_command(skipped[0])
+        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {words.some(skipped)}. Run: {command}")
     ungoverned = [node for node in outdated if not fleet.policy_of(node)]
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
-        message = "the change is left to the vendor's own upgrader. To see what gpuguard would do: gpuguard plan"
-        yield Reason(topic="Pending", message=message)
+        yield Reason(topic="Pending", message=words.LEFT_TO_THE_VENDOR)
     if outdated and not daemon.operand.is_disruptive:
         on = fleet.snapshot.settings.refresh.enabled
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"

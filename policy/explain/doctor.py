@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from policy import names, pending, strategy, templates
-from policy.explain import helm
+from policy import pending, strategy, templates
+from policy.explain import helm, words
 from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
@@ -93,7 +93,7 @@ def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
         commands = list(dict.fromkeys(filter(None, off))) or [f"gpuguard why {bare[0].key}"]
         yield finding(check, "advice", message, *commands, items=(daemon.key for daemon in bare))
     if ignored := [daemon for daemon in snapshot.daemons.values() if daemon.ignored]:
-        commands = [f"kubectl annotate {objects.kubectl_name(daemon.obj)} {names.IGNORE}-" for daemon in ignored]
+        commands = [words.opt_in_command(daemon.obj) for daemon in ignored]
         message = "these opt out, so nothing protects them"
         yield finding(check, "advice", message, *commands, items=(daemon.key for daemon in ignored))
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from policy.daemons import Change
 from policy.model import Model
 from policy.nodes import NodeView
-from vendors import VENDORS
 from vendors.base import Role
 
 NOT_LOADED = "(not loaded)"
@@ -29,8 +29,8 @@ def on(node: NodeView) -> Iterator[Driver]:
         elif pods:
             daemon, pod = operand = min(pods, key=lambda each: each.pod.terminating)
             known = pod.revision in daemon.revisions
-            version = VENDORS[vendor.name].driver_version(daemon.template_at(pod.revision)) if known else UNKNOWN
-            outdated = operand.change == "disruptive"
+            version = vendor.driver_version(daemon.template_at(pod.revision)) if known else UNKNOWN
+            outdated = operand.change == Change.DISRUPTIVE
             yield Driver(vendor=vendor.name, version=version, outdated=outdated, ready=pod.ready)
         elif any((each.operand.vendor, each.operand.role) == (vendor.name, Role.DRIVER) for each in node.wanted):
             yield Driver(vendor=vendor.name, version=NOT_LOADED, ready=False)

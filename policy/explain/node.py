@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from policy import durations, holds, names, pending, refresh, selectors
-from policy.explain import drivers, history, reasons, restart, status
+from policy.explain import drivers, history, reasons, restart, status, words
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rollout import drain, journal, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Stage
+from policy.rules.verdicts import counted
 from vendors import VENDORS, objects
 from vendors.base import Role
 from vendors.objects import Obj
@@ -55,8 +56,7 @@ def _summary(node: NodeView) -> str:
         f"{VENDORS[each.vendor].title} driver {each.version}{' (outdated)' if each.outdated else ''}"
         for each in drivers.on(node)
     ]
-    count = len(node.gpu_users)
-    workloads = f"{count or 'no'} GPU workload{'s' if count > 1 else ''}"
+    workloads = counted(len(node.gpu_users), "GPU workload") if node.gpu_users else "no GPU workload"
     return ", ".join(["out of service" if node.outage else "in service", *running, workloads])
 
 
@@ -72,7 +72,7 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
     if rollout:
         yield _awaiting_turn(fleet, rollout, node, evidence, now)
     elif node.skipped and fleet.needs(node):
-        command = f"kubectl label node {node.name} {names.SKIP}-"
+        command = words.unskip_command(node.name)
         yield Reason(topic="Skipped", message=f"its label {names.SKIP} keeps rollouts away. Run: {command}")
     elif any(pending.on(node)):
         message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
@@ -81,8 +81,7 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
         message = "a rollout opens once the change has settled. Run: gpuguard status --watch"
         yield Reason(topic="Queued", message=message)
     elif fleet.needs(node):
-        message = "the change is left to the vendor's own upgrader. To see what gpuguard would do: gpuguard plan"
-        yield Reason(topic="Pending", message=message)
+        yield Reason(topic="Pending", message=words.LEFT_TO_THE_VENDOR)
 
 
 def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, now: float) -> Reason:

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
-from policy import adoption, holds, names, pending, refresh
+from policy import adoption, holds, pending, refresh
+from policy.explain import words
 from policy.model import Model
+from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from vendors import VENDORS, objects
 
@@ -23,7 +25,7 @@ class Notice(Model):
 def of(fleet: Fleet) -> list[Notice]:
     about: dict[tuple[Kind, str], list[str]] = defaultdict(list)
     for node in sorted(fleet.nodes, key=lambda node: (len(node.name), node.name)):
-        for key in dict.fromkeys(_about_node(fleet, node.name)):
+        for key in dict.fromkeys(_about_node(fleet, node)):
             about[key].append(node.name)
     grouped = (Notice(kind=kind, message=message, nodes=tuple(nodes)) for (kind, message), nodes in about.items())
     return [*_general(fleet), *grouped]
@@ -43,26 +45,30 @@ def _general(fleet: Fleet) -> Iterator[Notice]:
         yield Notice(kind="Flapping", message=f"{key}: {reason}")
 
 
-def _about_node(fleet: Fleet, name: str) -> Iterator[tuple[Kind, str]]:
-    snapshot, node = fleet.snapshot, fleet.snapshot.node(name)
-    assert node
+def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
+    snapshot = fleet.snapshot
     for item in pending.on(node):
         change = f"{item.source['kind']} {objects.name(item.source)} has changed, and nobody will roll that out"
         start = pending.command(snapshot.resources)
         yield "Pending", f"{change}. For the diff: gpuguard why NODE. To start the rollout, {start}"
     if not fleet.policy_of(node):
-        drivers = {each.vendor for each in node.outdated if adoption.wakes_upgrader(each.daemon, node.resources)}
-        for vendor, module in node.modules.items():
-            if module.is_outdated and VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
-                drivers.add(vendor)
-        for vendor in sorted(drivers):
+        for vendor in _upgrading_by_themselves(node):
             whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
             yield "Upgrader", f"{whose}. To see what gpuguard would do in its place: gpuguard plan"
     if node.skipped and fleet.needs(node):
-        yield "Skipped", f"outdated, and left alone. To include one: kubectl label node NODE {names.SKIP}-"
+        yield "Skipped", f"outdated, and left alone. To include one: {words.unskip_command('NODE')}"
     if (step := refresh.step(node, snapshot.unsettled)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
         yield "Operands", f"outdated operand pods {state}. Run: gpuguard why NODE"
     if held := holds.held(node.obj):
         dropped = f"Node Feature Discovery dropped {holds.listed(sorted(held))}"
         yield "Held", f"{dropped}, which gpuguard keeps so that the driver stays. Run: gpuguard why NODE"
+
+
+def _upgrading_by_themselves(node: NodeView) -> list[str]:
+    """The vendors whose own upgrader has a driver change for the node."""
+    vendors = {each.vendor for each in node.outdated if adoption.wakes_upgrader(each.daemon, node.resources)}
+    for vendor, module in node.modules.items():
+        if module.is_outdated and VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
+            vendors.add(vendor)
+    return sorted(vendors)

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from policy import durations
 from policy.daemons import Daemon
-from policy.explain import history, reasons
+from policy.explain import history, reasons, words
 from policy.explain.reasons import Evidence, Reason
 from policy.nodes import NodeView
 from policy.pods import Pod
@@ -26,7 +25,7 @@ def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) ->
     latest = max(((pod.started or 0) if pod.restarts else pod.created for _, pod in drivers), default=0)
     if at and at > latest - _EVENT_SKEW_SECONDS:
         story = told[-1].message.removesuffix(f". See: gpuguard why {node.name}")
-        reason = Reason(topic="Restart", message=f"{_ago(at, now)}, {story[:1].lower()}{story[1:]}")
+        reason = Reason(topic="Restart", message=f"{words.ago(at, now)}, {story[:1].lower()}{story[1:]}")
         changed = (daemon for daemon, pod in drivers if f"{daemon.name} changed (" in story and daemon.is_met_by(pod))
         if daemon := next(changed, None):  # The Event has room for only part of the diff.
             summary = story[story.index(" changed (") + 8 :].rpartition(")")[0] + ")"
@@ -40,7 +39,9 @@ def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) ->
             same = (r for r in reversed(fleet.rollouts) if fleet.owner_of(r) is module.owner and r.status.updated)
             rollout = next((each for each in same if each.spec.to_version == module.requested), None)
             message = f"{module.loaded_image} is loaded, and no Event tells of a restart"
-            message += f". The node last became ready {_ago(evidence.ready_since, now)}" if evidence.ready_since else ""
+            message += (
+                f". The node last became ready {words.ago(evidence.ready_since, now)}" if evidence.ready_since else ""
+            )
             message += f". Rollout {rollout.name} brought that version" if rollout else ""
             yield Reason(topic="Restart", message=message, changes=rollout.spec.changes if rollout else ())
 
@@ -53,12 +54,12 @@ def _inferred(fleet: Fleet, node: NodeView, daemon: Daemon, pod: Pod, evidence: 
         return Reason(topic="Restart", message=message)
 
     if pod.restarts:
-        when = f", last {_ago(pod.started, now)}" if pod.started else ""
+        when = f", last {words.ago(pod.started, now)}" if pod.started else ""
         counted = f"containers of pod {pod.name} have restarted {pod.restarts} time{'s' * (pod.restarts > 1)}{when}"
         if pod.started and follows(evidence.ready_since, pod.started) and (evidence.ready_since or 0) > pod.created:
             return reason(f"{counted}, just as the node became ready again: most likely a reboot")
         return reason(f"{counted}. Run: kubectl logs -n {pod.namespace} {pod.name} --all-containers --previous")
-    made = f"pod {pod.name} was made {_ago(pod.created, now)}"
+    made = f"pod {pod.name} was made {words.ago(pod.created, now)}"
     if rollout := _rollout_at(fleet, daemon, pod):
         return reason(f"{made}, during rollout {rollout.name}").but(changes=rollout.spec.changes)
     revised = _created(daemon.revisions.get(pod.revision, {}))
@@ -94,7 +95,3 @@ def _rollout_at(fleet: Fleet, daemon: Daemon, pod: Pod) -> Rollout | None:
 
 def _created(obj: objects.Obj) -> float:
     return objects.seconds(objects.dig(obj, "metadata", "creationTimestamp")) or 0
-
-
-def _ago(moment: float, now: float) -> str:
-    return f"{durations.describe(now - moment)} ago"
