@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import difflib
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -87,23 +88,35 @@ def _unknown(snapshot: Snapshot, wanted: str, name: str) -> NoReturn:
 
 async def report(context: Context, subject: NodeView | Daemon) -> Why:
     await lookups.recall_flapping(context)
-    fleet, trouble = Fleet(context.snapshot), None
+    fleet = Fleet(context.snapshot)
+    if isinstance(subject, Daemon):
+        evidence = await _evidence(context, subject.obj, reasons.sources(fleet, subject))
+        return daemon_set.why(fleet, subject, evidence, context.clock())
+    return node.why(fleet, subject, await _node_evidence(context, fleet, subject), context.clock())
+
+
+async def _evidence(context: Context, subject: Obj, sources: list[Obj]) -> Evidence:
+    trouble = None
     with contextlib.suppress(errors.Forbidden):
         trouble = await lookups.controller_trouble(context)
-    daemons = [subject] if isinstance(subject, Daemon) else [d for d in subject.wanted if d.operand.is_disruptive]
-    written = [obj for daemon in daemons for obj in reasons.sources(fleet, daemon)]
-    written += [module.owner for module in subject.modules.values()] if isinstance(subject, NodeView) else []
-    authors = {objects.uid(obj): author for obj in written if (author := await lookups.author(context, obj))}
-    events = await lookups.events(context, subject.obj)
-    if isinstance(subject, Daemon):
-        return daemon_set.why(fleet, subject, Evidence(events, authors, trouble), context.clock())
+    authors = {objects.uid(obj): author for obj in sources if (author := await lookups.author(context, obj))}
+    return Evidence(await lookups.events(context, subject), authors, trouble)
+
+
+async def _node_evidence(context: Context, fleet: Fleet, subject: NodeView) -> Evidence:
+    disruptive = [daemon for daemon in subject.wanted if daemon.operand.is_disruptive]
+    sources = [obj for daemon in disruptive for obj in reasons.sources(fleet, daemon)]
+    sources += [module.owner for module in subject.modules.values()]
     refusal, rollout = None, node.rollout_of(fleet, subject)
     if rollout and subject.name not in fleet.slots:
         with contextlib.suppress(errors.Forbidden):
             refusal = await lookups.eviction_refusal(context, fleet, rollout, subject)
-    budgets = await lookups.budgets(context, (pod.namespace for pod in node.to_evict(fleet, subject)))
-    ready_since = _ready_since(await context.client.find(resources.NODES, subject.name) or {})
-    return node.why(fleet, subject, Evidence(events, authors, trouble, refusal, budgets, ready_since), context.clock())
+    return dataclasses.replace(
+        await _evidence(context, subject.obj, sources),
+        refusal=refusal,
+        budgets=await lookups.budgets(context, (pod.namespace for pod in node.to_evict(fleet, subject))),
+        ready_since=_ready_since(await context.client.find(resources.NODES, subject.name) or {}),
+    )
 
 
 def _ready_since(whole_node: Obj) -> float | None:

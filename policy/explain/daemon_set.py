@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from policy import adoption, names, pending, strategy
 from policy.daemons import Change, Daemon
-from policy.explain import history, reasons, words
+from policy.explain import reasons, words
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
+from policy.pods import Pod
 from policy.rollout.fleet import Fleet
 from policy.rules.verdicts import counted
 from vendors import VENDORS, objects
@@ -22,21 +23,6 @@ def why(fleet: Fleet, daemon: Daemon, evidence: Evidence, now: float) -> Why:
         if daemon.change_for(pod) in (Change.OPERAND, Change.DISRUPTIVE):
             behind[pod.revision].append(node)
     outdated = [node for nodes in behind.values() for node in nodes]
-    unready = [node.name for node, pod in pods if not pod.ready and not node.in_flight]
-    found = [*_standing(fleet, daemon, evidence), *_who_rolls(fleet, daemon, outdated)]
-    if unready:
-        message = f"not ready on {words.some(unready)}. Run: gpuguard why {unready[0]}"
-        found.append(Reason(topic="Unavailable", message=message))
-    writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
-    for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
-        nodes = words.some([node.name for node in behind[revision]])
-        message = f"it has changed since revision {daemon.revisions[revision]['revision']}, which runs on {nodes}"
-        changes = reasons.changes_since(daemon, revision)
-        found.append(Reason(topic="Outdated", message=message, changes=changes, writers=writers))
-    if not behind:
-        changes = reasons.last_change(daemon)
-        message = "no pod is behind it" if changes else "none that its revisions remember"
-        found.append(Reason(topic="LastChange", message=message, changes=changes, writers=writers))
     vendor = VENDORS.get(daemon.operand.vendor)
     what = f"{vendor.title} {daemon.operand.name}" if vendor else "an extra operand"
     return Why(
@@ -44,8 +30,13 @@ def why(fleet: Fleet, daemon: Daemon, evidence: Evidence, now: float) -> Why:
         kind="DaemonSet",
         name=daemon.key,
         summary=f"{what}, {counted(len(pods), 'pod')}, {len(outdated) or 'none'} outdated",
-        reasons=tuple(found),
-        events=None if evidence.events is None else tuple(history.in_order(evidence.events)),
+        reasons=(
+            *_standing(fleet, daemon, evidence),
+            *_who_rolls(fleet, daemon, outdated),
+            *_unready(pods),
+            *_changes(fleet, daemon, behind, evidence),
+        ),
+        events=evidence.history,
     )
 
 
@@ -86,3 +77,22 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
         on = fleet.snapshot.settings.refresh.enabled
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
         yield Reason(topic="Operands", message=f"{how}. If one stays: gpuguard why {outdated[0].name}")
+
+
+def _unready(pods: list[tuple[NodeView, Pod]]) -> Iterator[Reason]:
+    if nodes := [node.name for node, pod in pods if not pod.ready and not node.in_flight]:
+        yield Reason(topic="Unavailable", message=f"not ready on {words.some(nodes)}. Run: gpuguard why {nodes[0]}")
+
+
+def _changes(fleet: Fleet, daemon: Daemon, behind: dict[str, list[NodeView]], evidence: Evidence) -> Iterator[Reason]:
+    """`behind` has the nodes of each outdated revision."""
+    writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
+    for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
+        nodes = words.some([node.name for node in behind[revision]])
+        message = f"it has changed since revision {daemon.revisions[revision]['revision']}, which runs on {nodes}"
+        changes = reasons.changes_since(daemon, revision)
+        yield Reason(topic="Outdated", message=message, changes=changes, writers=writers)
+    if not behind:
+        changes = reasons.last_change(daemon)
+        message = "no pod is behind it" if changes else "none that its revisions remember"
+        yield Reason(topic="LastChange", message=message, changes=changes, writers=writers)

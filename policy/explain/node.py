@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from policy import durations, holds, names, pending, refresh, selectors
-from policy.explain import drivers, history, reasons, restart, status, words
+from policy.explain import drivers, reasons, restart, status, words
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rollout import drain, journal, schedule
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout, Stage
+from policy.rollout.record import Phase, Rollout, Stage
 from policy.rules.verdicts import counted
 from vendors import VENDORS, objects
 from vendors.base import Role
@@ -17,7 +17,6 @@ from vendors.objects import Obj
 
 
 def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
-    events = None if evidence.events is None else tuple(history.in_order(evidence.events))
     found = journal.peek(node)
     return Why(
         time=objects.timestamp(now),
@@ -27,13 +26,14 @@ def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
         reasons=(
             *_standing(fleet, node, evidence, now),
             *_budgets(fleet, node, evidence),
+            *_flapping(fleet, node),
             *_outdated(fleet, node, evidence),
             *_held(fleet, node, now),
             *_operands(fleet, node),
             *restart.reasons_for(fleet, node, evidence, now),
         ),
         journal=found.as_json() if found else None,
-        events=events,
+        events=evidence.history,
     )
 
 
@@ -103,17 +103,18 @@ def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evi
     if blocker := schedule.obstacle(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
         return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: {blocker}")
     choice = schedule.choose(fleet, rollout, schedule.Findings(recorded), now)
-    if node in choice.start and rollout.status.phase == "Waiting":  # Only the controller asks the gates.
-        wait = rollout.status.message
-    elif node in choice.start:
-        wait = "it is next. Run: gpuguard status --watch"
-    elif choice.hold and (
-        fleet.hold(rollout) or not (choice.start or rollout.status.in_flight) or choice.hold.phase == "Waiting"
-    ):
-        wait = choice.hold.reason
-    else:
-        wait = "other nodes go first. For the order: gpuguard plan"
+    wait = _what_it_waits_for(fleet, rollout, node, choice)
     return Reason(topic="Queued", message=f"rollout {rollout.name} has yet to start it: {wait}")
+
+
+def _what_it_waits_for(fleet: Fleet, rollout: Rollout, node: NodeView, choice: schedule.Choice) -> str:
+    if node in choice.start:
+        at_a_gate = rollout.status.phase == Phase.WAITING  # Only the controller asks the gates.
+        return rollout.status.message if at_a_gate else "it is next. Run: gpuguard status --watch"
+    nothing_moves = not choice.start and not rollout.status.in_flight
+    if choice.hold and (nothing_moves or fleet.hold(rollout) or choice.hold.phase == Phase.WAITING):
+        return choice.hold.reason
+    return "other nodes go first. For the order: gpuguard plan"
 
 
 def _budgets(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
@@ -139,11 +140,14 @@ def _covers(budget: Obj, pod: Pod) -> bool:
     )
 
 
-def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     concerned = [objects.key(obj) for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
     for key in dict.fromkeys([*concerned, *(objects.key(module.owner) for module in node.modules.values())]):
         if flap := fleet.snapshot.unsettled.get(key):
             yield Reason(topic="Flapping", message=f"{key}: {flap}")
+
+
+def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
     for daemon, pod in node.outdated:
         yield Reason(
             topic="Outdated",

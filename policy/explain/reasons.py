@@ -6,7 +6,7 @@ from typing import Literal
 
 from policy.authors import Author
 from policy.daemons import Daemon
-from policy.explain.history import Event
+from policy.explain.history import Event, in_order
 from policy.model import Model
 from policy.rollout.fleet import Fleet
 from vendors import VENDORS, objects
@@ -68,6 +68,10 @@ class Evidence:
     """Why a dry run of the node's evictions failed just now."""
     budgets: Sequence[Obj] = ()
     ready_since: float | None = None
+
+    @property
+    def history(self) -> tuple[Event, ...] | None:
+        return None if self.events is None else tuple(in_order(self.events))
 
 
 def sources(fleet: Fleet, daemon: Daemon) -> list[Obj]:
