@@ -30,6 +30,6 @@ def command(
 
 async def report(context: Context) -> doctor.Checkup:
     await lookups.recall_flapping(context)
-    probed = [finding for check in probes.PROBES for finding in await probes.run(check, context)]
+    probed = [await probes.run(check, context) for check in probes.PROBES]
     whole = await lookups.whole(context, resources.DAEMON_SETS)
     return doctor.checkup([*probed, *doctor.of_fleet(Fleet(context.snapshot), whole)])

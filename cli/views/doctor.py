@@ -3,7 +3,7 @@
 from collections import Counter
 
 from cli.views.page import Page
-from policy.explain.doctor import Checkup
+from policy.explain.doctor import Checkup, Level
 from policy.rules.verdicts import counted
 
 MAX_ITEMS = 6
@@ -25,11 +25,13 @@ def draw(page: Page, checkup: Checkup) -> None:
         page.more(len(finding.items) - MAX_ITEMS, " (-o json has them all)", indent=4)
         for command in finding.commands:
             page.command(command, indent=2)
-    levels = Counter(finding.level for finding in checkup.findings)
-    verdict = (
-        (counted(levels["problem"], "problem"), _STYLES["problem"]) if levels["problem"] else ("No problems", "green")
-    )
-    rest = [f"{levels['advice']} with advice"] * bool(levels["advice"])
-    rest += [f"{levels['skipped']} skipped for lack of permission"] * bool(levels["skipped"])
     page.gap()
-    page.line(verdict, "".join(f"; {each}" for each in rest), ".")
+    _verdict(page, Counter(finding.level for finding in checkup.findings))
+
+
+def _verdict(page: Page, levels: Counter[Level]) -> None:
+    problems = levels["problem"]
+    verdict = (counted(problems, "problem"), _STYLES["problem"]) if problems else ("No problems", "green")
+    advice = f"; {levels['advice']} with advice" if levels["advice"] else ""
+    skipped = f"; {levels['skipped']} skipped for lack of permission" if levels["skipped"] else ""
+    page.line(verdict, advice, skipped, ".")

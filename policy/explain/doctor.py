@@ -1,10 +1,10 @@
 """The checks of `gpuguard doctor` that need only the snapshot."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from policy import pending, strategy, templates
+from policy.daemons import Daemon
 from policy.explain import helm, words
 from policy.model import Model
 from policy.nodes import NodeView
@@ -12,6 +12,7 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.rules import catalogue, engine
 from policy.rules.verdicts import counted
+from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
 from vendors.advice import Host
 from vendors.advisors import ADVISORS
@@ -19,8 +20,6 @@ from vendors.base import Resources, Role, Vendor
 from vendors.objects import Obj
 
 Level = Literal["ok", "advice", "problem", "skipped"]
-
-POD_SECURITY = "pod-security.kubernetes.io/enforce"
 
 
 class Finding(Model):
@@ -68,47 +67,62 @@ def _mode(fleet: Fleet) -> Iterator[Finding]:
 
 def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
     snapshot, check = fleet.snapshot, "daemonsets"
-    guarded = [daemon for daemon in snapshot.daemons.values() if not daemon.ignored]
     if not snapshot.daemons:
         yield finding(check, "advice", "no GPU operator's DaemonSet is here to protect", "kubectl get daemonsets -A")
-    if rolling := [daemon for daemon in guarded if not strategy.is_on_delete(daemon.obj)]:
-        message = "not yet on OnDelete, so any change restarts their pods at once"
-        logs = f"kubectl logs -n {snapshot.namespace} -l app.kubernetes.io/component=controller"
-        level: Level = "problem" if snapshot.settings.enforcing else "advice"
-        command = logs if snapshot.settings.enforcing else helm.upgrade_gpuguard(snapshot.namespace, "mode=enforce")
-        yield finding(check, level, message, command, items=(daemon.key for daemon in rolling))
-    if bare := [
-        daemon for daemon in guarded if daemon.operand.kernel and templates.missing_tolerations(daemon.template)
-    ]:
-        message = (
-            "these precompiled drivers do not tolerate an unreachable node yet, and only the deletion guard protects "
-            "them. The tolerations come with their next change, or at once if the vendor's upgrader is off"
-        )
-        owners = ((VENDORS[daemon.operand.vendor], daemon) for daemon in bare)
-        off = (
-            v.upgrader_off_command(o, snapshot.resources)
-            for v, d in owners
-            if (o := v.owner_of(d.obj, snapshot.resources))
-        )
-        commands = list(dict.fromkeys(filter(None, off))) or [f"gpuguard why {bare[0].key}"]
-        yield finding(check, "advice", message, *commands, items=(daemon.key for daemon in bare))
+    guarded = [daemon for daemon in snapshot.daemons.values() if not daemon.ignored]
+    yield from _not_on_delete(snapshot, guarded)
+    yield from _without_tolerations(snapshot, guarded)
     if ignored := [daemon for daemon in snapshot.daemons.values() if daemon.ignored]:
         commands = [words.opt_in_command(daemon.obj) for daemon in ignored]
         message = "these opt out, so nothing protects them"
         yield finding(check, "advice", message, *commands, items=(daemon.key for daemon in ignored))
 
 
+def _not_on_delete(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[Finding]:
+    rolling = [daemon.key for daemon in guarded if not strategy.is_on_delete(daemon.obj)]
+    if not rolling:
+        return
+    message = "not yet on OnDelete, so any change restarts their pods at once"
+    if snapshot.settings.enforcing:
+        logs = f"kubectl logs {words.pods_of('controller', snapshot.namespace)}"
+        yield finding("daemonsets", "problem", message, logs, items=rolling)
+    else:
+        enforce = helm.upgrade_gpuguard(snapshot.namespace, "mode=enforce")
+        yield finding("daemonsets", "advice", message, enforce, items=rolling)
+
+
+def _without_tolerations(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[Finding]:
+    bare = [daemon for daemon in guarded if daemon.operand.kernel and templates.missing_tolerations(daemon.template)]
+    if not bare:
+        return
+    message = (
+        "these precompiled drivers do not tolerate an unreachable node yet, and only the deletion guard protects "
+        "them. The tolerations come with their next change, or at once if the vendor's upgrader is off"
+    )
+    commands = []
+    for vendor in VENDORS.values():
+        owners = (vendor.owner_of(daemon.obj, snapshot.resources) for daemon in bare)
+        commands += _upgrader_off_commands(vendor, filter(None, owners), snapshot)
+    commands = commands or [f"gpuguard why {bare[0].key}"]
+    yield finding("daemonsets", "advice", message, *commands, items=(daemon.key for daemon in bare))
+
+
 def _upgraders(fleet: Fleet) -> Iterator[Finding]:
     governed = [node for nodes in fleet.governed.values() for node in nodes]
     for vendor in VENDORS.values():
-        owners = {objects.uid(owner): owner for node in governed for owner in _driver_owners(node, vendor)}
-        off = (vendor.upgrader_off_command(owner, fleet.snapshot.resources) for owner in owners.values())
-        if commands := list(dict.fromkeys(filter(None, off))):
+        owners = (owner for node in governed for owner in _driver_owners(node, vendor))
+        if commands := _upgrader_off_commands(vendor, owners, fleet.snapshot):
             message = (
                 f"a policy selects nodes on which {vendor.title}'s own upgrader is on. gpuguard stands back there, "
                 "so a driver change would roll without the policy's budget and checks"
             )
             yield finding("upgraders", "problem", message, *commands)
+
+
+def _upgrader_off_commands(vendor: Vendor, owners: Iterable[Obj], snapshot: Snapshot) -> list[str]:
+    distinct = {objects.uid(owner): owner for owner in owners}
+    commands = (vendor.upgrader_off_command(owner, snapshot.resources) for owner in distinct.values())
+    return list(dict.fromkeys(filter(None, commands)))
 
 
 def _driver_owners(node: NodeView, vendor: Vendor) -> Iterator[Obj]:
@@ -125,19 +139,23 @@ def _kured(fleet: Fleet) -> Iterator[Finding]:
         if not any("/kured" in f"/{container.get('image')}" for container in spec["containers"]):
             continue
         if nodes := [node for node in fleet.nodes if any(pod.owner and pod.owner.uid == uid for pod in node.workloads)]:
-            labels = sorted({key for n in nodes for v in n.vendors for key in v.presence_labels if key in n.labels})
-            term = {"matchExpressions": [{"key": key, "operator": "DoesNotExist"} for key in labels]}
-            affinity = {
-                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-            }
-            command = objects.patch_command(daemon_set, {"template": {"spec": {"affinity": affinity}}})
-            if not labels or "affinity" in spec:  # The patch would replace its own terms.
-                command = f"kubectl edit {objects.kubectl_name(daemon_set)}"
             message = (
                 "kured drains and reboots these GPU nodes, outside any policy's budget and even in mid-rollout. "
                 "Keep it off them, and reboot them with gpuguard reboot"
             )
-            yield finding("upgraders", "problem", message, command, items=(node.name for node in nodes))
+            yield finding(
+                "upgraders", "problem", message, _keep_off(daemon_set, nodes), items=(node.name for node in nodes)
+            )
+
+
+def _keep_off(daemon_set: Obj, nodes: list[NodeView]) -> str:
+    """The command that keeps a DaemonSet off GPU nodes like these."""
+    labels = {key for node in nodes for vendor in node.vendors for key in vendor.presence_labels if key in node.labels}
+    if not labels or "affinity" in daemon_set["spec"]["template"]["spec"]:  # The patch would replace its own terms.
+        return f"kubectl edit {objects.kubectl_name(daemon_set)}"
+    term = {"matchExpressions": [{"key": key, "operator": "DoesNotExist"} for key in sorted(labels)]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+    return objects.patch_command(daemon_set, {"template": {"spec": {"affinity": affinity}}})
 
 
 def _rollouts(fleet: Fleet) -> Iterator[Finding]:
@@ -171,27 +189,26 @@ def _rules(fleet: Fleet, cluster: Resources) -> Iterator[Finding]:
                 if broken.excuse != "accepted":
                     level: Level = "problem" if broken.action == "deny" else "advice"
                     message = f"{kind.kind} {objects.name(obj)} breaks {broken.message.removesuffix('.')}"
-                    edit = shlex.join(["kubectl", "edit", *objects.kubectl_name(obj).split()])
-                    yield finding("rules", level, message, edit)
+                    yield finding("rules", level, message, f"kubectl edit {objects.kubectl_name(obj)}")
 
 
 def _vendors(fleet: Fleet) -> Iterator[Finding]:
-    snapshot, fine, found = fleet.snapshot, dict[str, str](), list[Finding]()
+    snapshot = fleet.snapshot
+    when_fine: dict[str, str] = {}
+    found = []
     for name, advisor in ADVISORS.items():
         if hosts := [_host(fleet, node, name) for node in fleet.nodes if VENDORS[name] in node.vendors]:
-            fine |= advisor.checks
+            when_fine |= advisor.checks
             for each in advisor.advice(hosts, snapshot.resources):
                 level: Level = "problem" if each.is_problem else "advice"
                 found.append(finding(each.check, level, each.message, *each.commands, items=each.items))
-    if (
-        any(daemon.operand.builds_in for daemon in snapshot.daemons.values())
-        and not snapshot.settings.build_cache.enabled
-    ):
+    compiles = any(daemon.operand.builds_in for daemon in snapshot.daemons.values())
+    if compiles and not snapshot.settings.build_cache.enabled:
         message = "without precompiled images, the compiler cache shortens the build after a reboot"
         found.append(
             finding("rebuilds", "advice", message, helm.upgrade_gpuguard(snapshot.namespace, "buildCache.enabled=true"))
         )
-    for check, message in fine.items():
+    for check, message in when_fine.items():
         yield from [each for each in found if each.check == check] or [finding(check, "ok", message)]
 
 
