@@ -118,13 +118,13 @@ def _when(number: int, wave: Wave) -> str:
 
 def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
     limit = max(len(node.evicts), len(node.waits_for)) if everything else 2
-    parts = [
-        _KINDS.get(wave.kind),
-        node.waits_for and f"waits for {words.some(node.waits_for, limit)}",
-        f"evicts {words.some(node.evicts, limit)}" if node.evicts else "evicts nothing",
-        node.reboot and "reboots",
-    ]
-    return "; ".join(str(part) for part in parts if part)
+    parts = [_KINDS[wave.kind]] if wave.kind in _KINDS else []
+    if node.waits_for:
+        parts.append(f"waits for {words.some(node.waits_for, limit)}")
+    parts.append(f"evicts {words.some(node.evicts, limit)}" if node.evicts else "evicts nothing")
+    if node.reboot:
+        parts.append("reboots")
+    return "; ".join(parts)
 
 
 def _blocked(page: Page, blocked: tuple[Blocked, ...], everything: bool) -> None:

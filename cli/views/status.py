@@ -60,14 +60,16 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
         page.changes(rollout.changes, indent=2)
     elif rollout.from_version == rollout.to_version and not rollout.phase.is_final:
         page.changes(rollout.changes, indent=2, limit=MAX_CHANGES)
-    if rollout.phase in (Phase.PROGRESSING, Phase.COMPLETE):
-        return
-    # A node's own reason is in its row.
-    cited = next((node for node in nodes if node.message and f": {node.message}" in rollout.message), None)
-    if cited is None or cited.stage != BLOCKED:
-        page.message(
-            rollout.message.replace(f"failed: {cited.message}", "failed") if cited else rollout.message, indent=2
-        )
+    if rollout.phase not in (Phase.PROGRESSING, Phase.COMPLETE):
+        page.message(_without_repeats(rollout.message, nodes), indent=2)
+
+
+def _without_repeats(message: str, nodes: Sequence[NodeState]) -> str:
+    """A rollout's message, less the reason that a node's own row gives."""
+    for node in nodes:
+        if node.message and f": {node.message}" in message:
+            return "" if node.stage == BLOCKED else message.replace(f"failed: {node.message}", "failed")
+    return message
 
 
 def _time(rollout: RolloutSummary, now: float) -> str:

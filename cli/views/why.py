@@ -54,8 +54,10 @@ def _journal(page: Page, journal: Journal, now: float) -> None:
     page.heading("Journal")
     target = f" at {journal.target}" if journal.target else ""
     page.line(f"attempt {journal.attempt}{target}, begun {words.ago(journal.started, now)}", indent=2)
-    marks = ["the cordon"] * journal.cordoned + [f"the taint {key}" for key in journal.taints]
-    marks += [f"the labels {words.some(sorted(journal.labels))}"] if journal.labels else []
+    marks = ["the cordon"] if journal.cordoned else []
+    marks += [f"the taint {key}" for key in journal.taints]
+    if journal.labels:
+        marks.append(f"the labels {words.some(sorted(journal.labels))}")
     if marks:
         page.line(f"gpuguard will put back: {'; '.join(marks)}", indent=2)
 
