@@ -19,6 +19,8 @@ from policy.rollout.record import Rollout
 from policy.rules import catalogue, engine
 from vendors import fields, objects
 
+CONCURRENT_DRY_RUNS = 8
+
 _NO_DRY_RUNS = (
     "You may not create pods/eviction, even as a dry run, so disruption budgets were not tried and may block more nodes"
 )
@@ -67,7 +69,8 @@ async def report(context: Context, documents: list[manifests.Document] | None = 
     refusals, notes = {}, []
     for rollout in ahead.fleet.active:
         refusals[rollout.name], complete = await _refusals(context, ahead.fleet, rollout)
-        notes += [] if complete else [_NO_DRY_RUNS]
+        if not complete:
+            notes.append(_NO_DRY_RUNS)
     return plan.of(context.snapshot, ahead, judged, refusals, context.clock(), notes)
 
 
@@ -96,7 +99,8 @@ async def _edits(
 
 async def _refusals(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[dict[str, str], bool]:
     """Why nodes cannot drain, and whether we were allowed to try them all. If not, the controller may have."""
-    recorded, turn = {each.node: each.reason for each in rollout.status.blocked}, asyncio.Semaphore(8)
+    recorded = {each.node: each.reason for each in rollout.status.blocked}
+    turn = asyncio.Semaphore(CONCURRENT_DRY_RUNS)
     refusals, untried = {}, []
 
     async def ask(node: NodeView) -> None:

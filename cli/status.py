@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from typing import Annotated
 
 import typer
-from rich.console import Group
+from rich.console import Console, Group
 from rich.live import Live
 
 from cli import common, installed, lookups, output
@@ -66,8 +66,9 @@ async def reports(context: Context) -> AsyncGenerator[status.Status, None]:
             stalled = Notice(kind="Connection", message="this view is out of date: a watch is failing")
             notices = also if also or context.cluster.is_current else [stalled]
             yield status.of(Fleet(context.snapshot), context.clock(), notices)
-            for ended in (await asyncio.wait(tasks, timeout=FRAME_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
-                ended.result()
+            ended, _ = await asyncio.wait(tasks, timeout=FRAME_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()  # Only an error ends one.
     finally:
         for task in tasks:
             task.cancel()
@@ -86,10 +87,19 @@ async def _watch(context: Context, format_: Format) -> None:
     logging.getLogger("kube").setLevel(logging.ERROR)  # Each retry would be logged across the view.
     terminal = output.console()
     if format_ == Format.TEXT and terminal.is_interactive:
-        terminal.soft_wrap = False  # Live has to know how many rows it has drawn.
-        with Live(console=terminal, auto_refresh=False) as live:
-            async for current in reports(context):
-                live.update(Group(*output.drawn(current, view.draw, terminal).lines), refresh=True)
+        await _redraw(context, terminal)
+    else:
+        await _print_changes(context, format_)
+
+
+async def _redraw(context: Context, terminal: Console) -> None:
+    terminal.soft_wrap = False  # Live has to know how many rows it has drawn.
+    with Live(console=terminal, auto_refresh=False) as live:
+        async for current in reports(context):
+            live.update(Group(*output.drawn(current, view.draw, terminal).lines), refresh=True)
+
+
+async def _print_changes(context: Context, format_: Format) -> None:
     last = None
     async for current in reports(context):
         if (facts := _timeless(current)) != last:

@@ -14,6 +14,8 @@ from vendors.base import Resources
 from vendors.objects import Obj
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+NEWEST = "9999-01-01T00:00:00Z"
+"""The creation time of what a plan makes up, so that it sorts after all that exists."""
 MISSHAPEN = (TypeError, AttributeError, KeyError)
 """What reading an edit raises when it has a shape that the API server's schema would refuse."""
 
@@ -57,24 +59,25 @@ def _applied(document: Obj, live: Resources) -> Edit:
     annotations = objects.dig(document, "metadata", "annotations", default={})
     if not name or not isinstance(spec, dict) or not isinstance(annotations, dict):
         raise Unplannable(f"a {kind} needs a metadata.name, and mappings for its spec and annotations")
-    same = [
-        obj
-        for obj in live.get(kind, {}).values()
-        if objects.name(obj) == name
-        and objects.namespace(obj) in ("", objects.namespace(document) or objects.namespace(obj))
-    ]
+    same = [obj for obj in live.get(kind, {}).values() if _names(document, obj)]
     if len(same) > 1:
         raise Unplannable(f"several namespaces have a {kind} named {name}; give metadata.namespace")
     if not same and kind != POLICY:
         raise Unplannable(f"the cluster has no {kind} named {name} to edit. To judge a new one: gpuguard check FILE")
     if not same:
-        metadata = {"name": name, "annotations": annotations, "creationTimestamp": "9999-01-01T00:00:00Z"}
+        metadata = {"name": name, "annotations": annotations, "creationTimestamp": NEWEST}
         return Edit(None, {"apiVersion": document["apiVersion"], "kind": kind, "metadata": metadata, "spec": spec})
     (old,) = same
     if not objects.uid(document):
         spec = helm.over(old.get("spec", {}), diff.merged(_removals(_last_applied(old), spec), spec))
     metadata = old["metadata"] | {"annotations": {**objects.annotations(old), **annotations}}
     return Edit(old, old | {"metadata": metadata, "spec": spec})
+
+
+def _names(document: Obj, obj: Obj) -> bool:
+    """Namespaces count only if both have one."""
+    wanted, actual = objects.namespace(document), objects.namespace(obj)
+    return objects.name(document) == objects.name(obj) and (not wanted or not actual or wanted == actual)
 
 
 def _check_types(old: Any, new: Any, path: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from policy import daemons
-from policy.explain.edits import Edit
+from policy.explain.edits import NEWEST, Edit
 from policy.rollout import succession, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
@@ -13,7 +13,6 @@ from vendors import VENDORS, helm, objects
 from vendors.advisors import ADVISORS
 from vendors.objects import Obj
 
-_NEWEST = "9999-01-01T00:00:00Z"
 _DEFAULT_POLICY = {"apiVersion": "gpuguard.io/v1alpha1", "kind": POLICY, "metadata": {"name": "default"}, "spec": {}}
 
 
@@ -28,18 +27,18 @@ class Future(NamedTuple):
 
 def after(present: Snapshot, edits: Sequence[Edit], now: float) -> Future:
     snapshot = _copy(present)
-    caveats = [caveat for edit in edits for caveat in _make(snapshot, edit)]
+    caveats = [caveat for edit in edits for caveat in _apply(snapshot, edit)]
     if default_policy := not snapshot.resources[POLICY]:
         snapshot.put(_DEFAULT_POLICY)
-    _succeed(snapshot, now)
+    _open_rollouts(snapshot, now)
     fleet = Fleet(snapshot)
     settled = not fleet.active and not any(map(fleet.needs, fleet.nodes))
     if rehearsal := settled and all(edit.new["kind"] == POLICY for edit in edits):
         for vendor in VENDORS.values():
             for owner in list(vendor.owners(snapshot.resources)):
                 spec = helm.over(owner.get("spec", {}), vendor.settings_for(owner, "next"))
-                _make(snapshot, Edit(owner, owner | {"spec": spec}))
-        _succeed(snapshot, now)
+                _apply(snapshot, Edit(owner, owner | {"spec": spec}))
+        _open_rollouts(snapshot, now)
     return Future(Fleet(snapshot), list(dict.fromkeys(caveats)), default_policy, rehearsal)
 
 
@@ -56,7 +55,8 @@ def _copy(present: Snapshot) -> Snapshot:
     return snapshot
 
 
-def _make(snapshot: Snapshot, edit: Edit) -> list[str]:
+def _apply(snapshot: Snapshot, edit: Edit) -> list[str]:
+    """Make the edit and the operator's answer to it. Returns the caveats."""
     vendor = next((vendor for vendor in VENDORS.values() if vendor.owner_kind(edit.new)), None)
     caveats = [edit.caveat] if edit.caveat else []
     if vendor and edit.old:
@@ -85,13 +85,15 @@ def _revise(snapshot: Snapshot, daemon_set: Obj, template: Obj) -> None:
     snapshot.put({"kind": "ControllerRevision", "metadata": metadata, "revision": number, "data": data})
 
 
-def _succeed(snapshot: Snapshot, now: float) -> None:
+def _open_rollouts(snapshot: Snapshot, now: float) -> None:
+    """As our controller would, ending those that they supersede."""
+
     def save(rollout: Rollout) -> None:
         snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
 
     while move := succession.next_move(Fleet(snapshot)):
         if isinstance(move, succession.Open):
-            metadata = {"name": move.name, "creationTimestamp": _NEWEST}
+            metadata = {"name": move.name, "creationTimestamp": NEWEST}
             snapshot.put({"kind": ROLLOUT, "metadata": metadata, "spec": move.spec.as_json()})
             continue
         if move.successor:

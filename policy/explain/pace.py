@@ -20,19 +20,20 @@ def measured(fleet: Fleet, rollout: Rollout) -> Rollout | None:
 
 def remaining(fleet: Fleet, rollout: Rollout, now: float) -> int | None:
     """Seconds of work left on the nodes that are not blocked. Time outside windows is not counted."""
-    status, policy, guide = rollout.status, fleet.spec_of(rollout), measured(fleet, rollout)
+    status, guide = rollout.status, measured(fleet, rollout)
     working = [slot for slot in status.in_flight if slot.stage != Stage.FAILED]
     to_come = max(status.total - status.updated - len(status.in_flight) - status.blocked_count, 0)
     if guide is None or not (working or to_come):
         return None
-    each = guide.status.seconds_per_node
-    left = [max(each - (now - (objects.seconds(slot.started_at) or now)), 0) for slot in working]
-    lanes = _lanes(fleet, rollout)
+    per_node, lanes = guide.status.seconds_per_node, _lanes(fleet, rollout)
+    spent = (now - (objects.seconds(slot.started_at) or now) for slot in working)
+    busy_for = [max(per_node - seconds, 0) for seconds in spent]
+    if not to_come:
+        return round(max(busy_for))
     # Each node to come takes the lane that is free first.
-    ends = sorted([*left, *[0.0] * (lanes - len(left))])[-lanes:]
-    rounds = math.ceil(to_come / lanes)
-    work = max(*left, 0, ends[(to_come - 1) % lanes] + rounds * each if to_come else 0)
-    return round(work + (_soak_left(policy, rollout, now) if to_come and canary.rules(fleet, rollout) else 0))
+    free_in = sorted([*busy_for, *[0.0] * (lanes - len(busy_for))])[-lanes:]
+    last_ends = free_in[(to_come - 1) % lanes] + math.ceil(to_come / lanes) * per_node
+    return round(max([last_ends, *busy_for]) + _soak_left(fleet, rollout, now))
 
 
 def _lanes(fleet: Fleet, rollout: Rollout) -> int:
@@ -47,8 +48,10 @@ def _lanes(fleet: Fleet, rollout: Rollout) -> int:
     return max(min(limits[0] - down, *limits), 1)
 
 
-def _soak_left(policy: spec.PolicySpec, rollout: Rollout, now: float) -> float:
-    assert policy.canary
-    soak, canaries = durations.seconds(policy.canary.soak), rollout.status.canaries
-    ends = [canary.soak_ends(policy.canary, each) or now + soak for each in canaries if not each.soaked]
+def _soak_left(fleet: Fleet, rollout: Rollout, now: float) -> float:
+    rules, canaries = canary.rules(fleet, rollout), rollout.status.canaries
+    if not rules:
+        return 0
+    soak = durations.seconds(rules.soak)
+    ends = [canary.soak_ends(rules, each) or now + soak for each in canaries if not each.soaked]
     return max([now, *ends]) - now if canaries else soak

@@ -14,7 +14,7 @@ from policy.rollout import canary, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rules.verdicts import Verdict, counted
-from policy.snapshot import Snapshot
+from policy.snapshot import ROLLOUT, Snapshot
 from vendors import objects
 from vendors.base import Role
 
@@ -149,8 +149,9 @@ def _planned(
 ) -> PlannedRollout:
     guide, hold = pace.measured(fleet, rollout), fleet.hold(rollout)
     reboots = any(fleet.reboots(rollout, node) for node in fleet.pending(rollout))
-    each = guide.status.seconds_per_node if guide else ASSUMED_SECONDS + ASSUMED_REBOOT_SECONDS * reboots
-    outcome = replay.play(fleet, _with_images(fleet, rollout), refusals, now, each)
+    assumed = ASSUMED_SECONDS + (ASSUMED_REBOOT_SECONDS if reboots else 0)
+    per_node = guide.status.seconds_per_node if guide else assumed
+    outcome = replay.play(fleet, _with_images(fleet, rollout), refusals, now, per_node)
     waves = (
         Wave(
             starts_in=round(wave.start - now),
@@ -162,11 +163,11 @@ def _planned(
     )
     return PlannedRollout(
         name=rollout.name,
-        exists=rollout.name in present.resources["GPURollout"],
+        exists=rollout.name in present.resources[ROLLOUT],
         **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version"}),
         hold=hold.reason if hold else "",
         seconds=round(outcome.end - now),
-        seconds_per_node=each,
+        seconds_per_node=per_node,
         measured_in=guide.name if guide else "",
         waves=tuple(waves),
         blocked=tuple(Blocked(name=name, message=reason) for name, reason in sorted(outcome.blocked.items())),
@@ -174,10 +175,13 @@ def _planned(
 
 
 def _node(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
-    departure, (_, slot) = fleet.departure(rollout, node), fleet.slots.get(node.name, (None, None))
+    departure = fleet.departure(rollout, node)
+    _, slot = fleet.slots.get(node.name, (None, None))
+    # A node in flight does what its slot says, and may have had its reboot already.
+    reboot = (slot.reboot and slot.boot_id == node.boot_id) if slot and not slot.inherited else departure.reboot
     return PlannedNode(
         name=node.name,
-        reboot=slot.reboot and slot.boot_id == node.boot_id if slot and not slot.inherited else departure.reboot,
+        reboot=reboot,
         evicts=tuple(pod.key for pod in departure.evictable),
         waits_for=tuple(pod.key for pod in departure.awaited),
     )

@@ -76,8 +76,14 @@ class _Later(Fleet):
 
 
 class _Replay:
-    def __init__(self, fleet: Fleet, rollout: Rollout, findings: schedule.Findings, now: float, each: float) -> None:
-        self._fleet, self._rollout, self._findings, self._now, self._each = fleet, rollout, findings, now, each
+    def __init__(
+        self, fleet: Fleet, rollout: Rollout, findings: schedule.Findings, now: float, seconds_per_node: float
+    ) -> None:
+        self._fleet = fleet
+        self._rollout = rollout
+        self._findings = findings
+        self._now = now
+        self._per_node = seconds_per_node
         self._finished: dict[str, NodeView] = {}
         self._waves: list[Wave] = []
         self._end = now
@@ -86,7 +92,8 @@ class _Replay:
         failed = self._land()
         visits, after = 0, ""
         while True:
-            after, moment = self._await_window() or after, self._now
+            after = self._await_window() or after
+            before_soak = self._now
             later = _Later(self._fleet, self._finished)
             choice = schedule.choose(later, self._rollout, self._findings, self._now)
             visits += len(later.nodes)
@@ -97,21 +104,23 @@ class _Replay:
                 if visits > MAX_NODE_VISITS and not choice.canaries:
                     self._estimate(len(choice.start))
             elif len(choice.pending) > len(choice.blocked) and self._soak():
-                after = "Soak" if self._now > moment else after
+                after = "Soak" if self._now > before_soak else after
             else:
                 stuck = {node.name: choice.hold.reason for node in choice.pending if choice.hold}
                 return Outcome(self._waves, failed | stuck | choice.blocked, self._end)
 
     def _land(self) -> dict[str, str]:
         """Let the nodes in flight finish, other rollouts' too. Returns those that have failed."""
-        failed, own, ends = dict[str, str](), [], [self._now]
+        failed, own, ends = {}, [], [self._now]
         for name, (rollout, slot) in self._fleet.slots.items():
             node, is_own = self._fleet.snapshot.node(name), rollout.name == self._rollout.name
             if slot.stage == Stage.FAILED and not slot.inherited:
-                failed |= {name: f"it failed: {slot.message}. Run: gpuguard rollout retry"} if is_own else {}
+                if is_own:
+                    failed[name] = f"it failed: {slot.message}. Run: gpuguard rollout retry"
             elif node and is_own:
                 own.append(node)
-                ends.append(self._each + (self._now if slot.inherited else objects.seconds(slot.started_at) or 0))
+                started = self._now if slot.inherited else objects.seconds(slot.started_at) or 0
+                ends.append(started + self._per_node)
             elif node and not self._fleet.need_for(self._rollout, node):
                 self._finished[name] = _finished(node)
         if own:
@@ -120,7 +129,7 @@ class _Replay:
 
     def _finish(self, wave: Wave, end: float | None = None) -> None:
         self._waves.append(wave)
-        self._now = self._end = wave.start + self._each if end is None else end
+        self._now = self._end = wave.start + self._per_node if end is None else end
         self._finished |= {node.name: _finished(node) for node in wave.nodes}
         status, done = self._rollout.status, {node.name for node in wave.nodes}
         self._rollout = self._rollout.with_status(
@@ -132,6 +141,7 @@ class _Replay:
         )
 
     def _soak(self) -> bool:
+        """Let the canaries' soak pass. False if there is none to wait for."""
         wanted, canaries = canary.rules(self._fleet, self._rollout), self._rollout.status.canaries
         ends = [canary.soak_ends(wanted, each) for each in canaries if wanted and not each.soaked]
         if not ends or None in ends:
