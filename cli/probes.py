@@ -11,7 +11,7 @@ from controller.host import pods
 from kube import errors, resources
 from kube.resources import Obj
 from policy import durations
-from policy.explain import helm, words
+from policy.explain import helm, phrases
 from policy.explain.doctor import Finding, finding
 from vendors import objects
 
@@ -55,7 +55,7 @@ async def webhook(context: Context) -> Finding:
             "webhook",
             "problem",
             message,
-            f"kubectl get pods {words.pods_of('webhook', context.namespace)}",
+            f"kubectl get pods {phrases.pods_of('webhook', context.namespace)}",
             _logs(context),
         )
     ]
@@ -145,4 +145,4 @@ def _has_current_certificate(pem: bytes, now: float) -> bool:
 
 
 def _logs(context: Context) -> str:
-    return f"kubectl logs {words.pods_of('webhook', context.namespace)}"
+    return f"kubectl logs {phrases.pods_of('webhook', context.namespace)}"

@@ -10,12 +10,12 @@ from controller.context import Context
 from kube import resources
 from kube.client import Client
 from policy import pending
-from policy.explain import helm, words
+from policy.explain import helm, phrases
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec
-from policy.rules.verdicts import counted
 from vendors import objects
+from vendors.words import counted
 
 
 def command(
@@ -63,7 +63,7 @@ def _named(context: Context, names: list[str]) -> list[NodeView]:
         if node is None or not node.vendors:
             common.fail(f"there is no GPU node named {name}. Run: kubectl get nodes")
         if node.skipped:
-            common.fail(f"{name} is marked to be skipped. Run: {words.unskip_command(name)}")
+            common.fail(f"{name} is marked to be skipped. Run: {phrases.unskip_command(name)}")
         chosen.append(node)
     return chosen
 

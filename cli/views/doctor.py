@@ -4,7 +4,7 @@ from collections import Counter
 
 from cli.views.page import Page
 from policy.explain.doctor import Checkup, Level
-from policy.rules.verdicts import counted
+from vendors.words import counted
 
 MAX_ITEMS = 6
 

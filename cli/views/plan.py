@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from cli.views.page import Page
 from policy import durations
-from policy.explain import words
+from policy.explain import phrases
 from policy.explain.plan import Blocked, Plan, PlannedEdit, PlannedNode, PlannedRollout, Wave
-from policy.rules.verdicts import counted
+from vendors.words import counted, some
 
 MAX_ROWS = 16
 MAX_CHANGES = 10
@@ -58,7 +58,7 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool) -> None:
     page.gap()
     title = f"Rollout {rollout.name}" if rollout.exists else f"Under policy {rollout.policy}"
     page.line(
-        (title, "bold"), "  ", words.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
+        (title, "bold"), "  ", phrases.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
     )
     nodes = [node for wave in rollout.waves for node in wave.nodes]
     counts = {"eviction": sum(len(node.evicts) for node in nodes), "reboot": sum(node.reboot for node in nodes)}
@@ -69,7 +69,7 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool) -> None:
         page.line(f"{counted(len(nodes), 'node')} in {counted(len(rollout.waves), 'wave')}, {totals}", indent=2)
         source = f"as measured in {rollout.measured_in}" if rollout.measured_in else "assumed until one has been timed"
         each = durations.describe(rollout.seconds_per_node)
-        page.line(f"About {words.roughly(rollout.seconds)}, at {each} a node, {source}", indent=2)
+        page.line(f"About {phrases.roughly(rollout.seconds)}, at {each} a node, {source}", indent=2)
     if rollout.hold:
         page.message(rollout.hold, ("Held: ", "yellow"), indent=2, hang=2)
     _waves(page, rollout, everything)
@@ -105,7 +105,7 @@ def _wave_summaries(page: Page, waves: tuple[Wave, ...]) -> None:
         if wave.after:
             page.line((f"({_WAITS[wave.after]})", "dim"), indent=8)
         evicts, kind = sum(len(node.evicts) for node in wave.nodes), _KINDS.get(wave.kind)
-        names = words.some([node.name for node in wave.nodes]) + (f" ({kind})" if kind else "")
+        names = some([node.name for node in wave.nodes]) + (f" ({kind})" if kind else "")
         page.line(_when(number, wave).ljust(15), f"{evicts:<8,}", names, indent=2, hang=23)
     page.more(len(waves) - MAX_ROWS, f" waves{_EVERYTHING}", indent=2)
     if len(waves) <= MAX_ROWS:
@@ -120,8 +120,8 @@ def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
     limit = max(len(node.evicts), len(node.waits_for)) if everything else 2
     parts = [_KINDS[wave.kind]] if wave.kind in _KINDS else []
     if node.waits_for:
-        parts.append(f"waits for {words.some(node.waits_for, limit)}")
-    parts.append(f"evicts {words.some(node.evicts, limit)}" if node.evicts else "evicts nothing")
+        parts.append(f"waits for {some(node.waits_for, limit)}")
+    parts.append(f"evicts {some(node.evicts, limit)}" if node.evicts else "evicts nothing")
     if node.reboot:
         parts.append("reboots")
     return "; ".join(parts)
@@ -131,7 +131,7 @@ def _blocked(page: Page, blocked: tuple[Blocked, ...], everything: bool) -> None
     groups: dict[str, list[Blocked]] = defaultdict(list)
     for each in blocked:
         alone = everything or len(blocked) <= MAX_BLOCKED
-        groups[each.name if alone else words.gist(each.message, each.name)].append(each)
+        groups[each.name if alone else phrases.gist(each.message, each.name)].append(each)
     shown = list(groups.values())[: None if everything else MAX_BLOCKED]
     for first, *alike in shown:
         name = f"{first.name} and {len(alike):,} like it" if alike else first.name

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from cli.views.page import Page, Part
 from policy import durations
-from policy.explain import words
+from policy.explain import phrases
 from policy.explain.notices import Notice
 from policy.explain.status import BLOCKED, UNAVAILABLE, NodeState, RolloutSummary, Status
 from policy.rollout.record import Phase, Stage
-from policy.rules.verdicts import counted
 from vendors import VENDORS, objects
+from vendors.words import counted, some
 
 MAX_ROWS = 8
 MAX_VERSIONS = 8
@@ -28,7 +28,7 @@ STYLES: dict[str, str] = {
 
 def draw(page: Page, status: Status) -> None:
     now = objects.seconds(status.time) or 0
-    policies = f"policy: {words.some(status.policies)}" if status.policies else "no rollout policy"
+    policies = f"policy: {some(status.policies)}" if status.policies else "no rollout policy"
     fleet = counted(status.gpu_nodes, "GPU node")
     page.line((fleet, "bold"), f", {status.in_service:,} in service; {policies}")
     urgent = [notice for notice in status.notices if notice.kind in ("Connection", "Controller")]
@@ -47,7 +47,7 @@ def draw(page: Page, status: Status) -> None:
 
 def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], now: float) -> None:
     page.gap()
-    what = words.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
+    what = phrases.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
     page.line((f"Rollout {rollout.name}", "bold"), f"  {what}  ", (rollout.phase, STYLES.get(rollout.phase, "cyan")))
     shares = (rollout.updated, rollout.in_flight, rollout.failed, rollout.blocked)
     bar = page.bar(min(max(page.width - 46, 10), 40), rollout.total, *shares)
@@ -76,10 +76,10 @@ def _time(rollout: RolloutSummary, now: float) -> str:
     started, finished = objects.seconds(rollout.started_at), objects.seconds(rollout.finished_at)
     if finished:
         took = f" in {durations.describe(finished - started)}" if started else ""
-        return f"{took}, ended {words.ago(finished, now)}"
+        return f"{took}, ended {phrases.ago(finished, now)}"
     if rollout.seconds_remaining is None:
-        return f", started {words.ago(started, now)}" if started else ""
-    left = f"about {words.roughly(rollout.seconds_remaining)}"
+        return f", started {phrases.ago(started, now)}" if started else ""
+    left = f"about {phrases.roughly(rollout.seconds_remaining)}"
     return f", {left} of work left" if rollout.phase == Phase.WAITING or rollout.blocked else f", {left} left"
 
 
@@ -134,7 +134,7 @@ def _grouped(nodes: Sequence[NodeState]) -> list[list[NodeState]]:
     groups: dict[tuple[str, str], list[NodeState]] = defaultdict(list)
     for node in nodes:
         alone = len(nodes) <= MAX_ROWS and node.since
-        groups[node.stage, node.name if alone else words.gist(node.message, node.name)].append(node)
+        groups[node.stage, node.name if alone else phrases.gist(node.message, node.name)].append(node)
     return list(groups.values())
 
 
@@ -152,7 +152,7 @@ def _notices(page: Page, notices: Sequence[Notice]) -> None:
     if notices:
         page.heading("Also")
     for notice in notices[:MAX_NOTICES]:
-        where = f" on {words.some(notice.nodes)}" if notice.nodes else ""
+        where = f" on {some(notice.nodes)}" if notice.nodes else ""
         message = re.sub(r"\bNODE\b", notice.nodes[0], notice.message) if notice.nodes else notice.message
         page.message(message, (notice.kind, "yellow"), f"{where}: ", indent=2, hang=2)
     page.more(len(notices) - MAX_NOTICES, _EVERYTHING, indent=2)

@@ -4,11 +4,12 @@ import textwrap
 
 from cli.views.page import Page
 from policy import durations
-from policy.explain import words
+from policy.explain import phrases
 from policy.explain.history import Event
 from policy.explain.reasons import Reason, Why
 from policy.rollout.journal import Journal
 from vendors import objects
+from vendors.words import some
 
 MAX_CHANGES = 12
 MAX_EVENTS = 6
@@ -53,11 +54,11 @@ def _reason(page: Page, reason: Reason, now: float) -> None:
 def _journal(page: Page, journal: Journal, now: float) -> None:
     page.heading("Journal")
     target = f" at {journal.target}" if journal.target else ""
-    page.line(f"attempt {journal.attempt}{target}, begun {words.ago(journal.started, now)}", indent=2)
+    page.line(f"attempt {journal.attempt}{target}, begun {phrases.ago(journal.started, now)}", indent=2)
     marks = ["the cordon"] if journal.cordoned else []
     marks += [f"the taint {key}" for key in journal.taints]
     if journal.labels:
-        marks.append(f"the labels {words.some(sorted(journal.labels))}")
+        marks.append(f"the labels {some(sorted(journal.labels))}")
     if marks:
         page.line(f"gpuguard will put back: {'; '.join(marks)}", indent=2)
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from policy import adoption, names, pending, strategy
 from policy.daemons import Change, Daemon
-from policy.explain import reasons, words
+from policy.explain import phrases, reasons
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rollout.fleet import Fleet
-from policy.rules.verdicts import counted
 from vendors import VENDORS, objects
+from vendors.words import counted, some
 
 MAX_REVISIONS = 3
 
@@ -44,7 +44,7 @@ def _standing(fleet: Fleet, daemon: Daemon, evidence: Evidence) -> Iterator[Reas
     if evidence.controller_trouble:
         yield Reason(topic="Controller", message=evidence.controller_trouble)
     if daemon.ignored:
-        command = words.opt_in_command(daemon.obj)
+        command = phrases.opt_in_command(daemon.obj)
         yield Reason(topic="Unprotected", message=f"it opts out, so gpuguard leaves it alone. To end that: {command}")
     elif not strategy.is_on_delete(daemon.obj):
         message = "it is on RollingUpdate, so any change restarts its pods at once. Run: gpuguard doctor"
@@ -65,14 +65,14 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
             message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
             yield Reason(topic="Queued", message=f"{message}. Run: gpuguard status")
     if stranded := [node.name for node in outdated if any(each.source is daemon.obj for each in pending.on(node))]:
-        message = f"nobody will roll the change out on {words.some(stranded)}"
+        message = f"nobody will roll the change out on {some(stranded)}"
         yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(fleet.snapshot.resources)}")
     if skipped := [node.name for node in outdated if node.skipped]:
-        command = words.unskip_command(skipped[0])
-        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {words.some(skipped)}. Run: {command}")
+        command = phrases.unskip_command(skipped[0])
+        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {some(skipped)}. Run: {command}")
     ungoverned = [node for node in outdated if not fleet.policy_of(node)]
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
-        yield Reason(topic="Pending", message=words.LEFT_TO_THE_VENDOR)
+        yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
     if outdated and not daemon.operand.is_disruptive:
         on = fleet.snapshot.settings.refresh.enabled
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
@@ -81,14 +81,14 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
 
 def _unready(pods: list[tuple[NodeView, Pod]]) -> Iterator[Reason]:
     if nodes := [node.name for node, pod in pods if not pod.ready and not node.in_flight]:
-        yield Reason(topic="Unavailable", message=f"not ready on {words.some(nodes)}. Run: gpuguard why {nodes[0]}")
+        yield Reason(topic="Unavailable", message=f"not ready on {some(nodes)}. Run: gpuguard why {nodes[0]}")
 
 
 def _changes(fleet: Fleet, daemon: Daemon, behind: dict[str, list[NodeView]], evidence: Evidence) -> Iterator[Reason]:
     """`behind` has the nodes of each outdated revision."""
     writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
     for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
-        nodes = words.some([node.name for node in behind[revision]])
+        nodes = some([node.name for node in behind[revision]])
         message = f"it has changed since revision {daemon.revisions[revision]['revision']}, which runs on {nodes}"
         changes = reasons.changes_since(daemon, revision)
         yield Reason(topic="Outdated", message=message, changes=changes, writers=writers)

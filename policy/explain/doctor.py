@@ -5,19 +5,19 @@ from typing import Literal
 
 from policy import pending, strategy, templates
 from policy.daemons import Daemon
-from policy.explain import helm, words
+from policy.explain import helm, phrases
 from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.rules import catalogue, engine
-from policy.rules.verdicts import counted
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
 from vendors.advice import Host
 from vendors.advisors import ADVISORS
 from vendors.base import Resources, Role, Vendor
 from vendors.objects import Obj
+from vendors.words import counted
 
 Level = Literal["ok", "advice", "problem", "skipped"]
 
@@ -73,7 +73,7 @@ def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
     yield from _not_on_delete(snapshot, guarded)
     yield from _without_tolerations(snapshot, guarded)
     if ignored := [daemon for daemon in snapshot.daemons.values() if daemon.ignored]:
-        commands = [words.opt_in_command(daemon.obj) for daemon in ignored]
+        commands = [phrases.opt_in_command(daemon.obj) for daemon in ignored]
         message = "these opt out, so nothing protects them"
         yield finding(check, "advice", message, *commands, items=(daemon.key for daemon in ignored))
 
@@ -84,7 +84,7 @@ def _not_on_delete(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[Findin
         return
     message = "not yet on OnDelete, so any change restarts their pods at once"
     if snapshot.settings.enforcing:
-        logs = f"kubectl logs {words.pods_of('controller', snapshot.namespace)}"
+        logs = f"kubectl logs {phrases.pods_of('controller', snapshot.namespace)}"
         yield finding("daemonsets", "problem", message, logs, items=rolling)
     else:
         enforce = helm.upgrade_gpuguard(snapshot.namespace, "mode=enforce")

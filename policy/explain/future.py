@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 from policy import daemons
 from policy.explain.edits import NEWEST, Edit
-from policy.rollout import succession, summary
+from policy.rollout import policies, succession, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.snapshot import POLICY, ROLLOUT, Snapshot
 from vendors import VENDORS, helm, objects
 from vendors.advisors import ADVISORS
 from vendors.objects import Obj
-
-_DEFAULT_POLICY = {"apiVersion": "gpuguard.io/v1alpha1", "kind": POLICY, "metadata": {"name": "default"}, "spec": {}}
 
 
 class Future(NamedTuple):
@@ -29,7 +27,7 @@ def after(present: Snapshot, edits: Sequence[Edit], now: float) -> Future:
     snapshot = _copy(present)
     caveats = [caveat for edit in edits for caveat in _apply(snapshot, edit)]
     if default_policy := not snapshot.resources[POLICY]:
-        snapshot.put(_DEFAULT_POLICY)
+        snapshot.put(policies.DEFAULT)
     _open_rollouts(snapshot, now)
     fleet = Fleet(snapshot)
     settled = not fleet.active and not any(map(fleet.needs, fleet.nodes))

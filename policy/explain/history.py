@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from policy import durations
-from policy.explain import words
+from policy.explain import phrases
 from policy.model import Model
 from policy.rollout import needs
 from policy.rollout.fleet import Fleet
@@ -81,5 +81,5 @@ def controller_trouble(lease: Obj | None, snapshot: Snapshot, now: float) -> str
         cause = f"the controller last renewed its Lease {durations.describe(silence)} ago"
     else:
         return None
-    pods = words.pods_of("controller", snapshot.namespace)
+    pods = phrases.pods_of("controller", snapshot.namespace)
     return f"{cause}, so nothing moves and rollouts' records are out of date. Run: kubectl describe pods {pods}"

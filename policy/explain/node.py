@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 from policy import durations, holds, names, pending, refresh, selectors
-from policy.explain import drivers, reasons, restart, status, words
+from policy.explain import drivers, phrases, reasons, restart, status
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rollout import drain, journal, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
-from policy.rules.verdicts import counted
 from vendors import VENDORS, objects
 from vendors.base import Role
 from vendors.objects import Obj
+from vendors.words import counted
 
 
 def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
@@ -72,7 +72,7 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
     if rollout:
         yield _awaiting_turn(fleet, rollout, node, evidence, now)
     elif node.skipped and fleet.needs(node):
-        command = words.unskip_command(node.name)
+        command = phrases.unskip_command(node.name)
         yield Reason(topic="Skipped", message=f"its label {names.SKIP} keeps rollouts away. Run: {command}")
     elif any(pending.on(node)):
         message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
@@ -81,7 +81,7 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
         message = "a rollout opens once the change has settled. Run: gpuguard status --watch"
         yield Reason(topic="Queued", message=message)
     elif fleet.needs(node):
-        yield Reason(topic="Pending", message=words.LEFT_TO_THE_VENDOR)
+        yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
 
 
 def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, now: float) -> Reason:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from policy import adoption, holds, pending, refresh
-from policy.explain import words
+from policy.explain import phrases
 from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
@@ -56,7 +56,7 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
             whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
             yield "Upgrader", f"{whose}. To see what gpuguard would do in its place: gpuguard plan"
     if node.skipped and fleet.needs(node):
-        yield "Skipped", f"outdated, and left alone. To include one: {words.unskip_command('NODE')}"
+        yield "Skipped", f"outdated, and left alone. To include one: {phrases.unskip_command('NODE')}"
     if (step := refresh.step(node, snapshot.unsettled)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
         yield "Operands", f"outdated operand pods {state}. Run: gpuguard why NODE"

@@ -13,10 +13,11 @@ from policy.nodes import NodeView
 from policy.rollout import canary, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from policy.rules.verdicts import Verdict, counted
+from policy.rules.verdicts import Verdict
 from policy.snapshot import ROLLOUT, Snapshot
 from vendors import objects
 from vendors.base import Role
+from vendors.words import counted
 
 # Until a rollout has been timed: a drain, a driver build and validation; and a GPU server's boot.
 ASSUMED_SECONDS = 600

@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 
 from policy.daemons import Daemon
-from policy.explain import reasons, words
+from policy.explain import phrases, reasons
 from policy.explain.reasons import Evidence, Reason
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from policy.rules.verdicts import counted
 from vendors import objects
 from vendors.base import Module, Role
+from vendors.words import counted
 
 # How long after its cause a driver may start: image pulls and the driver manager come first.
 SOON_SECONDS = 600
@@ -45,7 +45,7 @@ def _from_event(
     if not at or at <= latest - _EVENT_SKEW_SECONDS:
         return None
     story = told[-1].message.removesuffix(f". See: gpuguard why {node.name}")
-    message = f"{words.ago(at, now)}, {story[:1].lower()}{story[1:]}"
+    message = f"{phrases.ago(at, now)}, {story[:1].lower()}{story[1:]}"
     for daemon, pod in drivers:
         if f"{daemon.name} changed (" in story and daemon.is_met_by(pod):
             # The Event has room for only part of the diff, so the whole one takes its place.
@@ -54,7 +54,7 @@ def _from_event(
 
 
 def _restarted_in_place(pod: Pod, evidence: Evidence, now: float) -> Reason:
-    when = f", last {words.ago(pod.started, now)}" if pod.started else ""
+    when = f", last {phrases.ago(pod.started, now)}" if pod.started else ""
     restarted = f"containers of pod {pod.name} have restarted {counted(pod.restarts, 'time')}{when}"
     node_came_back = (evidence.ready_since or 0) > pod.created
     if node_came_back and pod.started and _follows(pod.started, evidence.ready_since):
@@ -63,7 +63,7 @@ def _restarted_in_place(pod: Pod, evidence: Evidence, now: float) -> Reason:
 
 
 def _replaced(fleet: Fleet, node: NodeView, daemon: Daemon, pod: Pod, evidence: Evidence, now: float) -> Reason:
-    made = f"pod {pod.name} was made {words.ago(pod.created, now)}"
+    made = f"pod {pod.name} was made {phrases.ago(pod.created, now)}"
     if rollout := _rollout_at(fleet, daemon, pod):
         return _restart(f"{made}, during rollout {rollout.name}", rollout.spec.changes)
     has_last_change = daemon.is_met_by(pod) and bool(reasons.last_change(daemon))
@@ -81,7 +81,7 @@ def _replaced(fleet: Fleet, node: NodeView, daemon: Daemon, pod: Pod, evidence: 
 def _module_loaded(fleet: Fleet, module: Module, evidence: Evidence, now: float) -> Reason:
     message = f"{module.loaded_image} is loaded, and no Event tells of a restart"
     if evidence.ready_since:
-        message += f". The node last became ready {words.ago(evidence.ready_since, now)}"
+        message += f". The node last became ready {phrases.ago(evidence.ready_since, now)}"
     for rollout in reversed(fleet.rollouts):
         brought_it = rollout.status.updated and rollout.spec.to_version == module.requested
         if brought_it and fleet.owner_of(rollout) is module.owner:

@@ -1,17 +1,12 @@
 """Wording that reports and their views share."""
 
 import re
-from collections.abc import Sequence
 
 from policy import durations, names
 from vendors import VENDORS, objects
 from vendors.objects import Obj
 
 LEFT_TO_THE_VENDOR = "the change is left to the vendor's own upgrader. To see what gpuguard would do: gpuguard plan"
-
-
-def some(items: Sequence[str], limit: int = 2) -> str:
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
 
 
 def ago(moment: float, now: float) -> str:
