@@ -31,34 +31,21 @@ async def controller(context: Context) -> Finding:
 
 
 async def webhook(context: Context) -> Finding:
+    reinstall = helm.upgrade_gpuguard(context.namespace)
     for resource, configuration in (await _configurations(context)).items():
         if configuration is None:
             message = f"the {resource} {context.settings.install.name} is missing, so writes go unguarded"
-            return finding("webhook", "problem", message, helm.upgrade_gpuguard(context.namespace))
+            return finding("webhook", "problem", message, reinstall)
     result = await canary.probe(context.client)
     if result.reachable:
         return finding("webhook", "ok", f"{result.detail}, as a dry run shows")
     if "cannot create resource" in result.detail:
         raise errors.Forbidden(403, {"message": result.detail})
     if result.reachable is None:
-        return [
-            finding(
-                "webhook",
-                "problem",
-                f"cannot try the webhook: {result.detail}",
-                helm.upgrade_gpuguard(context.namespace),
-            )
-        ]
+        return finding("webhook", "problem", f"cannot try the webhook: {result.detail}", reinstall)
     message = f"{result.detail}. If its pods are ready, a firewall may keep the control plane from their port"
-    return [
-        finding(
-            "webhook",
-            "problem",
-            message,
-            f"kubectl get pods {phrases.pods_of('webhook', context.namespace)}",
-            _logs(context),
-        )
-    ]
+    get_pods = f"kubectl get pods {phrases.pods_of('webhook', context.namespace)}"
+    return finding("webhook", "problem", message, get_pods, _logs(context))
 
 
 async def certificates(context: Context) -> Finding:
