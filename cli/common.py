@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Kubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", help="The kubeconfig file to use.")]
-KubeContext = Annotated[str | None, typer.Option("--context", help="The kubeconfig context to use.")]
+Kubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", metavar="FILE", help="The kubeconfig file to use.")]
+KubeContext = Annotated[str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig context to use.")]
 OwnNamespace = Annotated[
     str, typer.Option("--namespace", "-n", envvar="POD_NAMESPACE", help="The namespace of gpuguard's own objects.")
 ]

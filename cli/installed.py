@@ -16,7 +16,7 @@ from policy.settings import Settings
 from vendors import objects
 
 Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", help="gpuguard's namespace. Found by itself if left out.")
+    str | None, typer.Option("--namespace", "-n", metavar="NAME", help="gpuguard's namespace. Found if left out.")
 ]
 
 _CONTROLLER = "app.kubernetes.io/name=gpuguard,app.kubernetes.io/component=controller"

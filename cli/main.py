@@ -1,6 +1,7 @@
 """The entry point. Commands load on demand, so that a server pays only for its own imports."""
 
 import importlib
+import itertools
 import os
 import shlex
 import sys
@@ -9,9 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup, TyperOption
+from typer.core import TyperGroup
 
-# Each module has either a `command` function or, for a group, a Typer `app`.
+# Each command's module, which has a `command` function or a Typer `app`, and its heading in --help.
 COMMANDS = {
     "status": ("cli.status", "Look"),
     "why": ("cli.why", "Look"),
@@ -33,18 +34,11 @@ _CONNECTION_FLAGS = ("--kubeconfig", "--context", "--namespace", "-n")
 
 
 class _Root(TyperGroup):
-    def __init__(self, **attributes: Any) -> None:
-        super().__init__(**attributes)
-        _show_flags_bare(self)
-
-
-def _show_flags_bare(command: Any) -> None:
-    """Typer's help shows `<bool>` after a flag, as if it took a value."""
-    for parameter in command.params:
-        if isinstance(parameter, TyperOption) and parameter.is_flag:
-            parameter.metavar = ""
-    for subcommand in getattr(command, "commands", {}).values():
-        _show_flags_bare(subcommand)
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Under headings, each with its whole first sentence."""
+        for heading, names in itertools.groupby(COMMANDS, key=lambda name: COMMANDS[name][1]):
+            with formatter.section(heading):
+                formatter.write_dl([(name, self.commands[name].get_short_help_str(limit=200)) for name in names])
 
 
 def _show_version(wanted: bool) -> None:
@@ -64,17 +58,17 @@ def build(arguments: list[str], *, as_plugin: bool = False) -> typer.Typer:
         cls=_Root,
         add_completion=not as_plugin,
         no_args_is_help=True,
+        rich_markup_mode=None,  # Typer's boxes leave little room for the text, and show `<bool>` after each flag.
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
-        path, panel = COMMANDS[name]
-        module = importlib.import_module(path)
+        module = importlib.import_module(COMMANDS[name][0])
         if hasattr(module, "command"):
-            app.command(name, rich_help_panel=panel)(module.command)
+            app.command(name)(module.command)
         else:
-            app.add_typer(module.app, name=name, rich_help_panel=panel)
+            app.add_typer(module.app, name=name)
     return app
 
 

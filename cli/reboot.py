@@ -19,8 +19,10 @@ from vendors.words import counted
 
 
 def command(
-    nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE...", help="The nodes to reboot.")] = None,
-    selector: Annotated[str | None, typer.Option("--selector", "-l", help="Reboot the GPU nodes it selects.")] = None,
+    nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE", help="The nodes to reboot.")] = None,
+    selector: Annotated[
+        str | None, typer.Option("--selector", "-l", metavar="LABELS", help="Reboot the GPU nodes it selects.")
+    ] = None,
     namespace: installed.Namespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.KubeContext = None,

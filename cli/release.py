@@ -12,10 +12,14 @@ from kube.client import Client
 def command(
     node: Annotated[
         list[str] | None,
-        typer.Option(help="Give back only this node, in whatever state it is, and leave gpuguard running."),
+        typer.Option(
+            metavar="NODE", help="Give back only this node, in whatever state it is, and leave gpuguard running."
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Also give back nodes that are safer left isolated.")] = False,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for nodes that are rebooting.")] = 240,
+    timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for nodes that are rebooting.")
+    ] = 240,
     namespace: installed.Namespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.KubeContext = None,

@@ -20,7 +20,9 @@ from vendors import VENDORS
 
 app = typer.Typer(no_args_is_help=True, help="Steer a staged rollout.")
 
-Name = Annotated[str | None, typer.Argument(help="A GPURollout or its policy. Needed only if several fit.")]
+Name = Annotated[
+    str | None, typer.Argument(metavar="NAME", help="A GPURollout or its policy. Needed only if several fit.")
+]
 Action = Callable[[Context, str | None], Awaitable[None]]
 
 
@@ -42,7 +44,7 @@ def _command(action: Action) -> Action:
 
 @_command
 async def _pause(context: Context, name: str | None) -> None:
-    """Start no more nodes, and give back those whose driver is still untouched. Without a name: every policy."""
+    """Start no more nodes. Those whose driver is still untouched are given back. Without a name: every policy."""
     for policy in _policies(context, name):
         await context.client.patch(resources.POLICIES, policy, {"spec": {"paused": True}})
         common.say(f"gpurolloutpolicy/{policy} paused. To go on: gpuguard rollout resume {policy}")

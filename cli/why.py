@@ -52,7 +52,8 @@ def command(
     ],
     format_: output.Output = Format.TEXT,
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="The DaemonSet's, if several share its name.")
+        str | None,
+        typer.Option("--namespace", "-n", metavar="NAME", help="The DaemonSet's, if several share its name."),
     ] = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.KubeContext = None,
