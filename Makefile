@@ -34,7 +34,7 @@ generate: $(READY) ## Rewrite the CRDs, the values schema and the reference page
 test-node: $(READY) ## As root: build the image and install the chart on a real kubelet
 	$(BIN)/pytest -m node tests/node
 
-bench: $(READY) ## Measure the figures in docs/performance.md; takes about 40 minutes
+bench: $(READY) ## Measure the figures in docs/performance.md; takes about an hour
 	for name in webhook cache evictions rollout; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 soak: $(READY) ## Run rollouts under random faults: SEEDS=200 FIRST_SEED=1

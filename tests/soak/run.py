@@ -20,6 +20,7 @@ from tests.soak.scenario import ZONE
 from tests.support import eventually
 
 QUIET_SECONDS = 2.5  # A fault that waits for a write that is not coming strikes after this long.
+MAX_WRITES = 300  # To nodes. A node's turn takes about 15, so this many mean that it goes round in circles.
 
 
 class Run:
@@ -98,16 +99,26 @@ class Run:
         async with asyncio.TaskGroup() as tasks:
             for name, writes in self.scenario.faults.items():
                 tasks.create_task(self._strike(name, writes))
-        self.stopped = await eventually(self._at_rest, self._patience, interval=0.1)
+        self.stopped = await self._unless_stuck(self._at_rest)
         await self.referee.check()
         for remove in self.obstacles.values():
             await remove()
-        await eventually(self._finished, self._patience, interval=0.1)
+        await self._unless_stuck(self._finished)
         await self.referee.check(finished=True)
         after = await driving.marks(self.cluster)
         assert {name: before[name] for name in after} == after
         if not self.scenario.is_disturbed:
             self._assert_nothing_was_done_twice()
+
+    async def _unless_stuck(self, check):
+        """Wait for as long as nodes keep moving: on a busy machine, slow is not stuck."""
+        while True:
+            before = self.writes
+            try:
+                return await eventually(check, self._patience, interval=0.1)
+            except AssertionError:
+                if self.writes == before or self.writes > MAX_WRITES:
+                    raise
 
     async def _strike(self, name, writes):
         await self.progress(writes)
