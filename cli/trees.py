@@ -14,7 +14,9 @@ from typing import Any, Literal, NamedTuple
 import yaml
 
 MAX_DEPTH = 100
-MAX_VALUES = 250_000  # With aliases expanded.
+# These two count with aliases expanded.
+MAX_VALUES = 250_000
+MAX_CHARACTERS = 10_000_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
@@ -43,6 +45,8 @@ class Tree(NamedTuple):
     children: Mapping[str | int, "Tree"] = MappingProxyType({})
     size: int = 1
     """How many keys and values it holds, itself included."""
+    characters: int = 0
+    """How long its strings are, together."""
     height: int = 0
     """How deep it nests. 0 for a scalar."""
 
@@ -72,6 +76,7 @@ class _Builder:
         self._tokens = tokens
         self._anchors: dict[str, Tree] = {}
         self._values = 0
+        self._characters = 0
 
     def documents(self) -> list[Tree]:
         return [self._tree(token, 0) for token in self._tokens]
@@ -88,16 +93,17 @@ class _Builder:
         if token.value not in self._anchors:
             raise Refused(f"the alias *{token.value[:64]} has no complete anchor before it", token.line)
         tree = self._anchors[token.value]
-        self._count(tree.size, depth + tree.height, token.line)
+        self._count(tree.size, tree.characters, depth + tree.height, token.line)
         return tree
 
     def _scalar(self, token: _Token, depth: int) -> Tree:
-        self._count(1, depth, token.line)
-        return Tree(token.value, token.line)
+        characters = len(token.value) if isinstance(token.value, str) else 0
+        self._count(1, characters, depth, token.line)
+        return Tree(token.value, token.line, characters=characters)
 
     def _collection(self, token: _Token, depth: int) -> Tree:
-        before = self._values
-        self._count(1, depth, token.line)
+        values_before, characters_before = self._values, self._characters
+        self._count(1, 0, depth, token.line)
         value: Any
         if token.kind == "mapping":
             children = self._mapping(depth)
@@ -106,7 +112,8 @@ class _Builder:
             children = dict(enumerate(self._members(depth)))
             value = [child.value for child in children.values()]
         height = 1 + max((child.height for child in children.values()), default=0)
-        return Tree(value, token.line, children, self._values - before, height)
+        size, characters = self._values - values_before, self._characters - characters_before
+        return Tree(value, token.line, children, size, characters, height)
 
     def _mapping(self, depth: int) -> dict[str | int, Tree]:
         """As for kubectl and Helm, a later key replaces an earlier one, whether or not it came by a merge."""
@@ -131,12 +138,15 @@ class _Builder:
                 return
             yield self._tree(token, depth)
 
-    def _count(self, values: int, depth: int, line: int) -> None:
+    def _count(self, values: int, characters: int, depth: int, line: int) -> None:
         self._values += values
+        self._characters += characters
         if depth > MAX_DEPTH:
             raise Refused(f"nested more than {MAX_DEPTH} levels deep", line)
         if self._values > MAX_VALUES:
             raise Refused(f"more than {MAX_VALUES:,} keys and values, with aliases expanded", line)
+        if self._characters > MAX_CHARACTERS:
+            raise Refused(f"more than {MAX_CHARACTERS:,} characters, with aliases expanded", line)
 
 
 def _yaml_tokens(text: str) -> Iterator[_Token]:

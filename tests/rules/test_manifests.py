@@ -84,6 +84,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 10}]\n" for n i
 TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 200))
 REFUSED = {
     "f:7: more than 250,000 keys and values": BOMB,
+    "f:2: more than 10,000,000 characters": f"a: &a [{'x' * 100_000}]\nb: [{'*a,' * 100}]",
     "f:100: nested more than 100 levels": TOWER,
     "f:1: nested more than 100": "[" * 1_000_000,
     "f:1: nested more than 100 levels": "a: " + "{a: " * 1_000_000,
