@@ -7,8 +7,8 @@ from rich.text import Text
 
 from cli.judging import Located, Outcome, Place
 from policy import names
-from policy.rules.verdicts import counted, printable
-from vendors import objects
+from policy.rules.verdicts import printable
+from vendors import objects, words
 from vendors.objects import Obj
 
 STYLES = {"deny": "red", "warn": "yellow", "audit": "cyan", "off": "dim"}
@@ -65,5 +65,5 @@ def _where(place: Place) -> tuple[str, str]:
 def _summary(outcome: Outcome) -> str:
     actions = Counter(each.finding.action for each in outcome.findings)
     counts = {"denial": actions["deny"], "warning": actions["warn"] + len(outcome.notices), "note": actions["audit"]}
-    found = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
-    return f"Checked {counted(outcome.checked, 'object')}: {found or 'no findings'}."
+    found = ", ".join(words.counted(count, noun) for noun, count in counts.items() if count)
+    return f"Checked {words.counted(outcome.checked, 'object')}: {found or 'no findings'}."

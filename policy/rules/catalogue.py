@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from policy import diff
+from policy import diff, names
 from policy.rollout import spec
 from vendors import RULEBOOKS, objects
 from vendors.base import Kind
@@ -12,7 +12,7 @@ from vendors.fields import Path
 from vendors.objects import Obj
 from vendors.rules import Rule, Subject, Violation, rule
 
-POLICY = Kind("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
+POLICY = Kind(names.API_VERSION, "GPURolloutPolicy", "gpurolloutpolicies", False)
 _DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", True)
 
 
@@ -68,10 +68,10 @@ def kind_of(obj: Any) -> Kind | None:
     return next((kind for kind in KINDS if kind.kind == name and kind.api_version.startswith(f"{group}/")), None)
 
 
-def unknown(names: Iterable[str]) -> list[str]:
+def unknown(rule_names: Iterable[str]) -> list[str]:
     """A sentence for each name that is no rule's."""
     sentences = []
-    for name in (name[:64] for name in names if name not in RULES):
+    for name in (name[:64] for name in rule_names if name not in RULES):
         close = difflib.get_close_matches(name, RULES, n=1)
         hint = f"did you mean {close[0]}?" if close else "`gpuguard rules` lists them"
         sentences.append(f"there is no rule {name!r}; {hint}")

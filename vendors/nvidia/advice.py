@@ -5,7 +5,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from vendors import nfd, objects
+from vendors import nfd, objects, words
 from vendors.advice import Advice, Advisor, Forecast, Host
 from vendors.base import Resources
 from vendors.nvidia import Nvidia, forecast, names, operands
@@ -147,4 +147,4 @@ def _precompiled_image(driver: Obj, node: Obj) -> str:
 
 
 def _listed(images: Counter[str]) -> tuple[str, ...]:
-    return tuple(f"{image} ({count} node{'' if count == 1 else 's'})" for image, count in images.most_common())
+    return tuple(f"{image} ({words.counted(count, 'node')})" for image, count in images.most_common())

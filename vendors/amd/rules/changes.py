@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vendors import objects
+from vendors import objects, words
 from vendors.amd import config
 from vendors.amd.names import DEVICE_CONFIG
 from vendors.amd.rules import fleet
@@ -34,10 +34,6 @@ def _pulls(subject: Subject) -> list[Field]:
 def _wait_for_upgrade(subject: Subject) -> str:
     command = f"kubectl get {objects.kubectl_name(subject.obj)} -o jsonpath='{{.status.nodeModuleStatus}}'"
     return f"wait until `{command}` shows every node as Upgrade-Complete"
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 @rule(
@@ -72,7 +68,7 @@ def operands_changed_mid_upgrade(subject: Subject) -> Iterator[Violation]:
     if not _version_changes(subject) and config.upgrader_reboots(subject.old_spec):
         pulls = _pulls(subject)
         if pulls and (nodes := fleet.upgrading(subject)):
-            consequence = f"AMD's upgrader is at work on {_some(nodes)}, so {_CORRUPTION}"
+            consequence = f"AMD's upgrader is at work on {words.some(nodes, 1)}, so {_CORRUPTION}"
             yield from (at(field, consequence=consequence, fix=_wait_for_upgrade(subject)) for field in pulls)
 
 
@@ -92,7 +88,7 @@ def version_changed_mid_rollout(subject: Subject) -> Iterator[Violation]:
         watch = f"kubectl get daemonsets -n {objects.namespace(subject.obj)}"
         yield at(
             subject.spec["driver"]["version"],
-            consequence=f"pods of {_some(rolling)} are still starting, so {_CORRUPTION}",
+            consequence=f"pods of {words.some(rolling, 1)} are still starting, so {_CORRUPTION}",
             fix=f"wait until `{watch}` shows them up to date and available",
         )
 
@@ -110,7 +106,7 @@ def version_changed_mid_upgrade(subject: Subject) -> Iterator[Violation]:
     if _version_changes(subject) and config.upgrade_policy(subject.spec).is_set and (nodes := fleet.upgrading(subject)):
         yield at(
             subject.spec["driver"]["version"],
-            consequence=f"AMD's upgrader forgets that it is at work on {_some(nodes)}, and exceeds its budget",
+            consequence=f"AMD's upgrader forgets that it is at work on {words.some(nodes, 1)}, and exceeds its budget",
             fix=f"{_wait_for_upgrade(subject)}, or go back to a version that nodes still run",
         )
 
