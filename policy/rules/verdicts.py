@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from policy import diff, names
-from vendors import fields
+from vendors import fields, words
 
 Effect = Literal["deny", "warn", "audit"]
 Excuse = Literal["", "existing", "accepted", "rollback", "unknown-shape", "audit-mode"]
@@ -82,7 +82,7 @@ class Verdict:
         denied = [finding for finding in self.findings if finding.action == "deny"]
         if not denied:
             return ""
-        lines = [f"gpuguard found {counted(len(denied), 'violation')}:"]
+        lines = [f"gpuguard found {words.counted(len(denied), 'violation')}:"]
         lines += [f"- {finding.message}" for finding in denied[:MAX_DENIALS]]
         if len(denied) > MAX_DENIALS:
             lines.append(f"- and {len(denied) - MAX_DENIALS} more, which `gpuguard check` lists.")
@@ -115,10 +115,6 @@ def shown(value: Any, path: fields.Path) -> str:
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that they cannot act on a terminal or a header."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _cut(text: str, length: int) -> str:
