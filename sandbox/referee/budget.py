@@ -1,4 +1,4 @@
-"""Promise 4: no node is taken out beyond the budget, whatever took the others down."""
+"""Promise 4: no node is taken out beyond a budget, whatever took the others down."""
 
 import re
 from collections.abc import Iterator
@@ -52,31 +52,51 @@ class _Fleet:
     def gpu_nodes(self) -> list[Version]:
         return [node for name, node in self.nodes.items() if name in self._gpu_nodes]
 
+    def known_to_be_out(self, now: float) -> set[str]:
+        noticed = {name for name, since in self.down_since.items() if now - since > NOTICE_SECONDS}
+        return noticed | {name for name, node in self.nodes.items() if STAGE in node.labels}
+
 
 def breaches(record: Record) -> Iterator[Breach]:
     fleet = _Fleet()
     for version in record.versions:
-        name = version.name
         taken = version.kind == "Node" and record.by_gpuguard(version) and _is_out(version)
-        needs_a_slot = taken and fleet.is_in_service(name)
+        needs_a_slot = taken and fleet.is_in_service(version.name)
         fleet.advance(version)
         if needs_a_slot:
-            nodes = fleet.gpu_nodes()
-            noticed = {other for other, since in fleet.down_since.items() if version.seen - since > NOTICE_SECONDS}
-            out = {name, *noticed, *(node.name for node in nodes if STAGE in node.labels)}
             specs = [spec for spec in _in_force(fleet.policies, version.seen) if _selects(spec, version)]
-            excesses = [_excess(spec, nodes, out) for spec in specs or [_NO_POLICY]]
+            excesses = [_excess(spec, fleet, version) for spec in specs or [_NO_POLICY]]
             if all(excesses):
-                yield Breach(4, name, f"{name} was taken out, {excesses[-1]}")
+                yield Breach(4, version.name, f"{version.name} was taken out, {excesses[-1]}")
 
 
-def _excess(spec: Obj, fleet: list[Version], out: set[str]) -> str | None:
-    selected = {node.name for node in fleet if _selects(spec, node)}
-    budget = spec.get("maxUnavailable", 1)
-    if isinstance(budget, str):
-        budget = max(1, len(selected) * int(budget[:-1]) // 100) if budget.endswith("%") else int(budget)
-    down = sorted(selected & out)
-    return f"which made {len(down)} ({', '.join(down)}) with a budget of {budget}" if len(down) > budget else None
+def _excess(spec: Obj, fleet: _Fleet, taken: Version) -> str | None:
+    """How taking this node out went beyond one of the policy's budgets, if it did."""
+    out = fleet.known_to_be_out(taken.seen) | {taken.name}
+    for scope, nodes, budget in _budgets(spec, fleet, taken):
+        down = sorted(node.name for node in nodes if node.name in out)
+        allowed = _allowed(budget, len(nodes))
+        if len(down) > allowed:
+            return f"which made {len(down)} ({', '.join(down)}) {scope} with a budget of {allowed}"
+    return None
+
+
+def _budgets(spec: Obj, fleet: _Fleet, taken: Version) -> Iterator[tuple[str, list[Version], int | str]]:
+    """Each budget that applies to the node, with the nodes that share it. Those without a domain's label form one."""
+    selected = [node for node in fleet.gpu_nodes() if _selects(spec, node)]
+    yield "in all", selected, spec.get("maxUnavailable", 1)
+    for topology in spec.get("topology") or []:
+        if "maxUnavailable" in topology:
+            key = topology["key"]
+            domain = taken.labels.get(key, "")
+            neighbours = [node for node in selected if node.labels.get(key, "") == domain]
+            yield f"in {key}={domain}", neighbours, topology["maxUnavailable"]
+
+
+def _allowed(budget: int | str, nodes: int) -> int:
+    if isinstance(budget, str) and budget.endswith("%"):
+        return max(1, nodes * int(budget[:-1]) // 100)
+    return int(budget)
 
 
 def _in_force(policies: list[Version], now: float) -> list[Obj]:

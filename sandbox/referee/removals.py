@@ -9,12 +9,12 @@ _KERNEL = "feature.node.kubernetes.io/kernel-version.full"
 
 
 def of_pods(record: Record) -> Iterator[Breach]:
-    staged = {version.name for version in record.versions if version.kind == "Node" and STAGE in version.labels}
-    entries = (new for old, new in record.node_changes() if STAGE in new.labels and STAGE not in old.labels)
-    in_flight = staged - {node.name for node in entries if record.by_gpuguard(node)}  # Since before the record began.
+    in_flight = _in_flight_from_the_start(record)
     for write in record.writes:
         if write.answer.get("kind") == "Node":
-            (in_flight.add if STAGE in write.answer["metadata"].get("labels", {}) else in_flight.discard)(write.name)
+            in_flight.discard(write.name)
+            if STAGE in write.answer["metadata"].get("labels", {}):
+                in_flight.add(write.name)
         for pod in _removed_by(write, record):
             node, name = pod["spec"].get("nodeName", ""), f"{write.namespace}/{pod['metadata']['name']}"
             is_workload = _is_workload(pod)
@@ -22,6 +22,12 @@ def of_pods(record: Record) -> Iterator[Breach]:
                 yield Breach(3, node, f"the workload {name} was deleted, not evicted")
             if (is_workload or is_driver(pod)) and node and node not in in_flight:
                 yield Breach(1, node, f"{name} was removed from {node}, which no rollout held")
+
+
+def _in_flight_from_the_start(record: Record) -> set[str]:
+    staged = {version.name for version in record.versions if version.kind == "Node" and STAGE in version.labels}
+    entries = (new for old, new in record.node_changes() if STAGE in new.labels and STAGE not in old.labels)
+    return staged - {node.name for node in entries if record.by_gpuguard(node)}
 
 
 def _removed_by(write: Write, record: Record) -> list[Obj]:

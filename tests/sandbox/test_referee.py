@@ -5,6 +5,7 @@ import pytest
 from kube.resources import DAEMON_SETS, NODES, PODS, POLICIES
 from sandbox import install
 from sandbox.referee import PromiseBroken, Referee, budget
+from sandbox.sim import nfd
 from sandbox.sim.world import ROLE_BINDINGS
 from tests.support import eventually
 
@@ -74,6 +75,47 @@ async def test_removing_pods_and_daemon_sets(cluster, sim, rogue, referee):
     await sim.host("gpu-1").power_off()
     await rogue.delete(DAEMON_SETS, driver["metadata"]["ownerReferences"][0]["name"], "gpu-operator")
     assert (7, "gpu-1") in await verdict(referee)
+
+
+async def test_each_way_to_remove_what_a_node_needs(cluster, sim, rogue, referee):
+    async def daemon_set(name, container, node_selector):
+        template = {
+            "metadata": {"labels": {"app": name}},
+            "spec": {"nodeSelector": node_selector, "containers": [{"name": "main", "image": name, **container}]},
+        }
+        spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+        await cluster.client.create(DAEMON_SETS, {"metadata": {"name": name, "namespace": "default"}, "spec": spec})
+
+    async def pod_of(name):
+        [pod] = await sim.until(lambda: sim.pods("cpu-1", name))
+        return pod["metadata"]["name"]
+
+    await sim.add_nodes(1, vendor=None, kernel="6.1")
+    await daemon_set("driver", {"name": "nvidia-driver-ctr"}, {})
+    await daemon_set("miner", {"resources": {"limits": {"amd.com/gpu": "0"}}}, {})
+    await daemon_set("for-its-kernel", {}, {nfd.KERNEL: "6.1", "flapping": "true"})
+    await daemon_set("stale", {}, {nfd.KERNEL: "5.4"})
+    await sim.run_jobs(["cpu-1"], name="swept", gpus=0, owner=None)
+    await sim.run_jobs(["cpu-1"], name="named", gpus=0, owner=None)
+    driver, miner = await pod_of("driver"), await pod_of("miner")
+
+    for pod in (driver, miner):
+        await rogue.delete(PODS, pod, "default")
+    await rogue.request("DELETE", PODS.path("jobs"), {"labelSelector": "app=swept"})
+    await rogue.evict("named-cpu-1", "jobs", uid=None)
+    for name in ("driver", "for-its-kernel", "stale"):
+        await rogue.delete(DAEMON_SETS, name, "default")
+
+    assert [str(breach) for breach in await referee.breaches()] == [
+        f"promise 1: default/{driver} was removed from cpu-1, which no rollout held",
+        f"promise 1: default/{miner} was removed from cpu-1, which no rollout held",
+        "promise 1: jobs/named-cpu-1 was removed from cpu-1, which no rollout held",
+        "promise 1: jobs/swept-cpu-1 was removed from cpu-1, which no rollout held",
+        f"promise 3: the workload default/{miner} was deleted, not evicted",
+        "promise 3: the workload jobs/swept-cpu-1 was deleted, not evicted",
+        "promise 7: the DaemonSet driver was deleted, though cpu-1 needs it",
+        "promise 7: the DaemonSet for-its-kernel was deleted, though cpu-1 needs it",
+    ]
 
 
 async def test_the_budget_counts_nodes_that_are_down_for_any_reason(cluster, sim, rogue, monkeypatch):
