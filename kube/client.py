@@ -75,6 +75,14 @@ class Client:
             cause = " ".join(str(error).split())
             raise errors.Unreachable(f"cannot load credentials from {path or '~/.kube/config'}: {cause}") from error
 
+    @classmethod
+    def like(cls, other: "Client", manager: str, impersonate: str | None = None) -> Self:
+        """A client with `other`'s credentials, on connections of its own."""
+        configuration = copy.copy(other._configuration)
+        headers = {"Impersonate-User": impersonate} if impersonate else {}
+        configuration.client_session_kwargs = {**(configuration.client_session_kwargs or {}), "headers": headers}
+        return cls(configuration, other._reload_credentials, manager, other._page_size)
+
     async def close(self) -> None:
         await self._rest.close()
 

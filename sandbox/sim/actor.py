@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import copy
 import itertools
-from typing import Any
+from typing import Any, Self
 
 from kube import errors
-from kube.client import Client, Query
+from kube.client import Client
 from kube.resources import NAMESPACES, Obj, Resource
 from sandbox.sim.activity import Activity, backoff
 
@@ -15,31 +14,24 @@ CONCURRENT_REQUESTS = 12
 
 
 class Actor(Client):
-    """Acts as `user`, and keeps trying while the API server is away or overloaded."""
+    """Keeps trying while the API server is away or overloaded. Each request counts as activity."""
 
-    def __init__(self, admin: Client, activity: Activity, manager: str, user: str | None = None) -> None:
-        configuration = copy.copy(admin._configuration)
-        headers = {"Impersonate-User": user} if user else {}
-        configuration.client_session_kwargs = {**(configuration.client_session_kwargs or {}), "headers": headers}
-        configuration.connection_pool_maxsize = 0  # Unlimited, so that watches never take a request's place.
-        super().__init__(configuration, admin._reload_credentials, manager, admin._page_size)
-        self._activity = activity
-        self._slots = asyncio.Semaphore(CONCURRENT_REQUESTS)
+    _activity: Activity
+    _slots: asyncio.Semaphore
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        query: Query | None = None,
-        body: Any = None,
-        content_type: str = "application/json",
-    ) -> Obj:
+    @classmethod
+    def of(cls, admin: Client, activity: Activity, manager: str, user: str | None = None) -> Self:
+        actor = cls.like(admin, manager, impersonate=user)
+        actor._activity, actor._slots = activity, asyncio.Semaphore(CONCURRENT_REQUESTS)
+        return actor
+
+    async def request(self, *args: Any, **options: Any) -> Obj:
         failures = itertools.count()
         with self._activity.working():
             while True:
                 try:
                     async with self._slots:
-                        return await super().request(method, path, query, body, content_type)
+                        return await super().request(*args, **options)
                 except errors.KubeError as error:
                     if not _is_passing(error):
                         raise

@@ -60,8 +60,8 @@ class World:
     def __init__(self, admin: Client, times: Times) -> None:
         self.activity = Activity()
         self.stages = Stages(self.activity, times)
-        self.client = Actor(admin, self.activity, "kubelet")
-        self.user = Actor(admin, self.activity, "sandbox")
+        self.client = Actor.of(admin, self.activity, "kubelet")
+        self.user = Actor.of(admin, self.activity, "sandbox")
         self.hosts: dict[str, Host] = {}
         self.host_listeners: list[Callable[[Host], None]] = []
         self.log: list[Fact] = []
@@ -88,7 +88,7 @@ class World:
         """A client that writes as this service account, so that admission sees who is asking."""
         user = f"system:serviceaccount:{namespace}:{name}"
         if user not in self._accounts:
-            client = Actor(self.client, self.activity, name, user)
+            client = Actor.of(self.client, self.activity, name, user)
             self._accounts[user] = client, self.activity.spawn(self._enrol(client, namespace, name))
         client, enrolment = self._accounts[user]
         await asyncio.shield(enrolment)
