@@ -1,11 +1,11 @@
 """The chart's pods, which no node runs: each stands in for a local process, and shows its state."""
 
 import contextlib
-from datetime import UTC, datetime
 
 from kube import errors
 from kube.client import Client
 from kube.resources import PODS, Obj
+from sandbox.sim import objects
 
 NO_NODE = {"sandbox.gpuguard.io/local": "true"}
 LABELS = "app.kubernetes.io/name=gpuguard,!gpuguard.io/task"
@@ -30,7 +30,7 @@ async def hold(client: Client, pod: Obj) -> None:
 
 async def show_running(client: Client, pod: Obj, ready: bool) -> None:
     if [status["ready"] for status in pod["status"].get("containerStatuses", [])] != [ready]:
-        await _show(client, pod, "Running", {"running": {"startedAt": _now()}}, ready)
+        await _show(client, pod, "Running", {"running": {"startedAt": objects.now()}}, ready)
 
 
 async def show_exit(client: Client, pod: Obj, code: int, message: str) -> None:
@@ -42,13 +42,9 @@ async def _show(client: Client, pod: Obj, phase: str, state: Obj, ready: bool) -
     [container] = pod["spec"]["containers"]
     status = {
         "phase": phase,
-        "conditions": [{"type": "Ready", "status": str(ready), "lastTransitionTime": _now()}],
+        "conditions": [{"type": "Ready", "status": str(ready), "lastTransitionTime": objects.now()}],
         "containerStatuses": [{"name": container["name"], "image": container["image"], "ready": ready, "state": state}],
     }
     name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
     with contextlib.suppress(errors.NotFound):
         await client.patch(PODS, name, {"status": status}, namespace, subresource="status")
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from kube.resources import Obj
-from sandbox.referee.record import STAGE, Breach, Record, Version, is_ready
+from sandbox.referee.record import STAGE, Breach, Record, Version
+from sandbox.sim.objects import is_ready
 
 # No controller can allow for what someone else did a moment before its write.
 NOTICE_SECONDS = 2.0

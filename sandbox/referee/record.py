@@ -14,10 +14,6 @@ def is_driver(pod: Obj) -> bool:
     return any(container["name"] == "nvidia-driver-ctr" for container in pod["spec"]["containers"])
 
 
-def is_ready(obj: Obj) -> bool:
-    return any((each["type"], each["status"]) == ("Ready", "True") for each in obj["status"].get("conditions", []))
-
-
 class Breach(NamedTuple):
     promise: int
     node: str

@@ -20,6 +20,11 @@ class Crash(Exception):
     """Ends a program with exit code 1 and this message."""
 
 
+def is_missing(image: str) -> bool:
+    """Whether the registry lacks this image. Its name says so."""
+    return "missing" in image
+
+
 class Container:
     def __init__(self, pod: "Pod", spec: Obj, program: Program, *, init: bool) -> None:
         self.pod = pod
@@ -98,10 +103,9 @@ class Container:
         }
 
     async def _pull(self) -> None:
-        failures = itertools.count(2)
-        while self.image not in self.host.images and self.host.world.lacks(self.image):
+        if is_missing(self.image):
             self.wait("ErrImagePull", f'failed to pull image "{self.image}": not found')
-            await asyncio.sleep(activity.backoff(next(failures)))
+            await asyncio.Future()  # Until the pod is stopped.
         if self.image not in self.host.images:
             self.wait(self.pod.creating)
             await self.host.pull(self.image)

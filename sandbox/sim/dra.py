@@ -6,6 +6,7 @@ from sandbox.errors import KubernetesTooOld
 from sandbox.sim import objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.actor import Actor
+from sandbox.sim.container import Container
 from sandbox.sim.host import Host
 from sandbox.sim.world import World
 
@@ -35,6 +36,10 @@ async def ensure_template(client: Actor, namespace: str, name: str, vendor: str 
         "spec": {"spec": {"devices": {"requests": requests}}},
     }
     await client.ensure(CLAIM_TEMPLATES, template)
+
+
+async def run_plugin(container: Container) -> None:
+    await container.serve(PLUGIN)
 
 
 class Publisher:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sandbox.sim.pod import Pod
 
 UNREACHABLE = "node.kubernetes.io/unreachable"
+NOT_READY = "node.kubernetes.io/not-ready"
 NOTICE_SECONDS = 10
 
 
@@ -25,11 +26,11 @@ class Host:
     name: str
     vendor: str | None
     kernel: str
-    os: tuple[str, str]
     model: str
-    gpus: int
     resource: str
     host_driver: str | None = None
+    os: tuple[str, str] = ("ubuntu", "22.04")
+    gpus: int = 8
 
     def __post_init__(self) -> None:
         self.up = True
@@ -42,7 +43,7 @@ class Host:
         self.cached: set[tuple[str, str]] = set()
         self.cache_hits = self.cache_misses = 0
         self.reboots = self.driver_starts = self.builds = self.cached_builds = 0
-        self.skip_pre_stop = self.fail_verify = self.ignore_reboot = False
+        self.skip_pre_stop = self.fail_verify = False
         # What running containers offer each other: the container toolkit, a device plugin, a DRA plugin.
         self.services: list[str] = []
         self._pulls: dict[str, asyncio.Task[None]] = {}
@@ -154,6 +155,10 @@ class Host:
     def is_unreachable(self) -> bool:
         return any((t["key"], t["effect"]) == (UNREACHABLE, "NoSchedule") for t in objects.taints(self.node))
 
+    @property
+    def is_tainted_as_down(self) -> bool:
+        return any(taint["key"] in (UNREACHABLE, NOT_READY) for taint in objects.taints(self.node))
+
     async def power_on(self) -> None:
         if self.up:
             return
@@ -164,8 +169,6 @@ class Host:
 
     def reboot(self, asked_by: str = "", *, synced: bool = False) -> asyncio.Task[None]:
         """Give the reboot command. Await the result to wait until the host is back."""
-        if self.ignore_reboot:
-            return self.world.activity.spawn(asyncio.sleep(0))
         self.reboots += 1
         self.record("reboot", asked_by, synced=synced)
         return self.world.activity.spawn(self._power_cycle())

@@ -6,6 +6,7 @@ from sandbox.sim import objects
 REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets", True)
 JOBS = Resource("batch/v1", "Job", "jobs", True)
 
+NAMESPACE = "jobs"
 OWNER_LABEL = "sandbox.gpuguard.io/job"
 
 
@@ -22,11 +23,11 @@ def pod_spec(*, resource: str, gpus: int, claim: str | None, empty_dir: str | No
     return spec
 
 
-def manifests(kind: str | None, name: str, namespace: str, count: int, template: Obj) -> list[tuple[Resource, Obj]]:
+def manifests(kind: str | None, name: str, count: int, template: Obj) -> list[tuple[Resource, Obj]]:
     """What to create for `count` pods under an owner of this kind, or under none."""
     selector = {OWNER_LABEL: name}
     template = objects.merge(template, {"metadata": {"labels": selector}})
-    metadata = {"name": name, "namespace": namespace}
+    metadata = {"name": name, "namespace": NAMESPACE}
     if kind == "ReplicaSet":
         spec = {"replicas": count, "selector": {"matchLabels": selector}, "template": template}
         return [(REPLICA_SETS, {"metadata": metadata, "spec": spec})]

@@ -54,6 +54,10 @@ def has_finished(pod: Obj) -> bool:
     return dig(pod, "status.phase") in ("Succeeded", "Failed")
 
 
+def container_statuses(pod: Obj) -> list[Obj]:
+    return [*dig(pod, "status.initContainerStatuses", []), *dig(pod, "status.containerStatuses", [])]
+
+
 def matches(node: Obj, selector: Mapping[str, str]) -> bool:
     return selector.items() <= labels(node).items()
 

@@ -21,8 +21,7 @@ _DAEMON_TOLERATIONS = [
 def pending(world: World, *, ready: bool) -> Iterator[str]:
     """Describe each thing that is still to happen."""
     for host in world.hosts.values():
-        is_tainted = any(t["key"].endswith(("/unreachable", "/not-ready")) for t in objects.taints(host.node))
-        if host.up == is_tainted:
+        if host.up == host.is_tainted_as_down:
             yield f"the taints of {host.name} do not follow its condition yet"
     for pod in world.pods_on[""].values():
         if not objects.dig(pod, "status.conditions"):
@@ -76,8 +75,5 @@ def _node_of(pod: Obj) -> str:
 
 
 def _trouble(pod: Obj) -> str:
-    statuses = [
-        *objects.dig(pod, "status.initContainerStatuses", []),
-        *objects.dig(pod, "status.containerStatuses", []),
-    ]
+    statuses = objects.container_statuses(pod)
     return next((f"{s['name']} {s['state']} {s['lastState']}" for s in statuses if not s["ready"]), "no status")

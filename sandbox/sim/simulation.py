@@ -33,9 +33,9 @@ _VM_RESOURCES = {"vm-vgpu": "nvidia.com/NVIDIA_H100-4C", "vm-passthrough": "nvid
 class Simulation:
     """Kubelets and Node Feature Discovery run from the start; each vendor's operator once it is installed."""
 
-    def __init__(self, client: Client, *, times: Times | None = None, crds: bool = True) -> None:
+    def __init__(self, client: Client, *, crds: bool = True) -> None:
         self.client = client
-        self.times = times or Times()
+        self.times = Times()
         self._with_crds = crds
 
     async def __aenter__(self) -> Self:
@@ -43,7 +43,6 @@ class Simulation:
             await crds.install(self.client)
         self.world = world = World(self.client, self.times)
         self.log = world.log
-        self.missing_images = world.missing_images
         self.nfd = nfd.FeatureDiscovery(world)
         self.nvidia = Nvidia(world)
         self.amd = Amd(world)
@@ -65,10 +64,8 @@ class Simulation:
         kernel: str = "6.8.0-45-generic",
         model: str | None = None,
         labels: Mapping[str, str] | None = None,
-        gpus: int = 8,
         prefix: str | None = None,
         names: Sequence[str] | None = None,
-        os: tuple[str, str] = ("ubuntu", "22.04"),
         rhcos: str | None = None,
         workload: str | None = None,
         host_driver: str | None = None,
@@ -81,7 +78,7 @@ class Simulation:
         own = {**({"nvidia.com/gpu.workload.config": workload} if workload else {}), **(labels or {})}
 
         async def add(name: str) -> None:
-            host = Host(self.world, name, vendor, kernel, os, model or _MODELS[vendor], gpus, resource, host_driver)
+            host = Host(self.world, name, vendor, kernel, model or _MODELS[vendor], resource, host_driver)
             if vendor == "nvidia":
                 host.features["nvidia.com/gpu.product"] = host.model
             if rhcos:
@@ -89,7 +86,7 @@ class Simulation:
             features, annotations = self.nfd.first_marks(host)
             await self._kubelet.register(host, {**features, **own}, annotations)
             host.changed()
-            await host.until(lambda: not any(t["key"].endswith("/not-ready") for t in objects.taints(host.node)))
+            await host.until(lambda: not host.is_tainted_as_down)
 
         await asyncio.gather(*map(add, added))
         return added
@@ -102,19 +99,19 @@ class Simulation:
         precompiled: bool = False,
         auto_upgrade: bool = False,
         flavour: Flavour = "cluster-policy",
-        operands: str | Sequence[str] = "lean",
+        operands: Sequence[str] = (),
         spec: Obj | None = None,
         wait: bool = True,
     ) -> None:
+        """`operands` names sections of the ClusterPolicy to enable besides the toolkit and the device plugin."""
         driver = self.nvidia.driver_settings(version, precompiled=precompiled, auto_upgrade=auto_upgrade)
         await self.nvidia.install(release, flavour, driver, operands, spec)
         if wait:
             await self.settled(ready=True)
 
-    async def install_dra_chart(self, *, wait: bool = True) -> None:
+    async def install_dra_chart(self) -> None:
         await self.nvidia.install_dra_chart()
-        if wait:
-            await self.settled(ready=True)
+        await self.settled(ready=True)
 
     async def install_amd(
         self,
@@ -123,26 +120,17 @@ class Simulation:
         auto_upgrade: bool = False,
         reboot: bool = True,
         dra: bool = False,
-        operands: str = "lean",
-        spec: Obj | None = None,
         wait: bool = True,
     ) -> None:
-        settings = self.amd.settings(
-            version, auto_upgrade=auto_upgrade, reboot=reboot, dra=dra, full=operands == "full"
-        )
-        await self.amd.install(objects.merge(settings, spec))
+        await self.amd.install(self.amd.settings(version, auto_upgrade=auto_upgrade, reboot=reboot, dra=dra))
         if wait:
             await self.settled(ready=True)
-
-    async def start_kmm(self) -> None:
-        await self.amd.start_kmm()
 
     async def run_jobs(
         self,
         nodes: Iterable[str] | None = None,
         *,
         name: str = "train",
-        namespace: str = "jobs",
         count: int | None = None,
         gpus: int = 1,
         owner: str | None = "ReplicaSet",
@@ -158,23 +146,23 @@ class Simulation:
         hosts = [h for h in self.world.hosts.values() if h.vendor] if nodes is None else list(map(self.host, nodes))
         owners = {name: hosts[0]} if count else {f"{name}-{host.name}": host for host in hosts}
         metadata = {"labels": {"app": name, **(labels or {})}, "annotations": annotations}
-        await client.ensure_namespace(namespace)
+        await client.ensure_namespace(jobs.NAMESPACE)
 
         async def create(owner_name: str, host: Host) -> None:
             if claim:
-                await dra.ensure_template(client, namespace, owner_name, host.vendor, count=gpus)
+                await dra.ensure_template(client, jobs.NAMESPACE, owner_name, host.vendor, count=gpus)
             pod = jobs.pod_spec(
                 resource=host.resource, gpus=gpus, claim=owner_name if claim else None, empty_dir=empty_dir
             )
             if not count:
                 pod["nodeSelector"] = {"kubernetes.io/hostname": host.name}
             template = {"metadata": metadata, "spec": objects.merge(pod, spec)}
-            for resource, obj in jobs.manifests(owner, owner_name, namespace, count or 1, template):
+            for resource, obj in jobs.manifests(owner, owner_name, count or 1, template):
                 await client.create(resource, obj)
 
         def running() -> list[Obj]:
             mine = (pod for pod in self.pods() if objects.labels(pod).get(jobs.OWNER_LABEL) in owners)
-            return [pod for pod in mine if pod["metadata"]["namespace"] == namespace and objects.is_ready(pod)]
+            return list(filter(objects.is_ready, mine))
 
         await asyncio.gather(*itertools.starmap(create, owners.items()))
         if wait:
@@ -188,9 +176,9 @@ class Simulation:
         host.changed()
 
     @contextlib.asynccontextmanager
-    async def nfd_restart(self, nodes: Iterable[str] | None = None) -> AsyncIterator[None]:
+    async def nfd_restart(self) -> AsyncIterator[None]:
         """The nodes lack NFD's labels inside this block."""
-        names = list(self.world.hosts if nodes is None else nodes)
+        names = list(self.world.hosts)
         await asyncio.gather(*map(self.nfd.drop, names))
         yield
         await asyncio.gather(*map(self.nfd.restore, names))

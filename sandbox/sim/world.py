@@ -50,6 +50,13 @@ class Mirror(Store[Obj]):
         """Call `listener` with the latest state of each object that appears, changes or goes."""
         self.listeners.append(lambda old, new: listener(new or old or {}))
 
+    def on_spec_change(self, listener: Callable[[], None]) -> None:
+        def compare(old: Obj | None, new: Obj | None) -> None:
+            if objects.dig(old, "spec") != objects.dig(new, "spec"):
+                listener()
+
+        self.listeners.append(compare)
+
     def _announce(self, old: Obj | None, new: Obj | None) -> None:
         self._activity.steps += 1
         for listener in self.listeners:
@@ -65,7 +72,6 @@ class World:
         self.hosts: dict[str, Host] = {}
         self.host_listeners: list[Callable[[Host], None]] = []
         self.log: list[Fact] = []
-        self.missing_images = {"missing"}
         self.mirrors: dict[Resource, Mirror] = {}
         self.nodes = self.mirror(NODES)
         self.pods = self.mirror(PODS)
@@ -106,9 +112,6 @@ class World:
         if any(changes.values()):
             metadata = {**changes, "resourceVersion": node["metadata"]["resourceVersion"]}
             await self.patch_node(client, objects.name(node), {"metadata": metadata})
-
-    def lacks(self, image: str) -> bool:
-        return any(part in image for part in self.missing_images)
 
     async def close(self) -> None:
         self.hosts.clear()

@@ -5,7 +5,7 @@ from tests.support import incidents
 
 
 def crash_message(pod):
-    statuses = [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+    statuses = objects.container_statuses(pod)
     return "".join(objects.dig(status, "lastState.terminated.message", "") for status in statuses)
 
 

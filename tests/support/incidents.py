@@ -34,15 +34,15 @@ async def before_delete_loop(sim):
     await sim.install_nvidia("535", release="v23.6.2", precompiled=True)
 
 
-async def delete_loop(sim, rounds=3):
-    """The node goes unreachable, and stays so. The harm: the operator's deletions, watched for `rounds` of them."""
+async def delete_loop(sim):
+    """The node goes unreachable, and stays so. The harm: the operator's deletions, watched for three of them."""
     await sim.host("gpu-1").power_off()
-    await _first_of(sim.settled(), sim.until(lambda: len(sim.facts("daemonset-deleted")) >= rounds))
+    await _first_of(sim.settled(), sim.until(lambda: len(sim.facts("daemonset-deleted")) >= 3))
     return sim.facts("daemonset-deleted")
 
 
-async def before_label_flap(sim, nodes=2):
-    await sim.add_nodes(nodes)
+async def before_label_flap(sim):
+    await sim.add_nodes(2)
     await sim.install_nvidia()
     await sim.run_jobs()
 
@@ -55,16 +55,16 @@ async def label_flap(sim):
     return _drivers_stopped_under_jobs(sim)
 
 
-async def before_reboot_race(sim, nodes=2):
+async def before_reboot_race(sim):
     """AMD's own upgrader is on and reboots; the DRA driver and the metrics exporter run."""
-    await sim.add_nodes(nodes, vendor="amd")
+    await sim.add_nodes(2, vendor="amd")
     await sim.install_amd(auto_upgrade=True, dra=True)
 
 
-async def reboot_race(sim, annotations=None):
+async def reboot_race(sim):
     """One write changes the driver and two operand images, which unpack slowly. The harm: corrupted images.
 
-    A write that admission refuses does no harm; `annotations` go on the DeviceConfig with it.
+    A write that admission refuses does no harm.
     """
     change = {
         "driver": {"version": NEW_AMD_DRIVER},
@@ -74,7 +74,7 @@ async def reboot_race(sim, annotations=None):
     with sim.hold("pull", subject="slow-to-unpack"):
         with sim.hold("amd-upgrade"):  # The operands' rollout wins the race.
             try:
-                await sim.amd.patch(change, annotations)
+                await sim.amd.patch(change)
             except errors.ApiError as error:
                 if "denied the request" not in str(error):
                     raise

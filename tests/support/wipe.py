@@ -5,6 +5,7 @@ import contextlib
 
 from kube import errors, resources
 from kube.resources import Resource
+from sandbox.sim import dra, jobs
 
 SYSTEM_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease"}
 RBAC = "rbac.authorization.k8s.io/v1"
@@ -19,9 +20,9 @@ GATEKEEPERS = [
 OWNERS = [
     resources.DAEMON_SETS,
     resources.DEPLOYMENTS,
-    Resource("apps/v1", "ReplicaSet", "replicasets", True),
+    jobs.REPLICA_SETS,
     Resource("apps/v1", "StatefulSet", "statefulsets", True),
-    Resource("batch/v1", "Job", "jobs", True),
+    jobs.JOBS,
 ]
 THE_REST = [
     resources.PODS,
@@ -39,8 +40,8 @@ THE_REST = [
     Resource("v1", "ResourceQuota", "resourcequotas", True),
     Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True),
     Resource("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", False),
-    Resource("resource.k8s.io/v1", "DeviceClass", "deviceclasses", False),
-    Resource("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True),
+    dra.DEVICE_CLASSES,
+    dra.CLAIM_TEMPLATES,
     Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False),
     Resource(RBAC, "Role", "roles", True),
     Resource(RBAC, "RoleBinding", "rolebindings", True),

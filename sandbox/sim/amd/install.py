@@ -16,7 +16,7 @@ class Amd:
         self._world = world
 
     @staticmethod
-    def settings(version: str, *, auto_upgrade: bool, reboot: bool, dra: bool, full: bool) -> Obj:
+    def settings(version: str, *, auto_upgrade: bool, reboot: bool, dra: bool) -> Obj:
         policy = {
             "enable": auto_upgrade,
             "maxParallelUpgrades": 3,
@@ -27,25 +27,22 @@ class Amd:
             "selector": {nfd.PRESENCE["amd"]: "true"},
             "driver": {"enable": True, "image": "registry.example/amdgpu", "version": version, "upgradePolicy": policy},
         }
-        lean = {"device-plugin": not dra, "dra-driver": dra, "metrics-exporter": True}
+        enabled = {"dra-driver" if dra else "device-plugin", "metrics-exporter"}
         for operand in manifests.OPERANDS:
             section = spec.setdefault(operand.section, {})
-            section |= {operand.enable: lean.get(operand.suffix, full), operand.image: operand.default_image}
+            section |= {operand.enable: operand.suffix in enabled, operand.image: operand.default_image}
         return spec
 
     async def install(self, spec: Obj) -> None:
         world = self._world
         client = await world.account(names.NAMESPACE, "amd-gpu-operator-controller-manager")
         Upgrader(world, client, Operator(world, client))
-        await self.start_kmm()
+        Kmm(world, await world.account(names.NAMESPACE, "amd-gpu-operator-kmm-controller"))
+        await world.synced()
         if objects.dig(spec, "draDriver.enable"):
             await dra.ensure_class(world.user, "amd")
         metadata = {"name": names.CONFIG, "namespace": names.NAMESPACE}
         await world.user.create(crds.DEVICE_CONFIGS, {"metadata": metadata, "spec": spec})
-
-    async def start_kmm(self) -> None:
-        Kmm(self._world, await self._world.account(names.NAMESPACE, "amd-gpu-operator-kmm-controller"))
-        await self._world.synced()
 
     async def patch(self, spec: Obj, annotations: Mapping[str, str | None] | None = None) -> None:
         """Change the DeviceConfig."""

@@ -5,6 +5,7 @@ from kube.resources import Obj
 from sandbox.sim import crds, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.amd import names
+from sandbox.sim.container import is_missing
 from sandbox.sim.host import Host
 from sandbox.sim.world import World
 
@@ -92,7 +93,7 @@ class Kmm:
     async def _load(self, host: Host, entry: Obj) -> None:
         image, boot_id = entry["config"]["containerImage"], host.boot_id
         version = image.partition(f"{host.kernel}-")[2]
-        if "bad" in version or self._world.lacks(image):
+        if "bad" in version or is_missing(image):
             return
         await self._world.stages.run("load", host.name, _worker(host))
         if host.up and host.boot_id == boot_id:

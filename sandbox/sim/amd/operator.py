@@ -22,7 +22,7 @@ class Operator:
         self._unreported: dict[str, Obj] = collections.defaultdict(dict)
         self._passes = Queue(world.activity, self._reconcile, PASS_DELAY_SECONDS)
         self._nodes = Queue(world.activity, self._label)
-        self.configs.listeners.append(self._on_config)
+        self.configs.on_spec_change(self._on_config)
         world.nodes.listeners.append(self._on_node)
         world.daemon_sets.listeners.append(self._on_daemon_set)
         world.mirror(crds.NODE_MODULES).on_change(self._on_node_modules)
@@ -35,10 +35,9 @@ class Operator:
         self._unreported[node] |= status
         self._passes.add(names.KEY)
 
-    def _on_config(self, old: Obj | None, new: Obj | None) -> None:
-        if objects.dig(old, "spec") != objects.dig(new, "spec"):
-            self._nodes.add(*self._world.nodes.items)
-            self._passes.add(names.KEY)
+    def _on_config(self) -> None:
+        self._nodes.add(*self._world.nodes.items)
+        self._passes.add(names.KEY)
 
     def _on_node(self, old: Obj | None, new: Obj | None) -> None:
         if (objects.labels(old), _boot_id(old)) != (objects.labels(new), _boot_id(new)):

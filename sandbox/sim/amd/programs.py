@@ -13,10 +13,6 @@ async def _device_plugin(container: Container) -> None:
     await container.serve(container.host.resource)
 
 
-async def _dra_plugin(container: Container) -> None:
-    await container.serve(dra.PLUGIN)
-
-
 async def _label_node(container: Container) -> None:
     host = container.host
     client = await host.world.account(names.NAMESPACE, "amd-gpu-operator-node-labeller")
@@ -32,7 +28,7 @@ async def _reboot(container: Container) -> None:
 BY_CONTAINER: dict[str, Program] = {
     "driver-init": _await_driver,
     "device-plugin": _device_plugin,
-    "plugin": _dra_plugin,
+    "plugin": dra.run_plugin,
     "node-labeller-container": _label_node,
     "reboot-container": _reboot,
 }

@@ -31,8 +31,7 @@ _IMAGES = {
     "sandboxDevicePlugin": ("kubevirt-gpu-device-plugin", "v1.6.0"),
     "draDriver": ("dra-driver-nvidia-gpu", "v0.5.0"),
 }
-_LEAN = {"toolkit", "devicePlugin", "draDriver", *(operand.section for operand in manifests.VM_OPERANDS)}
-_FULL = ("gfd", "dcgmExporter", "migManager")
+_ALWAYS_ENABLED = {"toolkit", "devicePlugin", "draDriver", *(operand.section for operand in manifests.VM_OPERANDS)}
 
 
 class Nvidia:
@@ -58,7 +57,7 @@ class Nvidia:
         }
 
     async def install(
-        self, release: str, flavour: Flavour, driver: Obj, operands: str | Sequence[str], overrides: Obj | None
+        self, release: str, flavour: Flavour, driver: Obj, operands: Sequence[str], overrides: Obj | None
     ) -> None:
         world, user = self._world, self._world.user
         client = await world.account(NAMESPACE, "gpu-operator")
@@ -107,8 +106,8 @@ class Nvidia:
         return str(objects.dig(await self._world.user.get(self._resource, self._name), "status.state", "notReady"))
 
 
-def _spec(release: str, flavour: Flavour, driver: Obj, operands: str | Sequence[str]) -> Obj:
-    enabled = _LEAN.union({"lean": (), "full": _FULL}[operands] if isinstance(operands, str) else operands)
+def _spec(release: str, flavour: Flavour, driver: Obj, operands: Sequence[str]) -> Obj:
+    enabled = _ALWAYS_ENABLED.union(operands)
     spec: Obj = {
         section: {"enabled": section in enabled, "repository": "nvcr.io/nvidia", "image": image, "version": version}
         for section, (image, version) in _IMAGES.items()
@@ -122,8 +121,6 @@ def _spec(release: str, flavour: Flavour, driver: Obj, operands: str | Sequence[
     if flavour == "gpu-cluster":
         return {"daemonsets": daemon_sets, **{key: spec[key] for key in ("draDriver", "dcgm", "dcgmExporter")}}
     del spec["draDriver"]
-    if operands == "full":
-        spec["devicePlugin"]["mps"] = {"root": "/run/nvidia/mps"}
     spec["vgpuManager"]["enabled"] = flavour == "sandbox"
     return spec | {
         "daemonsets": daemon_sets,

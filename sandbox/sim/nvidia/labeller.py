@@ -27,11 +27,7 @@ class Labeller:
         self._queue = Queue(world.activity, self._label)
         world.nodes.on_change(lambda node: self._queue.add(objects.name(node)))
         for mirror in config.mirrors:
-            mirror.listeners.append(self._on_config)
-
-    def _on_config(self, old: Obj | None, new: Obj | None) -> None:
-        if objects.dig(old, "spec") != objects.dig(new, "spec"):
-            self._queue.add(*self._world.nodes.items)
+            mirror.on_spec_change(lambda: self._queue.add(*world.nodes.items))
 
     async def _label(self, name: str) -> None:
         await self._world.stages.run("nvidia-operator", name)

@@ -135,17 +135,23 @@ def driver(owner: Obj, release: Release, pool: Pool) -> Obj:
         labels |= {f"{PRECOMPILED}.kernel-version": _sanitised(pool.kernel)} if pool.kernel else {}
         common = {**settings, "tolerations": [GPU_TOLERATION, *settings.get("tolerations", [])]}
 
+    pod = {"nodeSelector": nodes, **_driver_pod(settings, release, pool)}
+    daemon_set = _daemon_set(owner, name, {"app": app}, labels, pod, common)
+    if not release.rolls_driver:
+        daemon_set["spec"]["updateStrategy"] = {"type": "OnDelete"}
+    return _stamped(daemon_set)
+
+
+def _driver_pod(settings: Obj, release: Release, pool: Pool) -> Obj:
     image = "-".join(part for part in (_image(settings), pool.kernel, pool.os) if part)
-    main = _container(
-        "nvidia-driver-ctr", image, settings, {"KERNEL_MODULE_TYPE": settings.get("kernelModuleType", "auto")}
-    )
+    env = {"KERNEL_MODULE_TYPE": settings.get("kernelModuleType", "auto")}
+    main = _container("nvidia-driver-ctr", image, settings, env)
     main |= {"command": ["nvidia-driver"], "args": ["init"]}
     manager = _manager(settings.get("manager", {}), release)
-    pod: Obj = {"nodeSelector": nodes, "initContainers": [manager], "containers": [main], "hostPID": True}
+    pod: Obj = {"initContainers": [manager], "containers": [main], "hostPID": True}
     if pool.rhcos:
-        pod["containers"].append(
-            {"name": "openshift-driver-toolkit-ctr", "image": f"registry.example/dtk:{pool.rhcos}"}
-        )
+        toolkit = {"name": "openshift-driver-toolkit-ctr", "image": f"registry.example/dtk:{pool.rhcos}"}
+        pod["containers"].append(toolkit)
     if release.modern:
         digest = {"name": DIGEST, "value": objects.digest([manager, main])}
         manager["env"].append(digest)
@@ -155,10 +161,7 @@ def driver(owner: Obj, release: Release, pool: Pool) -> Obj:
             "topologyKey": "kubernetes.io/hostname",
         }
         pod["affinity"] = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [rivals]}}
-    daemon_set = _daemon_set(owner, name, {"app": app}, labels, pod, common)
-    if not release.rolls_driver:
-        daemon_set["spec"]["updateStrategy"] = {"type": "OnDelete"}
-    return _stamped(daemon_set)
+    return pod
 
 
 def standalone_dra_plugin(namespace: str) -> Obj:

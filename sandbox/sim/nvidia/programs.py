@@ -66,10 +66,6 @@ async def _toolkit(container: Container) -> None:
     await container.serve(_TOOLKIT)
 
 
-async def _dra_plugin(container: Container) -> None:
-    await container.serve(dra.PLUGIN)
-
-
 async def _device_plugin(container: Container) -> None:
     await _open_device(container)
     await container.serve(container.host.resource, driver.OPEN_DEVICE)
@@ -132,7 +128,7 @@ BY_CONTAINER: dict[str, Program] = {
     "nvidia-container-toolkit-ctr": _toolkit,
     "nvidia-device-plugin": _device_plugin,
     "nvidia-sandbox-device-plugin-ctr": _device_plugin,
-    "gpus": _dra_plugin,
+    "gpus": dra.run_plugin,
     "mps-control-daemon-ctr": _monitor,
     "nvidia-dcgm-ctr": _monitor,
     "nvidia-dcgm-exporter": _monitor,

@@ -31,11 +31,7 @@ class Upgrader:
         world.daemon_sets.on_change(lambda _: self._offer_slot())
         world.mirror(CONTROLLER_REVISIONS).on_change(self._on_revision)
         for mirror in config.mirrors:
-            mirror.listeners.append(self._on_config)
-
-    def _on_config(self, old: Obj | None, new: Obj | None) -> None:
-        if objects.dig(old, "spec") != objects.dig(new, "spec"):
-            self._queue.add(*self._world.hosts)
+            mirror.on_spec_change(lambda: self._queue.add(*world.hosts))
 
     def _on_pod(self, pod: Obj) -> None:
         if (name := pod["spec"].get("nodeName")) in self._managed:
@@ -72,7 +68,9 @@ class Upgrader:
             (self._in_flight, is_in_flight),
             (self._unavailable, is_in_flight or is_down),
         ):
-            (members.add if belongs else members.discard)(name)
+            members.discard(name)
+            if belongs:
+                members.add(name)
         if host and state == "upgrade-required" and objects.labels(node).get(SKIP) != "true":
             self._waiting[name] = None
         else:
@@ -91,9 +89,7 @@ class Upgrader:
                 return "cordon-required"
             case "cordon-required":
                 await self._cordon(host)
-                is_same_driver = (
-                    pod and newest and _digest(pod) and _digest(pod) == _digest(newest["data"]["spec"]["template"])
-                )
+                is_same_driver = pod and newest and _has_same_digest(pod, newest["data"]["spec"]["template"])
                 return "pod-restart-required" if is_same_driver else "wait-for-jobs-required"
             case "wait-for-jobs-required" if not await self._has_jobs(host, policy):
                 return "pod-deletion-required"
@@ -115,9 +111,7 @@ class Upgrader:
             case "upgrade-failed" if is_restored:
                 return "uncordon-required"
             case "uncordon-required":
-                spec = {} if WAS_CORDONED in objects.annotations(host.node) else {"unschedulable": False}
-                patch = {"metadata": {"annotations": {WAS_CORDONED: None}}, "spec": spec}
-                await self._world.patch_node(self._client, host.name, patch)
+                await self._uncordon(host)
                 return "upgrade-done"
         return state
 
@@ -138,6 +132,11 @@ class Upgrader:
         patch: Obj = {"spec": {"unschedulable": True}}
         if objects.dig(host.node, "spec.unschedulable"):
             patch = {"metadata": {"annotations": {WAS_CORDONED: "true"}}}
+        await self._world.patch_node(self._client, host.name, patch)
+
+    async def _uncordon(self, host: Host) -> None:
+        spec = {} if WAS_CORDONED in objects.annotations(host.node) else {"unschedulable": False}
+        patch = {"metadata": {"annotations": {WAS_CORDONED: None}}, "spec": spec}
         await self._world.patch_node(self._client, host.name, patch)
 
     async def _has_jobs(self, host: Host, policy: Obj) -> bool:
@@ -165,13 +164,10 @@ def _validator(host: Host) -> Obj | None:
     return _pod_with(host, "nvidia-operator-validator") or _pod_with(host, "nvidia-dra-validator")
 
 
-def _digest(pod: Obj) -> str | None:
-    return objects.env(pod["spec"]["containers"][0]).get(manifests.DIGEST)
+def _has_same_digest(pod: Obj, template: Obj) -> bool:
+    running, wanted = (objects.env(each["spec"]["containers"][0]).get(manifests.DIGEST) for each in (pod, template))
+    return running is not None and running == wanted
 
 
 def _restarts(pod: Obj) -> int:
-    statuses = [
-        *objects.dig(pod, "status.initContainerStatuses", []),
-        *objects.dig(pod, "status.containerStatuses", []),
-    ]
-    return max((status["restartCount"] for status in statuses), default=0)
+    return max((status["restartCount"] for status in objects.container_statuses(pod)), default=0)
