@@ -17,12 +17,8 @@ from sandbox import tools
 from sandbox.control_plane import ADMIN, ControlPlane
 from sandbox.errors import SandboxError
 
-GPUGUARD = (
-    sys.executable,
-    "-P",
-    "-m",
-    "cli",
-)  # -P: a folder named like one of ours, where the user stands, is not ours.
+# -P: a folder named like one of ours, where the user stands, is not ours.
+GPUGUARD = (sys.executable, "-P", "-m", "cli")
 # Children run the code that we run, wherever it was imported from.
 PYTHON_ENV = {"PYTHONPATH": str(Path(__file__).resolve().parent.parent)}
 TOKEN_SECONDS = 365 * 24 * 3600
@@ -72,8 +68,8 @@ class Cluster:
         token = await self.token_for(service_account, namespace)
         return self.plane.write_kubeconfig(f"{service_account}-{secrets.token_hex(4)}", token, server)
 
-    async def client_for(self, service_account: str, namespace: str, *, manager: str = "gpuguard") -> Client:
-        return await self.client_from(await self.kubeconfig_for(service_account, namespace), manager=manager)
+    async def client_for(self, service_account: str, namespace: str) -> Client:
+        return await self.client_from(await self.kubeconfig_for(service_account, namespace))
 
     async def client_from(self, kubeconfig: Path, *, manager: str = "gpuguard") -> Client:
         return await self.exits.enter_async_context(await Client.connect(kubeconfig, manager=manager))

@@ -41,15 +41,14 @@ def write_certificate(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
 
 
 def write_kubeconfig(path: Path, server: str, certificate: Path, token: str) -> Path:
-    name = CONTEXT
     cluster = {"server": server, "certificate-authority-data": base64.b64encode(certificate.read_bytes()).decode()}
     config = {
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{"name": name, "cluster": cluster}],
-        "users": [{"name": name, "user": {"token": token}}],
-        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
-        "current-context": name,
+        "clusters": [{"name": CONTEXT, "cluster": cluster}],
+        "users": [{"name": CONTEXT, "user": {"token": token}}],
+        "contexts": [{"name": CONTEXT, "context": {"cluster": CONTEXT, "user": CONTEXT}}],
+        "current-context": CONTEXT,
     }
     path.touch(mode=0o600)
     path.write_text(json.dumps(config, indent=2))

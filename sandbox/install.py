@@ -10,7 +10,7 @@ from typing import Self
 from kube import cache, errors
 from kube.client import Client
 from kube.resources import DAEMON_SETS, DEPLOYMENTS, MUTATING_WEBHOOKS, PODS, VALIDATING_WEBHOOKS, Obj
-from sandbox import servers, stand_ins
+from sandbox import balancer, servers, stand_ins
 from sandbox.cluster import Cluster
 from sandbox.errors import SandboxError
 from sandbox.servers import NAMESPACE, RELEASE
@@ -82,7 +82,7 @@ class Installation:
         self = cls(cluster, webhook, controller, api_server)
         cluster.exits.push_async_callback(self._close)
         values = _merged(DEFAULT_VALUES, values or {})
-        url = await self.webhook.balance() if values["webhook"]["replicas"] > 1 else self.webhook.url
+        url = await balancer.start(self.webhook) if values["webhook"]["replicas"] > 1 else self.webhook.url
         self._values = _merged({"webhook": {"url": url}}, values)
         await cluster.namespace(NAMESPACE)
         await self._deploy("install")

@@ -76,18 +76,7 @@ def up(fleet: Fleet, say: scenario.Say) -> Home:
         shutil.rmtree(home.directory, ignore_errors=True)
         home.directory.mkdir(mode=0o700)
         _link_programs(home, programs)
-        with home.log.open("w") as log:
-            keeper = subprocess.Popen(
-                [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(fleet))],
-                env=os.environ | PYTHON_ENV,
-                cwd=home.directory,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                pass_fds=[lock.fileno()],
-                start_new_session=True,
-            )
+        keeper = _spawn(home, fleet, lock.fileno())
         lock.write(str(keeper.pid))
     assert keeper.stdout
     try:
@@ -117,6 +106,22 @@ def down() -> bool:
                 time.sleep(0.05)
     shutil.rmtree(home.directory, ignore_errors=True)
     return was_up
+
+
+def _spawn(home: Home, fleet: Fleet, lock: int) -> subprocess.Popen[str]:
+    """The keeper inherits the lock, and reports its progress on standard output."""
+    with home.log.open("w") as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(fleet))],
+            env=os.environ | PYTHON_ENV,
+            cwd=home.directory,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
 
 
 def _link_programs(home: Home, programs: dict[str, Path]) -> None:

@@ -147,8 +147,8 @@ class Process:
     def output(self) -> str:
         return self.log.read_text(errors="replace") if self.log.exists() else ""
 
-    def tail(self, lines: int = 15) -> str:
-        return "\n".join(self.output().splitlines()[-lines:])
+    def tail(self) -> str:
+        return "\n".join(self.output().splitlines()[-15:])
 
     def _signal(self, number: signal.Signals) -> None:
         if self._child:

@@ -44,14 +44,14 @@ class Injection:
 
 
 class Proxy:
-    def __init__(self, plane: ControlPlane, seed: int = 0) -> None:
+    def __init__(self, plane: ControlPlane) -> None:
         self._port = plane.workspace.reserve_port()
         self.url = f"https://{HOST}:{self._port}"
         self.requests: list[Request] = []
         self.injected: list[tuple[Fault, Request]] = []
         self.chances: dict[Fault, float] = {}
         """How likely each fault is to hit any request. 409 hits only writes."""
-        self.random = random.Random(seed)
+        self.random = random.Random(0)
         self.on_answer: Callable[[Request, int], None] = lambda request, code: None
         """Called when the API server has answered and the client does not know yet: the moment for a crash."""
         self._plane = plane
@@ -116,15 +116,21 @@ class Proxy:
             async with self._session.request(incoming.method, url, headers=headers, data=request.body) as answer:
                 self.on_answer(request, answer.status)
                 if not fault:
-                    outgoing = web.StreamResponse(status=answer.status, headers={"Content-Type": answer.content_type})
-                    await outgoing.prepare(incoming)
-                    while True:
-                        chunk = await answer.content.readany()
-                        if verb == "WATCH" and stalls != self._stalls:
-                            await asyncio.Future()  # Until the client gives up.
-                        if not chunk:
-                            return outgoing
-                        await outgoing.write(chunk)
+                    return await _relay(answer, incoming, lambda: verb == "WATCH" and stalls != self._stalls)
         if incoming.transport:
             incoming.transport.abort()
         return web.Response(status=502)  # Nobody is left to read it.
+
+
+async def _relay(
+    answer: aiohttp.ClientResponse, incoming: web.BaseRequest, is_stalled: Callable[[], bool]
+) -> web.StreamResponse:
+    outgoing = web.StreamResponse(status=answer.status, headers={"Content-Type": answer.content_type})
+    await outgoing.prepare(incoming)
+    while True:
+        chunk = await answer.content.readany()
+        if is_stalled():
+            await asyncio.Future()  # Until the client gives up.
+        if not chunk:
+            return outgoing
+        await outgoing.write(chunk)

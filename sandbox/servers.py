@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from pathlib import Path
 
 import aiohttp
@@ -49,12 +48,6 @@ class Replica:
     def kill(self) -> None:
         self.process.kill()
 
-    def pause(self) -> None:
-        self.process.pause()
-
-    def resume(self) -> None:
-        self.process.resume()
-
     async def metrics(self) -> str:
         async with aiohttp.ClientSession() as session, session.get(f"{self.url}/metrics", ssl=False) as response:
             return await response.text()
@@ -70,14 +63,17 @@ class Server:
         self.cluster = cluster
         self.name = f"{RELEASE}-{self.component}"
         self.replicas: list[Replica] = []
-        self.pod_spec: Obj = {}
         self.kubeconfig = Path()
         self._enabled = enabled
         self._api_server = api_server
-        self._followed: tuple[int, Obj] = (0, {})
+        self._template: Obj = {}
         self._port = cluster.plane.workspace.reserve_port()
         self.url = f"{self.scheme}://{HOST}:{self._port}"
         """Where the first replica listens."""
+
+    @property
+    def pod_spec(self) -> Obj:
+        return dict(self._template["spec"])
 
     @property
     def running(self) -> bool:
@@ -96,25 +92,6 @@ class Server:
         for replica in self.replicas:
             replica.kill()
 
-    def pause(self) -> None:
-        for replica in self.replicas:
-            replica.pause()
-
-    def resume(self) -> None:
-        for replica in self.replicas:
-            replica.resume()
-
-    async def scale(self, count: int) -> None:
-        await asyncio.gather(*(replica.stop() for replica in self.replicas[count:]))
-        del self.replicas[count:]
-        added = [
-            Replica(self, f"{self.name}-{index}", self.cluster.plane.workspace.reserve_port() if index else self._port)
-            for index in range(len(self.replicas), count)
-        ]
-        self.replicas += added
-        if self._enabled:
-            await asyncio.gather(*(replica.start() for replica in added))
-
     async def metrics(self) -> str:
         return await self.replicas[0].metrics()
 
@@ -124,19 +101,30 @@ class Server:
 
     async def follow(self, deployment: Obj | None) -> None:
         """Scale, or restart one replica after another, if the Deployment has changed."""
-        count, template = self._followed
-        wanted = (deployment["spec"]["replicas"], deployment["spec"]["template"]) if deployment else (0, template)
-        self._followed = wanted
-        if wanted[1] != template:
-            self.pod_spec = wanted[1]["spec"]
-            account = self.pod_spec["serviceAccountName"]
-            self.kubeconfig = await self.cluster.kubeconfig_for(account, NAMESPACE, self._api_server)
-            for replica in self.replicas[: wanted[0]]:
-                if replica.running:
-                    await replica.stop()
-                    await replica.start()
-        if wanted[0] != count:
-            await self.scale(wanted[0])
+        count = deployment["spec"]["replicas"] if deployment else 0
+        if deployment and deployment["spec"]["template"] != self._template:
+            await self._roll(deployment["spec"]["template"], self.replicas[:count])
+        await self._scale(count)
+
+    async def _roll(self, template: Obj, replicas: list[Replica]) -> None:
+        account = template["spec"]["serviceAccountName"]
+        self.kubeconfig = await self.cluster.kubeconfig_for(account, NAMESPACE, self._api_server)
+        self._template = template
+        for replica in replicas:
+            if replica.running:
+                await replica.stop()
+                await replica.start()
+
+    async def _scale(self, count: int) -> None:
+        await asyncio.gather(*(replica.stop() for replica in self.replicas[count:]))
+        del self.replicas[count:]
+        added = [
+            Replica(self, f"{self.name}-{index}", self.cluster.plane.workspace.reserve_port() if index else self._port)
+            for index in range(len(self.replicas), count)
+        ]
+        self.replicas += added
+        if self._enabled:
+            await asyncio.gather(*(replica.start() for replica in added))
 
     async def before_start(self) -> None:
         pass
@@ -154,36 +142,3 @@ class Controller(Server):
 
 class Webhook(Server):
     component, scheme = "webhook", "https"
-
-    async def balance(self) -> str:
-        """Stand in for the Service: return an address whose connections go to each live replica in turn."""
-        turns = itertools.count()
-        connections: set[asyncio.StreamWriter] = set()
-
-        async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            connections.add(writer)
-            first = next(turns) % max(len(self.replicas), 1)
-            for replica in self.replicas[first:] + self.replicas[:first]:
-                with contextlib.suppress(OSError):
-                    answers, requests = await asyncio.open_connection(HOST, replica.port)
-                    await asyncio.gather(_copy(reader, requests), _copy(answers, writer))
-                    break
-            connections.remove(writer)
-            writer.close()
-
-        def close() -> None:
-            listener.close()
-            for connection in connections:
-                connection.close()
-
-        port = self.cluster.plane.workspace.reserve_port()
-        listener = await asyncio.start_server(connect, HOST, port)
-        self.cluster.exits.callback(close)
-        return f"https://{HOST}:{port}"
-
-
-async def _copy(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
-    with contextlib.closing(target), contextlib.suppress(OSError):
-        while data := await source.read(1 << 16):
-            target.write(data)
-            await target.drain()
