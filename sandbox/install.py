@@ -1,7 +1,6 @@
 """The chart, installed with real Helm. Its pods' commands run here, under their own service accounts."""
 
 import asyncio
-import contextlib
 import json
 import logging
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Self
 
 from kube import cache, errors
 from kube.client import Client
-from kube.resources import DAEMON_SETS, DEPLOYMENTS, MUTATING_WEBHOOKS, PODS, VALIDATING_WEBHOOKS, Obj
-from sandbox import balancer, servers, stand_ins
+from kube.resources import DEPLOYMENTS, PODS, Obj
+from sandbox import balancer, canaries, servers, stand_ins
 from sandbox.cluster import Cluster
 from sandbox.errors import SandboxError
 from sandbox.servers import NAMESPACE, RELEASE
@@ -27,23 +26,6 @@ DEFAULT_VALUES: Obj = {
     "controller": {"nodeSelector": stand_ins.NO_NODE},
 }
 FOLLOW_SECONDS = 0.1
-
-_CANARY: Obj = {
-    "metadata": {
-        "name": "canary",
-        "namespace": "default",
-        "ownerReferences": [
-            {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "name": "none", "uid": "none", "controller": True}
-        ],
-    },
-    "spec": {
-        "selector": {"matchLabels": {"app": "canary"}},
-        "template": {
-            "metadata": {"labels": {"app": "canary"}},
-            "spec": {"containers": [{"name": "canary", "image": "canary"}]},
-        },
-    },
-}
 
 
 class Installation:
@@ -119,25 +101,8 @@ class Installation:
 
     async def admission_works(self) -> None:
         """Wait until the API server really calls the webhook."""
-
-        async def reviews() -> list[str]:
-            pages = [await replica.metrics() for replica in self.webhook.replicas if replica.running]
-            return [
-                line for page in pages for line in page.splitlines() if line.startswith("gpuguard_admission_reviews")
-            ]
-
-        async def is_called() -> bool:
-            for kind in (VALIDATING_WEBHOOKS, MUTATING_WEBHOOKS):
-                hooks = (await self._cluster.client.get(kind, RELEASE))["webhooks"]
-                if not all(hook["clientConfig"].get("caBundle") for hook in hooks):
-                    return False
-            before = await reviews()
-            with contextlib.suppress(errors.ApiError):  # With failurePolicy Fail, until the API server has the CA.
-                await self._cluster.client.create(DAEMON_SETS, _CANARY, dry_run=True)
-            return await reviews() != before
-
         replica = next(replica for replica in self.webhook.replicas if replica.running)
-        await replica.process.until(is_called, "get a call from the API server")
+        await replica.process.until(lambda: canaries.get_through(self.webhook), "get a call from the API server")
 
     async def _deploy(self, verb: str) -> None:
         flags = ("--namespace", NAMESPACE, "--values", "-", "--disable-openapi-validation")

@@ -1,6 +1,7 @@
 import json
 
-from kube.resources import DEPLOYMENTS, MUTATING_WEBHOOKS, PODS
+from kube.resources import DEPLOYMENTS, MUTATING_WEBHOOKS, PODS, VALIDATING_WEBHOOKS
+from sandbox import canaries
 from tests.support import eventually
 
 
@@ -22,6 +23,12 @@ async def test_local_processes_follow_the_chart_from_install_to_uninstall(cluste
     assert json.loads(gpuguard.settings_json)["mode"] == "audit"
     assert gpuguard.controller.running
     assert gpuguard.controller.replicas[0].process.pid != before
+
+    async def admission_is_broken():
+        return not await canaries.get_through(gpuguard.webhook)
+
+    await cluster.client.delete(VALIDATING_WEBHOOKS, "gpuguard")
+    await eventually(admission_is_broken)
 
     await gpuguard.uninstall()
     assert gpuguard.hook.exit_code == 0
