@@ -24,7 +24,7 @@ async def cancel(*tasks: asyncio.Task[Any] | None) -> None:
 
 class Activity:
     def __init__(self) -> None:
-        self.busy = 0
+        self._busy = 0
         self.steps = 0
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: BaseException | None = None
@@ -37,17 +37,20 @@ class Activity:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        self.busy += 1
+        self._busy += 1
         try:
             yield
         finally:
-            self.busy -= 1
+            self._busy -= 1
             self.steps += 1
 
     async def sleep(self, seconds: float) -> None:
         """Let time pass as part of some work, so that nobody takes the simulation for settled."""
         with self.working():
             await asyncio.sleep(seconds)
+
+    def is_idle_since(self, steps: int) -> bool:
+        return not self._busy and self.steps == steps
 
     def check(self) -> None:
         """A simulator that crashed must fail the run, not pass for a quiet cluster."""

@@ -37,7 +37,7 @@ def pending(world: World, *, ready: bool) -> Iterator[str]:
 async def is_current(world: World) -> bool:
     """Whether the simulators have seen every write, the caller's own last one included."""
     for resource, mirror in list(world.mirrors.items()):
-        listed = {key_of(obj): obj["metadata"]["resourceVersion"] for obj in await world.user.list(resource)}
+        listed = {key_of(obj): obj["metadata"]["resourceVersion"] for obj in await world.onlooker.list(resource)}
         if listed != {key: obj["metadata"]["resourceVersion"] for key, obj in mirror.items.items()}:
             return False
     return True

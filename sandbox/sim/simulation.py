@@ -219,18 +219,16 @@ class Simulation:
             steps = activity.steps
             await asyncio.sleep(self._paced(QUIET_SECONDS))
             activity.check()
-            if activity.busy or activity.steps != steps or (reason := self._pending(ready)):
+            if not activity.is_idle_since(steps) or (reason := next(settling.pending(self.world, ready=ready), None)):
                 continue
-            if await settling.is_current(self.world) and not activity.busy and not self._pending(ready):
+            # A late event may set off work while the lists are under way, and the earlier lists would not show it.
+            if await settling.is_current(self.world) and activity.is_idle_since(steps):
                 return
         raise TimeoutError(f"the cluster did not settle: {reason or 'the simulators are still busy'}")
 
     async def next_second(self) -> None:
         """Kubernetes timestamps count whole seconds: what happens after this is visibly later than what came before."""
         await asyncio.sleep(1.01 - time.time() % 1)
-
-    def _pending(self, ready: bool) -> str | None:
-        return next(settling.pending(self.world, ready=ready), None)
 
     def _paced(self, seconds: float) -> float:
         """Each look at the cluster costs in proportion to its size."""

@@ -69,6 +69,7 @@ class World:
         self.stages = Stages(self.activity, times)
         self.client = Actor.of(admin, self.activity, "kubelet")
         self.user = Actor.of(admin, self.activity, "sandbox")
+        self.onlooker = Actor.of(admin, Activity(), "sandbox")  # Its requests are no sign of life.
         self.hosts: dict[str, Host] = {}
         self.host_listeners: list[Callable[[Host], None]] = []
         self.log: list[Fact] = []
@@ -116,7 +117,7 @@ class World:
     async def close(self) -> None:
         self.hosts.clear()
         await self.activity.close()
-        for client in (self.client, self.user, *(client for client, _ in self._accounts.values())):
+        for client in (self.client, self.user, self.onlooker, *(client for client, _ in self._accounts.values())):
             await client.close()
 
     async def _enrol(self, client: Actor, namespace: str, name: str) -> None:

@@ -30,4 +30,5 @@ async def test_an_interrupted_demo_leaves_nothing(ending):
     assert demo.returncode == (-ending if ending == signal.SIGKILL else 128 + ending)
     assert b"Traceback" not in complaints
     await eventually(lambda: processes.running_with(f"TEST_RUN={mark}") == [])
-    assert not Path(server.split("--tls-cert-file=")[1].split()[0]).parent.exists()
+    directory = Path(server.split("--tls-cert-file=")[1].split()[0]).parent
+    await eventually(lambda: not directory.exists())

@@ -77,7 +77,9 @@ async def test_a_new_kernel_gets_a_precompiled_driver_and_the_old_one_goes(sim):
     host = sim.host("gpu-1")
 
     host.next_kernel = "6.8.0-1021-aws"
-    await host.reboot()
+    with sim.hold("nvidia-operator"):  # While the node is still tainted, the new driver would look stale too.
+        await host.reboot()
+        await sim.settled()
     await sim.settled(ready=True)
 
     (pod,) = sim.pods("gpu-1", "nvidia-driver")
