@@ -92,6 +92,10 @@ class Server:
         for replica in self.replicas:
             replica.kill()
 
+    def pause(self) -> None:
+        for replica in self.replicas:
+            replica.process.pause()
+
     async def metrics(self) -> str:
         return await self.replicas[0].metrics()
 
