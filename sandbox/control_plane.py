@@ -3,6 +3,7 @@
 import json
 import secrets
 import ssl
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -58,7 +59,7 @@ _AUDIT_POLICY = {
 class ControlPlane:
     """Belongs to no event loop, so that many tests can share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, controllers: Iterable[str] = CONTROLLERS) -> None:
         for program in tools.PROGRAMS:
             tools.find(program)
         self.workspace = Workspace()
@@ -76,7 +77,7 @@ class ControlPlane:
         self.kubeconfig = self.write_kubeconfig(ADMIN, self.admin_token)
         self.etcd = self._etcd()
         self.api_server = self._api_server()
-        self.controller_manager = self._controller_manager()
+        self.controller_manager = self._controller_manager(controllers)
         self.scheduler = self._component("kube-scheduler")
 
     def __enter__(self) -> Self:
@@ -162,10 +163,10 @@ class ControlPlane:
             "--audit-log-maxsize=100000",  # Megabytes. The referee would lose its place in a log that rotates.
         )
 
-    def _controller_manager(self) -> Process:
+    def _controller_manager(self, controllers: Iterable[str]) -> Process:
         return self._component(
             "kube-controller-manager",
-            f"--controllers={','.join(CONTROLLERS)}",
+            f"--controllers={','.join(controllers)}",
             "--use-service-account-credentials",
             # Simulated nodes renew no Lease. They report Ready=Unknown themselves, and are then tainted as usual.
             "--node-monitor-grace-period=8760h",

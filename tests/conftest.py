@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.cluster import Cluster
-from sandbox.control_plane import ControlPlane
+from sandbox.control_plane import CONTROLLERS, ControlPlane
 from sandbox.errors import KubernetesTooOld
 from sandbox.install import Installation
 from sandbox.proxy import Proxy
@@ -35,7 +35,8 @@ def upstream():
 
 @pytest.fixture(scope="session")
 def control_plane():
-    with ControlPlane() as plane:
+    # The namespace controller empties a namespace by name, and would go on in the next test's namespace of that name.
+    with ControlPlane(name for name in CONTROLLERS if name != "namespace") as plane:
         with ThreadPoolExecutor(1) as thread:  # This thread's event loop is pytest-asyncio's.
             thread.submit(asyncio.run, plane.start()).result()
         yield plane

@@ -62,7 +62,7 @@ async def wipe(client):
     kinds = THE_REST
     while await _sweep(client, kinds):  # Controllers may still have had a write under way.
         kinds = [resources.PODS, resources.CONTROLLER_REVISIONS, resources.EVENTS, *OWNERS]
-    for namespace in namespaces:  # The namespace controller would take five seconds to agree that it is empty.
+    for namespace in namespaces:  # In place of the namespace controller, which the tests run without.
         with contextlib.suppress(errors.NotFound):
             emptied = {"metadata": {"name": _name(namespace)}, "spec": {"finalizers": []}}
             await client.replace(resources.NAMESPACES, emptied, subresource="finalize")
