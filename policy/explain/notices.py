@@ -38,6 +38,9 @@ def _general(fleet: Fleet) -> Iterator[Notice]:
     for name, policy in fleet.policies.items():
         if policy.problem:
             yield Notice(kind="Policy", message=f"{policy.problem}. Run: kubectl edit gpurolloutpolicy {name}")
+        if policy.spec.paused and all(rollout.spec.policy != name for rollout in fleet.active):  # Or that says so.
+            message = f"{name} is paused, so no change will roll out. Run: gpuguard rollout resume {name}"
+            yield Notice(kind="Policy", message=message)
         for condition in policy.status.conditions:
             if (condition.type, condition.status) == ("Overlapping", "True"):
                 yield Notice(kind="Policy", message=f"{name}: {condition.message}")

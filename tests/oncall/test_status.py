@@ -89,6 +89,14 @@ def test_a_drivers_version_is_its_tag_without_the_kernel_and_the_os(tag, version
     assert [each.version for each in status.of(Fleet(one.snapshot()), fleets.NOW).drivers] == [version]
 
 
+@pytest.mark.parametrize("version", [None, "595"], ids=["idle", "in a rollout"])
+def test_a_pause_is_shown_once_even_with_nothing_to_roll_out(version):
+    model = fleet_of(1, {"paused": True}, version=version)
+    model.reconcile()
+
+    assert prose(view.draw, report(model)).count("$ gpuguard rollout resume default") == 1
+
+
 def test_a_forged_journal_is_named_and_not_believed():
     model = fleet_of(1, version=None)
     model.patch(model.hosts["n0"], {"metadata": {"annotations": {names.JOURNAL: "\x1b[2J"}}})
