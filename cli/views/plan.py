@@ -130,8 +130,8 @@ def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
 def _blocked(page: Page, blocked: tuple[Blocked, ...], everything: bool) -> None:
     groups: dict[str, list[Blocked]] = defaultdict(list)
     for each in blocked:
-        alone = everything or len(blocked) <= MAX_BLOCKED
-        groups[each.name if alone else phrases.gist(each.message, each.name)].append(each)
+        reason = each.message if len(blocked) <= MAX_BLOCKED else phrases.gist(each.message, each.name)
+        groups[each.name if everything else reason].append(each)
     shown = list(groups.values())[: None if everything else MAX_BLOCKED]
     for first, *alike in shown:
         name = f"{first.name} and {len(alike):,} like it" if alike else first.name

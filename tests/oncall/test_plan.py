@@ -107,10 +107,10 @@ def test_a_budget_that_is_used_up_blocks_everything():
     model = fleet_of(3, {})
     model.set_ready(model.hosts["n2"], False)
 
-    (plan,) = planned(model.snapshot, model.now).rollouts
+    plan = planned(model.snapshot, model.now)
 
-    assert not plan.waves
-    assert "used up by n2 (it is not ready)" in plan.blocked[0].message
+    assert not plan.rollouts[0].waves
+    assert "n0 and 1 like it: the maxUnavailable of 1 is used up by n2 (it is not ready)" in prose(view.draw, plan)
 
 
 def test_a_failed_node_keeps_its_place_in_the_budget():
