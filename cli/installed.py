@@ -26,8 +26,10 @@ async def context(client: Client, namespace: str | None, *, required: bool = Tru
     """A context whose snapshot is complete, but not watched."""
     found = await _installation(client, namespace)
     if found is None and required:
-        where = f"namespace {namespace}" if namespace else "this cluster"
-        common.fail(f"gpuguard is not installed in {where}. Run: helm install gpuguard charts/gpuguard -n gpuguard")
+        if namespace:
+            common.fail(f"gpuguard is not installed in namespace {namespace}. Leave out -n, and it is found by itself")
+        install = "helm install gpuguard charts/gpuguard -n gpuguard --create-namespace"
+        common.fail(f"gpuguard is not installed in this cluster. Run: {install}")
     loaded = Context.create(client, *(found or (Settings(), namespace or common.DEFAULT_NAMESPACE)))
     await loaded.cluster.load()
     return loaded

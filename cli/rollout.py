@@ -7,11 +7,13 @@ from typing import Annotated
 import typer
 
 from cli import common, installed
+from cli.views import commands
 from controller.context import Context
 from controller.rollout import undo
 from kube import resources
 from kube.client import Client
 from kube.resources import Obj
+from policy import diff
 from policy.explain import helm
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
@@ -94,7 +96,7 @@ async def _undo(context: Context, name: str | None) -> None:
         except CannotUndo as refusal:
             common.fail(str(refusal))
         back = f": back to {rollout.spec.from_version}" if rollout.spec.from_version else ""
-        common.say(f"gpurollout/{rollout.name} undone{back}. Follow it: gpuguard status --watch")
+        common.say(f"gpurollout/{rollout.name} undone{back}", "Follow it: gpuguard status --watch")
     if owner := fleet.owner_of(rollout):
         common.say("", *how_to_keep(owner, VENDORS[rollout.spec.vendor].helm_values(owner, written)))
 
@@ -108,23 +110,28 @@ def _to_undo(fleet: Fleet, name: str | None) -> Rollout:
     active = [rollout for rollout in latest if rollout.is_active]
     rollout = _one(active if active and not name else latest, name, "can be undone")
     if rollout.spec.undoes and rollout.name != name:
-        common.fail(f"{rollout.name} is itself an undo. To reverse it: gpuguard rollout undo {rollout.name}")
+        again = f"To roll out the undone change after all: gpuguard rollout undo {rollout.name}"
+        common.fail(f"{rollout.spec.undoes} is already undone. {again}")
     return rollout
 
 
 def how_to_keep(owner: Obj, values: Obj) -> list[str]:
     """Whatever applied the undone change still has it."""
     if command := helm.upgrade_operator(owner, values):
-        return [
+        lines = [
             "Helm would bring the change back. Put the undo in the operator's values too,",
             "in Git if they are kept there. REPO is the chart's, as in `helm repo list`:",
-            f"  {command}",
         ]
-    return [
-        "Helm or GitOps would bring the change back. Make the undo at its source too.",
-        "As values of the operator's chart:",
-        f"  {helm.flags(values)}",
-    ]
+    else:
+        command = helm.flags(values)
+        lines = [
+            "Helm or GitOps would bring the change back. Make the undo at its source too.",
+            "As values of the operator's chart:",
+        ]
+    lines += [f"  {row}" for row in commands.wrap(command, 78)]
+    if diff.MASK in command:
+        lines.append(f"First put the real secret in place of each {diff.MASK}.")
+    return lines
 
 
 def _policies(context: Context, name: str | None) -> list[str]:

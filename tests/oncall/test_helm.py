@@ -21,10 +21,19 @@ VALUES = {"driver": {"version": "580.95.05"}}
 def test_an_undo_names_the_release_and_keeps_the_operators_version(label, chart, version):
     owner = {"metadata": {"annotations": RELEASE, "labels": {"helm.sh/chart": label}}}
 
-    assert rollout.how_to_keep(owner, VALUES)[-1].strip() == (
+    pasted = "\n".join(rollout.how_to_keep(owner, VALUES)[2:])
+
+    assert max(map(len, pasted.splitlines())) <= 80
+    assert " ".join(pasted.replace("\\\n", "").split()) == (
         f"helm upgrade gpus REPO/{chart} -n operators --version {version} --reuse-values "
         "--set-string driver.version=580.95.05"
     )
+
+
+def test_a_masked_secret_is_not_left_to_be_pasted():
+    values = {"driver": {"env": [{"name": "HTTPS_PROXY", "value": "http://bob:***@proxy"}]}}
+
+    assert "put the real secret in place" in rollout.how_to_keep({"metadata": {}}, values)[-1]
 
 
 def test_without_a_release_an_undo_gives_only_the_values():
