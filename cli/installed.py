@@ -28,8 +28,7 @@ async def context(client: Client, namespace: str | None, *, required: bool = Tru
     if found is None and required:
         if namespace:
             common.fail(f"gpuguard is not installed in namespace {namespace}. Leave out -n, and it is found by itself")
-        install = "helm install gpuguard charts/gpuguard -n gpuguard --create-namespace"
-        common.fail(f"gpuguard is not installed in this cluster. Run: {install}")
+        common.fail("gpuguard is not installed in this cluster. To see which that is: kubectl config current-context")
     loaded = Context.create(client, *(found or (Settings(), namespace or common.DEFAULT_NAMESPACE)))
     await loaded.cluster.load()
     return loaded
