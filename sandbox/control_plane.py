@@ -90,12 +90,17 @@ class ControlPlane:
         self.etcd.spawn()
         await self.etcd.until(self._etcd_listens)
         await self.start_api_server()
-        self.controller_manager.spawn()
-        self.scheduler.spawn()
 
     async def start_api_server(self) -> None:
+        """Start it unless it runs. Its clients start anew with it, or they would back off for up to a minute."""
+        clients = (self.controller_manager, self.scheduler)
+        if not self.api_server.running:
+            for client in clients:
+                client.kill()
         self.api_server.spawn()
         await self.api_server.until(self._api_server_is_ready)
+        for client in clients:
+            client.spawn()
 
     async def restart_api_server(self) -> None:
         """A crash and a restart: every connection breaks, and the watch cache forgets its history."""
