@@ -232,6 +232,7 @@ async def test_reboot_race_does_not_happen_under_the_vendors_own_upgrader(cluste
     await sim.until(lambda: all(strategy.is_on_delete(sim.daemon_set(name)) for name in operands))
 
     assert not await incidents.reboot_race(sim)
+    assert not sim.facts("reboot"), "the write should have been denied"
 
     # With the denial overruled, OnDelete and the refresh's patience are all that is left.
     allow = {names.ALLOW: "amd-driver-and-operands-changed"}
