@@ -44,7 +44,7 @@ def command(
     Exits with 1 if admission would deny one of the files, and 2 if one is unreadable.
     """
     try:
-        documents = [each for name in files or () for file in manifests.files(name) for each in manifests.read(file)]
+        documents = manifests.read_all(files or ())
     except manifests.Unreadable as error:
         common.fail(str(error), 2)
 

@@ -7,7 +7,7 @@ from policy.pods import Pod
 from vendors import VENDORS, objects
 from vendors.objects import Obj
 
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _VENDOR_OF = {kind.kind: vendor for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.support_kinds)}
 
 
@@ -17,8 +17,8 @@ def kept(obj: Obj) -> Obj | Pod:
 
 def trimmed(obj: Obj) -> Obj:
     metadata = objects.without(obj["metadata"], "managedFields")
-    if _LAST_APPLIED in objects.annotations(obj):
-        metadata["annotations"] = objects.without(metadata["annotations"], _LAST_APPLIED)
+    if LAST_APPLIED in objects.annotations(obj):
+        metadata["annotations"] = objects.without(metadata["annotations"], LAST_APPLIED)
     obj = obj | {"metadata": metadata}
     match obj["kind"]:
         case "Node":

@@ -12,9 +12,8 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.rules import catalogue, engine
 from policy.snapshot import Snapshot
-from vendors import VENDORS, objects
+from vendors import ADVISORS, VENDORS, objects
 from vendors.advice import Host
-from vendors.advisors import ADVISORS
 from vendors.base import Resources, Role, Vendor
 from vendors.objects import Obj
 from vendors.words import counted

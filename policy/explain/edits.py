@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from policy import diff
+from policy import diff, trim
 from policy.rules import catalogue, charts
 from policy.snapshot import POLICY
-from vendors import VENDORS, helm, objects
-from vendors.advisors import ADVISORS
+from vendors import ADVISORS, VENDORS, helm, objects
 from vendors.base import Resources
 from vendors.objects import Obj
 
-LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 NEWEST = "9999-01-01T00:00:00Z"
 """The creation time of what a plan makes up, so that it sorts after all that exists."""
 MISSHAPEN = (TypeError, AttributeError, KeyError)
@@ -91,7 +89,7 @@ def _check_types(old: Any, new: Any, path: str) -> None:
 
 def _last_applied(obj: Obj) -> Obj:
     try:
-        spec = objects.dig(orjson.loads(objects.annotations(obj).get(LAST_APPLIED, "{}")), "spec")
+        spec = objects.dig(orjson.loads(objects.annotations(obj).get(trim.LAST_APPLIED, "{}")), "spec")
     except orjson.JSONDecodeError:
         return {}
     return spec if isinstance(spec, dict) else {}

@@ -9,8 +9,7 @@ from policy.rollout import policies, succession, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.snapshot import POLICY, ROLLOUT, Snapshot
-from vendors import VENDORS, helm, objects
-from vendors.advisors import ADVISORS
+from vendors import ADVISORS, VENDORS, helm, objects
 from vendors.objects import Obj
 
 

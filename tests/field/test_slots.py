@@ -1,23 +1,10 @@
 """When a node takes its place in the budget, and when it gives it up."""
 
-from policy import names
 from tests.rollout import builders
-from tests.rollout.model import Model
+from tests.rollout.model import rolling, run_until, stage_of
 from vendors import objects
 
 PLUGIN = "device-plugin"
-
-
-def fleet(count, **spec):
-    model = Model()
-    hosts = [model.add_node(f"n{index}") for index in range(count)]
-    model.add_policy(spec)
-    model.change_driver("595")
-    return model, hosts
-
-
-def stage_of(host):
-    return objects.labels(host.obj).get(names.STAGE)
 
 
 def in_flight(model):
@@ -28,17 +15,8 @@ def marks(host):
     return objects.labels(host.obj), objects.annotations(host.obj), host.obj["spec"]
 
 
-def run_until(model, host, stage):
-    for _ in range(10):
-        model.reconcile()
-        if stage_of(host) == stage:
-            return
-        model.tick()
-    raise AssertionError(f"{host.name} never waited in {stage}")
-
-
 def test_promise_4_a_driver_pod_without_a_node_takes_one_place_and_the_others_share_the_rest():
-    model, hosts = fleet(3, maxUnavailable=2)
+    model, hosts = rolling(3, maxUnavailable=2)
     model.remove(hosts[2], objects.name(model.driver_of(hosts[2])))
     pinned = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n2"]}]}]}
     spec = {"nodeName": None, "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": pinned}}}
@@ -53,7 +31,7 @@ def test_promise_4_a_driver_pod_without_a_node_takes_one_place_and_the_others_sh
 
 
 def test_a_namesake_that_joins_before_the_controller_looks_again_inherits_nothing():
-    model, (old, other) = fleet(2, reboot="Always")
+    model, (old, other) = rolling(2, reboot="Always")
     run_until(model, old, "Reboot")
 
     for pod in list(old.pods):
@@ -70,7 +48,7 @@ def test_a_namesake_that_joins_before_the_controller_looks_again_inherits_nothin
 
 
 def test_promise_4_a_rebooting_node_keeps_its_slot_until_it_has_a_new_boot_id_and_a_working_gpu():
-    model, (first, second) = fleet(2, reboot="Always")
+    model, (first, second) = rolling(2, reboot="Always")
     run_until(model, first, "Reboot")
 
     model.set_ready(first, True)  # The kubelet's last report from before the reboot.
@@ -93,7 +71,7 @@ def test_promise_4_a_rebooting_node_keeps_its_slot_until_it_has_a_new_boot_id_an
 
 
 def test_the_controllers_own_node_reboots_once_and_the_rollout_goes_on_when_it_is_back():
-    model, hosts = fleet(2, reboot="Always")
+    model, hosts = rolling(2, reboot="Always")
     ours = {"app.kubernetes.io/name": "gpuguard", "app.kubernetes.io/component": "controller"}
     model.snapshot.put(builders.pod("controller", "n0", metadata={"namespace": "gpuguard", "labels": ours}))
     run_until(model, hosts[0], "Reboot")
@@ -106,7 +84,7 @@ def test_the_controllers_own_node_reboots_once_and_the_rollout_goes_on_when_it_i
 
 
 def test_a_node_past_its_reboot_when_the_window_closes_is_finished_and_no_other_starts():
-    model, (first, second) = fleet(2, reboot="Always", windows=[{"start": "00:00", "end": "00:02"}])
+    model, (first, second) = rolling(2, reboot="Always", windows=[{"start": "00:00", "end": "00:02"}])
     before = marks(first)
     run_until(model, first, "Reboot")
     touched = []

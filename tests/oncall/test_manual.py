@@ -9,7 +9,7 @@ from cli import main, probes
 from policy.explain import doctor, notices, plan, reasons, status
 from policy.rollout.fleet import Fleet
 from tests.operands import fleets
-from vendors.advisors import ADVISORS
+from vendors import ADVISORS
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from cli.views import plan as view
-from policy import names
+from policy import names, trim
 from policy.explain import edits, replay
 from policy.snapshot import Snapshot
 from tests.oncall.reports import advance, fleet_of, planned, prose, text
@@ -228,7 +228,7 @@ def test_a_policy_is_rehearsed_when_nothing_is_outdated():
 def test_an_edit_removes_what_kubectl_apply_or_replace_would(whole, kept):
     one = fleets.Fleet()
     one.owner["spec"]["driver"]["env"] = [{"name": "A"}]
-    one.owner["metadata"]["annotations"] = {edits.LAST_APPLIED: '{"spec":{"driver":{"env":[{"name":"A"}]}}}'}
+    one.owner["metadata"]["annotations"] = {trim.LAST_APPLIED: '{"spec":{"driver":{"env":[{"name":"A"}]}}}'}
     document = cluster_policy(driver={"version": "1"})
     document["metadata"] |= {"uid": "uid-cluster-policy"} if whole else {}
 

@@ -232,3 +232,25 @@ class Model:
 
     def _save(self, rollout):
         self.snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
+
+
+def rolling(count, **spec):
+    """A fleet under one policy, whose driver has just been changed."""
+    model = Model()
+    hosts = [model.add_node(f"n{index}") for index in range(count)]
+    model.add_policy(spec)
+    model.change_driver("595")
+    return model, hosts
+
+
+def stage_of(host):
+    return host.obj["metadata"]["labels"].get("gpuguard.io/stage")
+
+
+def run_until(model, host, stage):
+    for _ in range(10):
+        model.reconcile()
+        if stage_of(host) == stage:
+            return
+        model.tick()
+    raise AssertionError(f"{host.name} never waited in {stage}")

@@ -6,19 +6,7 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rollout.steps import Delete, Wait, Write
 from tests.rollout import builders
-from tests.rollout.model import Job, Model
-
-
-def fleet(count, **spec):
-    model = Model()
-    hosts = [model.add_node(f"n{index}") for index in range(count)]
-    model.add_policy(spec)
-    model.change_driver("595")
-    return model, hosts
-
-
-def stage_of(host):
-    return host.obj["metadata"]["labels"].get("gpuguard.io/stage")
+from tests.rollout.model import Job, rolling, run_until, stage_of
 
 
 def next_step(model, host, awake_since=0):
@@ -26,17 +14,8 @@ def next_step(model, host, awake_since=0):
     return stages.decide(fleet, node, fleet.orders(node, model.now, awake_since), model.now)
 
 
-def run_until(model, host, stage):
-    for _ in range(10):
-        model.reconcile()
-        if stage_of(host) == stage:
-            return
-        model.tick()
-    raise AssertionError(f"{host.name} never waited in {stage}")
-
-
 def test_promise_4_a_slot_is_given_up_if_another_node_goes_down_before_its_node_is_touched(monkeypatch):
-    model, hosts = fleet(2)
+    model, hosts = rolling(2)
     with monkeypatch.context() as crashed:
         crashed.setattr(model, "_fly", lambda fleet, host: True)
         model.reconcile()
@@ -50,7 +29,7 @@ def test_promise_4_a_slot_is_given_up_if_another_node_goes_down_before_its_node_
 
 
 def test_promise_4_a_driver_pod_that_has_no_node_yet_counts_against_the_budget():
-    model, hosts = fleet(2)
+    model, hosts = rolling(2)
     model.remove(hosts[1], model.driver_of(hosts[1])["metadata"]["name"])
     pinned = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}]}
     spec = {"nodeName": None, "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": pinned}}}
@@ -63,7 +42,7 @@ def test_promise_4_a_driver_pod_that_has_no_node_yet_counts_against_the_budget()
 
 
 def test_promise_6_a_new_leader_keeps_a_node_in_flight_while_it_waits_for_the_target_to_settle():
-    model, hosts = fleet(1, drain={"waitFor": {}})
+    model, hosts = rolling(1, drain={"waitFor": {}})
     model.add_job(Job("train"), hosts)
     run_until(model, hosts[0], "Evict")
     model.snapshot.unsettled["op/driver"] = "waiting until it has stayed the same for 15s"
@@ -73,7 +52,7 @@ def test_promise_6_a_new_leader_keeps_a_node_in_flight_while_it_waits_for_the_ta
 
 
 def test_a_driver_pod_that_is_newer_than_the_reboot_is_not_expected_to_restart():
-    model, (host,) = fleet(1, reboot="Always")
+    model, (host,) = rolling(1, reboot="Always")
     run_until(model, host, "Reboot")
 
     model.change_driver("600")
@@ -83,7 +62,7 @@ def test_a_driver_pod_that_is_newer_than_the_reboot_is_not_expected_to_restart()
 
 
 def test_a_node_on_which_a_daemon_never_finishes_starting_is_passed_over_for_a_reboot():
-    model, hosts = fleet(2, reboot="Always")
+    model, hosts = rolling(2, reboot="Always")
     agent = builders.pod("agent", "n0", metadata={"ownerReferences": builders.owned_by("DaemonSet", "agent")})
     model.snapshot.put(builders.patched(agent, {"status": {"phase": "Pending"}}))
 
@@ -93,7 +72,7 @@ def test_a_node_on_which_a_daemon_never_finishes_starting_is_passed_over_for_a_r
 
 
 def test_a_stage_whose_deletion_never_takes_times_out():
-    model, (host,) = fleet(1)
+    model, (host,) = rolling(1)
     run_until(model, host, "Verify")
     validator = builders.operand_pod("operator-validator", "n0", "v1", created=0)
     model.snapshot.put(validator)
@@ -107,7 +86,7 @@ def test_a_stage_whose_deletion_never_takes_times_out():
 
 
 def test_a_node_that_takes_a_soaking_canarys_name_is_not_mistaken_for_it():
-    model, hosts = fleet(2, canary={"soak": "1h"})
+    model, hosts = rolling(2, canary={"soak": "1h"})
     assert model.run(hours=0.5) == "Waiting"
 
     hosts[0].obj["metadata"]["uid"] = "its-replacement"
@@ -118,7 +97,7 @@ def test_a_node_that_takes_a_soaking_canarys_name_is_not_mistaken_for_it():
 
 
 def test_an_undo_is_not_taken_for_that_of_an_earlier_rollout_of_the_same_name():
-    model, _ = fleet(1)
+    model, _ = rolling(1)
     model.reconcile()
     earlier = model.rollout
     owner = builders.patched(builders.cluster_policy(), {"metadata": {"annotations": {names.UNDO: undo.mark(earlier)}}})

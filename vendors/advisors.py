@@ -1,5 +1,0 @@
-"""Another name for `vendors.ADVISORS`."""
-
-from vendors import ADVISORS
-
-__all__ = ["ADVISORS"]
