@@ -7,7 +7,7 @@ from kube import errors, resources
 from policy.names import Task
 from policy.nodes import NodeView
 from policy.pods import Pod
-from policy.rollout import schedule
+from policy.rollout import obstacles
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -20,7 +20,7 @@ async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollo
     wanted: dict[str, list[NodeView]] = {}
     flying = filter(None, (fleet.snapshot.node(slot.node) for slot in rollout.status.in_flight))
     for node in (*fleet.pending(rollout), *flying):
-        if image := schedule.unproven_image(fleet, rollout, node):
+        if image := obstacles.unproven_image(fleet, rollout, node):
             wanted.setdefault(image, []).append(node)
     if not wanted:
         return rollout, set()

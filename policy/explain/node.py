@@ -7,7 +7,7 @@ from policy.explain import drivers, phrases, reasons, restart, status
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
-from policy.rollout import drain, journal, schedule
+from policy.rollout import drain, journal, obstacles, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
 from vendors import VENDORS, objects
@@ -100,7 +100,7 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
 
 def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Reason:
     recorded = {each.node: each.reason for each in rollout.status.blocked}
-    if blocker := schedule.obstacle(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
+    if blocker := obstacles.first(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
         return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: {blocker}")
     choice = schedule.choose(fleet, rollout, schedule.Findings(recorded), now)
     wait = _what_it_waits_for(fleet, rollout, node, choice)

@@ -10,7 +10,7 @@ from policy.explain.edits import Edit
 from policy.explain.future import Future
 from policy.model import Model
 from policy.nodes import NodeView
-from policy.rollout import canary, schedule
+from policy.rollout import canary, obstacles
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rules.verdicts import Verdict
@@ -111,7 +111,7 @@ def to_try(fleet: Fleet, rollout: Rollout) -> list[NodeView]:
     """The nodes whose evictions are worth a dry run."""
     rollout = _with_images(fleet, rollout)
     nodes = (node for node in fleet.pending(rollout) if fleet.departure(rollout, node).evictable)
-    return [node for node in nodes if not schedule.obstacle(fleet, rollout, node)]
+    return [node for node in nodes if not obstacles.first(fleet, rollout, node)]
 
 
 def of(
@@ -189,7 +189,7 @@ def _node(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
 
 
 def _unproven(fleet: Fleet, rollout: Rollout) -> list[str]:
-    return sorted({*filter(None, (schedule.unproven_image(fleet, rollout, node) for node in fleet.pending(rollout)))})
+    return sorted({*filter(None, (obstacles.unproven_image(fleet, rollout, node) for node in fleet.pending(rollout)))})
 
 
 def _with_images(fleet: Fleet, rollout: Rollout) -> Rollout:

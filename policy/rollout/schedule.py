@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policy.nodes import NodeView
-from policy.rollout import canary, health, journal, windows
+from policy.rollout import canary, obstacles, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Phase, Rollout, Stage
@@ -36,51 +36,17 @@ class Choice:
 
 def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> Choice:
     pending = fleet.pending(rollout)
-    obstacles = ((node.name, obstacle(fleet, rollout, node) or findings.refusals.get(node.name)) for node in pending)
-    choice = Choice(pending, {name: reason for name, reason in obstacles if reason})
+    reasons = {node.name: obstacles.first(fleet, rollout, node) or findings.refusals.get(node.name) for node in pending}
+    choice = Choice(pending, {name: reason for name, reason in reasons.items() if reason})
     choice.hold = fleet.hold(rollout) or _closed(fleet, rollout, findings, now)
     if choice.hold is None:
         _Picker(fleet, rollout, choice, now).pick()
     return choice
 
 
-def obstacle(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
-    """Why this node cannot start, whatever the budget."""
-    describe = f"kubectl describe node {node.name}"
-    other, _ = fleet.slots.get(node.name, (rollout, None))
-    if other.name != rollout.name:
-        return f"GPURollout {other.name} has it. Run: gpuguard status"
-    if node.in_flight and not ((found := journal.peek(node)) and found.stage == Stage.FAILED):
-        return f"it has a journal from no known rollout. Run: gpuguard why {node.name}"
-    if not node.ready:
-        return f"it is not ready. Run: {describe}"
-    if node.activity:
-        return f"{node.activity}. Run: {describe}"
-    departure = fleet.departure(rollout, node)
-    if (reason := rollout.passed_over.get(node.name)) and (departure.leaving or departure.awaited):
-        return f"{reason}. Run: gpuguard rollout retry {rollout.name}"
-    if departure.reboot and not fleet.snapshot.settings.host_tasks.enabled:
-        return (
-            "it needs a reboot, and host tasks are off. Set hostTasks.enabled in Helm, or reboot: Never in the policy"
-        )
-    starting = (pod for pod in node.workloads if departure.reboot and pod.starting and not pod.terminating)
-    if pod := next((pod for pod in starting if pod not in departure.leaving), None):
-        describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
-        return f"pod {pod.key} is still starting, and a reboot has to wait for that. Run: {describe}"
-    return _module_obstacle(fleet, rollout, node, departure.reboot) or next(iter(departure.blockers), None)
-
-
 def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:
     """An undo has none: the alerts behind a gate may be the very ones that it is to end."""
     return None if rollout.spec.undoes else fleet.spec_of(rollout).gates
-
-
-def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
-    """The kernel module image that the node is to get, unless it is known to exist."""
-    module = node.modules.get(rollout.spec.vendor)
-    if module and module.is_outdated and fleet.spec_of(rollout).image_check:
-        return None if module.image in rollout.status.images else module.image
-    return None
 
 
 def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> float:
@@ -89,26 +55,6 @@ def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) ->
     for pod in fleet.departure(rollout, node).gpu_users:
         stake += max(node.gpus_held(pod), 1) * max(now - (pod.started or pod.created), 1)
     return stake
-
-
-def _module_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: bool) -> str | None:
-    for vendor, module in node.modules.items():
-        if node.cordoned and not module.ready and (reboot or vendor == rollout.spec.vendor):
-            return health.cordoned_out(node)
-        if not module.is_outdated:
-            continue
-        if vendor != rollout.spec.vendor:
-            if reboot:
-                return f"after a reboot, driver {module.requested} would not load again. Roll out {module.target} first"
-        elif module.image is None:
-            where = objects.kubectl_name(module.owner)
-            return (
-                f"the operator has no image of {module.target} for kernel {node.kernel}. Run: kubectl describe {where}"
-            )
-        elif image := unproven_image(fleet, rollout, node):
-            probes = f"kubectl describe pods -n {fleet.snapshot.namespace} -l gpuguard.io/task=probe-image"
-            return f"image {image} is not known to exist yet. Run: {probes}"
-    return None
 
 
 def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> Hold | None:
@@ -174,11 +120,9 @@ class _Picker:
     def _domain(self, node: NodeView) -> list[NodeView]:
         """The node, and those that must go with it."""
         unit = [node]
-        for member in unit:
+        for member in unit:  # It grows as we go: with several keys, domains can chain.
             others = (other for domain in self._domains_of(member) for other in self._domains[domain])
-            unit += {
-                other.name: other for other in others if other.name in self._startable and other not in unit
-            }.values()
+            unit += dict.fromkeys(other for other in others if other.name in self._startable and other not in unit)
         return unit
 
     def _with_its_jobs(self, unit: list[NodeView]) -> list[NodeView]:

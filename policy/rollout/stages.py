@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from policy import names
 from policy.nodes import NodeView
-from policy.rollout import drain, health, inbound, outbound, schedule, steps
+from policy.rollout import drain, health, inbound, obstacles, outbound, steps
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.flight import Flight, isolated
@@ -38,7 +38,7 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
         return next_step(node, found, orders, now)
     if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.hold or orders.window_closed:
         return None
-    if schedule.obstacle(fleet, rollout, node) or _budget(fleet).is_overdrawn(node):
+    if obstacles.first(fleet, rollout, node) or _budget(fleet).is_overdrawn(node):
         return None
     return begin(node, None, rollout, slot, fleet.vendors(rollout, node, slot.reboot), now)
 

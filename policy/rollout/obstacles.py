@@ -1,0 +1,61 @@
+"""What keeps a node from starting, whatever room the budget has."""
+
+from policy.nodes import NodeView
+from policy.rollout import health, journal
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout, Stage
+from vendors import objects
+
+
+def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
+    """The first obstacle, with the command that follows from it."""
+    describe = f"kubectl describe node {node.name}"
+    other, _ = fleet.slots.get(node.name, (rollout, None))
+    if other.name != rollout.name:
+        return f"GPURollout {other.name} has it. Run: gpuguard status"
+    if node.in_flight and not ((found := journal.peek(node)) and found.stage == Stage.FAILED):
+        return f"it has a journal from no known rollout. Run: gpuguard why {node.name}"
+    if not node.ready:
+        return f"it is not ready. Run: {describe}"
+    if node.activity:
+        return f"{node.activity}. Run: {describe}"
+    departure = fleet.departure(rollout, node)
+    if (reason := rollout.passed_over.get(node.name)) and (departure.leaving or departure.awaited):
+        return f"{reason}. Run: gpuguard rollout retry {rollout.name}"
+    if departure.reboot and not fleet.snapshot.settings.host_tasks.enabled:
+        return (
+            "it needs a reboot, and host tasks are off. Set hostTasks.enabled in Helm, or reboot: Never in the policy"
+        )
+    starting = (pod for pod in node.workloads if departure.reboot and pod.starting and not pod.terminating)
+    if pod := next((pod for pod in starting if pod not in departure.leaving), None):
+        describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
+        return f"pod {pod.key} is still starting, and a reboot has to wait for that. Run: {describe}"
+    return _module_obstacle(fleet, rollout, node, departure.reboot) or next(iter(departure.blockers), None)
+
+
+def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
+    """The kernel module image that the node is to get, unless it is known to exist."""
+    module = node.modules.get(rollout.spec.vendor)
+    if module and module.is_outdated and fleet.spec_of(rollout).image_check:
+        return None if module.image in rollout.status.images else module.image
+    return None
+
+
+def _module_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: bool) -> str | None:
+    for vendor, module in node.modules.items():
+        if node.cordoned and not module.ready and (reboot or vendor == rollout.spec.vendor):
+            return health.cordoned_out(node)
+        if not module.is_outdated:
+            continue
+        if vendor != rollout.spec.vendor:
+            if reboot:
+                return f"after a reboot, driver {module.requested} would not load again. Roll out {module.target} first"
+        elif module.image is None:
+            where = objects.kubectl_name(module.owner)
+            return (
+                f"the operator has no image of {module.target} for kernel {node.kernel}. Run: kubectl describe {where}"
+            )
+        elif image := unproven_image(fleet, rollout, node):
+            probes = f"kubectl describe pods -n {fleet.snapshot.namespace} -l gpuguard.io/task=probe-image"
+            return f"image {image} is not known to exist yet. Run: {probes}"
+    return None
