@@ -10,8 +10,8 @@ from controller.context import Context
 from controller.host import pods
 from kube import errors, resources
 from kube.resources import Obj
-from policy import durations
-from policy.explain import helm, phrases
+from policy import durations, helm
+from policy.explain import phrases
 from policy.explain.doctor import Finding, finding
 from vendors import objects
 

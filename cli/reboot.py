@@ -9,8 +9,8 @@ from cli import common, installed
 from controller.context import Context
 from kube import resources
 from kube.client import Client
-from policy import pending
-from policy.explain import helm, phrases
+from policy import helm, pending
+from policy.explain import phrases
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec

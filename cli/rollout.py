@@ -13,8 +13,7 @@ from controller.rollout import undo
 from kube import resources
 from kube.client import Client
 from kube.resources import Obj
-from policy import diff
-from policy.explain import helm
+from policy import diff, helm
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
 from policy.rollout.undo import CannotUndo

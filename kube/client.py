@@ -23,6 +23,7 @@ MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
+DEFAULT_KUBECONFIG = "~/.kube/config"
 PAGE_SIZE = 500
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 
@@ -65,6 +66,7 @@ class Client:
             if not path and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
                 config.load_incluster_config(configuration)
             else:
+                _require_a_file(str(path or DEFAULT_KUBECONFIG))
                 await config.load_kube_config(path and str(path), context, configuration, persist_config=False)
                 configuration.proxy = configuration.proxy or _proxy_for(configuration.host)
 
@@ -73,7 +75,7 @@ class Client:
             return cls(configuration, load, manager, page_size or PAGE_SIZE)
         except Exception as error:  # The loader lets anything through, from YAML errors to a failed exec plugin.
             cause = " ".join(str(error).split())
-            raise errors.Unreachable(f"cannot load credentials from {path or '~/.kube/config'}: {cause}") from error
+            raise errors.Unreachable(f"cannot load credentials from {path or DEFAULT_KUBECONFIG}: {cause}") from error
 
     @classmethod
     def like(cls, other: "Client", manager: str, impersonate: str | None = None) -> Self:
@@ -277,6 +279,12 @@ class Client:
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
             cause = "timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
             raise errors.Unreachable(f"cannot reach the cluster at {self._configuration.host}: {cause}") from error
+
+
+def _require_a_file(paths: str) -> None:
+    """The loader would blame a missing current-context. As in kubectl, one file of a list is enough."""
+    if not any(Path(path).expanduser().exists() for path in paths.split(os.pathsep) if path):
+        raise FileNotFoundError("there is no such file")
 
 
 def _proxy_for(server: str) -> str | None:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from policy import pending, strategy, templates
+from policy import helm, pending, strategy, templates
 from policy.daemons import Daemon
-from policy.explain import helm, phrases
+from policy.explain import phrases
 from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import pydantic
 
-from policy import durations, names
+from policy import durations, helm, names
 from policy.nodes import NodeView
 from policy.rollout import drain, journal, needs, windows
 from policy.rollout.needs import Need
@@ -154,7 +154,8 @@ class Fleet:
         if policy.problem:
             return Hold(Phase.BLOCKED, f"{policy.problem}. Run: kubectl edit gpurolloutpolicy {policy.name}")
         if not self.snapshot.settings.enforcing:
-            return Hold(Phase.BLOCKED, "gpuguard is in audit mode. Run: helm upgrade --reuse-values --set mode=enforce")
+            enforce = helm.upgrade_gpuguard(self.snapshot.namespace, "mode=enforce")
+            return Hold(Phase.BLOCKED, f"gpuguard is in audit mode. Run: {enforce}")
         if rollout.spec.undo:
             return Hold(Phase.HALTED, f"it is being undone. To go on with it instead: gpuguard rollout retry {name}")
         if rollout.status.halt:

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from cli import rollout
-from policy.explain import helm
+from policy import helm
 
 RELEASE = {"meta.helm.sh/release-name": "gpus", "meta.helm.sh/release-namespace": "operators"}
 VALUES = {"driver": {"version": "580.95.05"}}
