@@ -11,7 +11,6 @@ from kube.resources import Obj, Resource
 from policy import authors
 from policy.explain import history
 from policy.nodes import NodeView
-from policy.rollout import undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from vendors import objects
@@ -28,16 +27,7 @@ async def events(context: Context, about: Obj) -> list[Obj] | None:
 
 async def author(context: Context, obj: Obj) -> authors.Author | None:
     """Who last wrote a DaemonSet's template or a vendor resource's spec."""
-    writer = await _last_writer(context, VENDOR_RESOURCES.get(obj["kind"], resources.DAEMON_SETS), obj)
-    # An undo gives up its managedFields, so its time is that of the write to the GPURollout which began it.
-    undone = next((each for each in Fleet(context.snapshot).rollouts if undo.is_written(each, obj)), None)
-    asked = await _last_writer(context, resources.ROLLOUTS, undone.obj) if undone else None
-    if asked and (writer is None or writer.at <= asked.at):
-        return authors.Author("gpuguard rollout undo", asked.at)
-    return writer
-
-
-async def _last_writer(context: Context, resource: Resource, obj: Obj) -> authors.Author | None:
+    resource = VENDOR_RESOURCES.get(obj["kind"], resources.DAEMON_SETS)
     with contextlib.suppress(errors.Forbidden):
         if whole := await context.client.find(resource, objects.name(obj), objects.namespace(obj)):
             return authors.last(whole)

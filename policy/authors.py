@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from policy import names
 from vendors import objects
 from vendors.objects import Obj
 
@@ -20,10 +21,19 @@ class Author(NamedTuple):
 def last(obj: Obj) -> Author | None:
     """The latest writer of a DaemonSet's pod template, or of any other object's spec."""
     path = ("f:spec", "f:template") if obj["kind"] == "DaemonSet" else ("f:spec",)
-    authors = [
-        Author(entry.get("manager", "an unnamed manager"), objects.seconds(entry.get("time")) or 0)
-        for entry in objects.dig(obj, "metadata", "managedFields", default=[])
-        if objects.dig(entry, "fieldsV1", *path) not in (None, _ONLY_TOLERATIONS)
-    ]
+    authors, undos = [], []
+    for entry in objects.dig(obj, "metadata", "managedFields", default=[]):
+        at = objects.seconds(entry.get("time")) or 0
+        if objects.dig(entry, "fieldsV1", "f:metadata", "f:annotations", f"f:{names.UNDO}") is not None:
+            undos.append(Author("gpuguard rollout undo", at))
+        elif objects.dig(entry, "fieldsV1", *path) not in (None, _ONLY_TOLERATIONS):
+            authors.append(Author(entry.get("manager", "an unnamed manager"), at))
     # Times are in whole seconds. Of two in one second, whoever created the object tends to be listed first.
-    return max(reversed(authors), key=lambda author: author.at, default=None)
+    return max([*undos, *reversed(authors)], key=lambda author: author.at, default=None)
+
+
+def disowned(obj: Obj, manager: str) -> list[Obj]:
+    """The managedFields, with this manager owning only the undo annotation, which still tells when it wrote."""
+    mark: Obj = {"fieldsV1": {"f:metadata": {"f:annotations": {f"f:{names.UNDO}": {}}}}}
+    entries = objects.dig(obj, "metadata", "managedFields", default=[])
+    return [entry | mark if entry["manager"] == manager else entry for entry in entries]

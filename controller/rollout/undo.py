@@ -7,7 +7,7 @@ from controller.context import Context
 from kube import errors, resources
 from kube.client import Client
 from kube.resources import Obj, Resource
-from policy import diff, names
+from policy import authors, diff, names
 from policy.rollout import undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
@@ -71,11 +71,10 @@ async def _disown(client: Client, resource: Resource, owner: Obj) -> None:
     """Give up the fields just written. Helm 4 applies server-side, and would refuse to change them ever again."""
     name, namespace = objects.name(owner), owner["metadata"].get("namespace")
     for _ in range(DISOWN_TRIES):
-        managers = owner["metadata"].get("managedFields", [])
-        others = [entry for entry in managers if entry["manager"] != client.manager]
-        if others == managers:
+        managers = authors.disowned(owner, client.manager)
+        if managers == owner["metadata"].get("managedFields", []):
             return
-        metadata = {"managedFields": others, "resourceVersion": owner["metadata"]["resourceVersion"]}
+        metadata = {"managedFields": managers, "resourceVersion": owner["metadata"]["resourceVersion"]}
         try:
             await client.patch(resource, name, {"metadata": metadata}, namespace)
             return

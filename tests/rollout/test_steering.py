@@ -3,6 +3,7 @@
 import json
 
 from kube import errors, resources
+from policy import authors
 from policy.snapshot import POLICY
 from sandbox.sim import crds
 from tests.rollout import driving
@@ -138,7 +139,9 @@ async def test_an_undo_that_is_refused_says_so_and_one_whose_answer_is_lost_stil
     async def is_undone_and_disowned():
         owner = await cluster.client.get(crds.CLUSTER_POLICIES, "cluster-policy")
         assert owner["spec"]["driver"]["version"] == OLD
-        assert "gpuguard" not in [entry["manager"] for entry in owner["metadata"]["managedFields"]]
+        [ours] = [entry for entry in owner["metadata"]["managedFields"] if entry["manager"] == "gpuguard"]
+        assert "f:spec" not in ours["fieldsV1"]
+        assert authors.last(owner).manager == "gpuguard rollout undo"
 
     await eventually(is_undone_and_disowned)
     assert not faults
