@@ -82,6 +82,7 @@ retry kubectl wait node/node --for condition=Ready --timeout 1s
 start kube-proxy --kubeconfig /root/.kube/config --proxy-mode iptables --conntrack-max-per-core 0 --oom-score-adj 0 \
   --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0
 retry kubectl get serviceaccount default
+retry kubectl get --raw /readyz --server https://10.96.0.1 --request-timeout 1s # Pods reach it through kube-proxy.
 
 touch /scratch/ready
 read -r _ || true

@@ -88,8 +88,12 @@ async def test_the_api_server_reaches_the_webhook_through_its_service(node):
 
     policy = {"apiVersion": "gpuguard.io/v1alpha1", "kind": "GPURolloutPolicy", "metadata": {"name": "bad"}}
     policy["spec"] = {"nodeSelector": {"matchLabels": {"not a key": "x"}}}
-    refusal = node.attempt("kubectl", "create", "--dry-run=server", "-f", "-", stdin=json.dumps(policy)).stderr
-    assert 'admission webhook "rules.gpuguard.io" denied' in refusal
+
+    def is_denied():  # The API server learns of the validating configuration's CA separately.
+        refusal = node.attempt("kubectl", "create", "--dry-run=server", "-f", "-", stdin=json.dumps(policy)).stderr
+        assert 'admission webhook "rules.gpuguard.io" denied' in refusal
+
+    await eventually(is_denied)
 
 
 async def test_the_servers_run_restricted_under_their_own_accounts(node):

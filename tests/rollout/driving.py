@@ -14,6 +14,7 @@ from tests.support import eventually
 
 OLD, NEW, BAD = "580.95.05", "595.91.07", "595.bad"
 AMD_OLD, AMD_NEW = "30.20.1", "30.30.1"
+FOLLOWS_THE_CORDON = "node.kubernetes.io/unschedulable"  # Kubernetes adds and removes this taint, a moment later.
 
 
 class Clock:
@@ -106,7 +107,7 @@ async def marks(cluster):
     return {
         node["metadata"]["name"]: (
             node["spec"].get("unschedulable", False),
-            [taint["key"] for taint in node["spec"].get("taints", [])],
+            [taint["key"] for taint in node["spec"].get("taints", []) if taint["key"] != FOLLOWS_THE_CORDON],
             node["metadata"].get("annotations", {}),
             {
                 key: value

@@ -27,8 +27,7 @@ class Run:
     def __init__(self, site, scenario, patience):
         self.cluster, self.gpuguard, self.proxy = self._site = site
         self.scenario = scenario
-        # Kubernetes' own controllers back off for up to a minute while the API server is away.
-        self._patience = patience + 60 * ("restart-api-server" in scenario.faults)
+        self._patience = patience
         self.labels, self.targets, self.victims = {}, {}, set()
         self.obstacles = {}
         """By node, how to take away what a fault left there."""

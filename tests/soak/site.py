@@ -10,17 +10,16 @@ from sandbox.cluster import Cluster
 from sandbox.install import Installation
 from sandbox.proxy import Proxy
 from sandbox.servers import NAMESPACE
-from sandbox.sim import crds, jobs
+from sandbox.sim import crds, dra, jobs
 
 _NOT_CHART = "app.kubernetes.io/component notin (webhook,controller)"
 _CLUSTER_WIDE = (resources.POLICIES, resources.ROLLOUTS, crds.CLUSTER_POLICIES, crds.NVIDIA_DRIVERS)
 _OF_NODES = (resources.NODES, crds.NODE_MODULES, resources.RESOURCE_SLICES)
 _OPERANDS = (resources.DAEMON_SETS, resources.CONTROLLER_REVISIONS)
-_CLAIM_TEMPLATES = resources.Resource("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True)
 _BY_NAMESPACE = {
     "gpu-operator": _OPERANDS,
     "kube-amd-gpu": (crds.DEVICE_CONFIGS, crds.MODULES, *_OPERANDS),
-    "jobs": (jobs.REPLICA_SETS, resources.DISRUPTION_BUDGETS, _CLAIM_TEMPLATES),
+    "jobs": (jobs.REPLICA_SETS, resources.DISRUPTION_BUDGETS, dra.CLAIM_TEMPLATES),
 }
 
 
