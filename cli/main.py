@@ -1,5 +1,6 @@
 """The entry point. Commands load on demand, so that a server pays only for its own imports."""
 
+import gc
 import importlib
 import itertools
 import os
@@ -82,7 +83,11 @@ def with_flags_last(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     arguments, as_plugin = with_flags_last(sys.argv[1:]), Path(sys.argv[0]).stem == PLUGIN
-    build(arguments, as_plugin=as_plugin)(arguments, prog_name="kubectl gpuguard" if as_plugin else "gpuguard")
+    # Collecting garbage among the modules, as they load and again at exit, would be a quarter of a command's time.
+    gc.set_threshold(10_000)
+    app = build(arguments, as_plugin=as_plugin)
+    gc.freeze()
+    app(arguments, prog_name="kubectl gpuguard" if as_plugin else "gpuguard")
 
 
 def complete_for_kubectl() -> None:
