@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,9 @@ UPSTREAM = Path(__file__).resolve().parents[2] / "shared" / "upstream"
 
 # The tests start gpuguard hundreds of times, and compiling it anew would be a third of each start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# The workers already fill the cores, so Go's idle threads would only spin.
+os.environ.setdefault("GOMAXPROCS", "1")
+gc.set_threshold(50_000)
 
 
 class ClusterUnderTest(Cluster):

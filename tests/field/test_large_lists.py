@@ -72,8 +72,9 @@ async def test_a_large_fleet_is_listed_in_pages_of_raw_json_and_admission_does_n
     client = await cluster.client_from(await cluster.kubeconfig_for("gpuguard-controller", "gpuguard", proxy.url))
     context = Context.create(client, Settings(), "gpuguard")
     await context.cluster.load()
-    assert page_sizes(proxy, NODES.path()) == ["500"]
-    assert page_sizes(proxy, PODS.path()) == ["500"] * 10
+    # A full last page may be followed by an empty one.
+    assert page_sizes(proxy, NODES.path()) in (["500"], ["500"] * 2)
+    assert page_sizes(proxy, PODS.path()) in (["500"] * 10, ["500"] * 11)
     assert [len(node.gpu_users) for node in context.snapshot.nodes()] == [PODS_ON_A_NODE] * NODE_COUNT
 
     page = await anext(client.pages(PODS))
