@@ -19,7 +19,7 @@ demo: $(READY) ## Watch gpuguard work on a local cluster with simulated GPU node
 	@$(BIN)/gpuguard sandbox demo
 
 test: $(READY) ## Run the tests, on real API servers
-	$(BIN)/pytest --numprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: $(READY) ## Check style, types, layers and generated files
 	$(BIN)/ruff check .
