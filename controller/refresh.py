@@ -35,7 +35,7 @@ class Refresh:
         self._settings = context.settings.refresh
         self._outdated: dict[str, list[str]] = {}  # By node, the keys of DaemonSets.
         self._rolling: collections.Counter[str] = collections.Counter()
-        self._queue: collections.OrderedDict[str, Step] = collections.OrderedDict()
+        self._due: dict[str, Step] = {}  # By node, the steps that have something to replace.
         self._repairs: set[str] = set()
         self._lagging: dict[str, tuple[float, tuple[Laggard, ...]]] = {}
         self._deleted: dict[str, set[str]] = {}  # By node, the UIDs of pods that the cache may still show as live.
@@ -86,11 +86,9 @@ class Refresh:
         if step.laggards:
             self._lagging[name] = (before[0] if before else self._context.clock(), step.laggards)
         if step.replace:
-            self._queue[name] = step
-            if before or any(not operand.pod.ready for operand in step.outdated):  # Finish one node first.
-                self._queue.move_to_end(name, last=False)
+            self._due[name] = step
         else:
-            self._queue.pop(name, None)
+            self._due.pop(name, None)
         scope.include(self._repairs, name, step.is_repair)
 
     def _standing(self) -> Standing:
@@ -106,11 +104,10 @@ class Refresh:
         vendors = {daemon.operand.vendor for daemon in daemons if daemon.key in self._rolling}
         if len(standing.busy) >= self._settings.max_unavailable or vendors <= standing.failed.keys():
             return None
-        free = (name for name in self._queue if name not in standing.busy)
-        return next((name for name in free if self._queue[name].replace[0].vendor not in standing.failed), None)
+        return refresh.next_node(self._due, standing)
 
     async def _replace(self, name: str) -> None:
-        context, planned = self._context, self._queue[name]
+        context, planned = self._context, self._due[name]
         for daemon, _ in planned.replace:
             if obj := await context.client.find(resources.DAEMON_SETS, daemon.name, objects.namespace(daemon.obj)):
                 context.cluster.observe(obj)
@@ -119,7 +116,6 @@ class Refresh:
         if node is None or _outline(step) != _outline(planned):
             self._index(name, step)
             return
-        self._queue.move_to_end(name, last=False)  # If an answer is lost, this node is looked at again first.
         for operand in step.replace:
             changes = diff.summary(operand.daemon.changes_since(operand.pod.revision))
             await delete(context, node, operand, "OperandReplaced", f"its template changed ({changes})")

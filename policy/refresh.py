@@ -90,6 +90,12 @@ def standing(
     return result
 
 
+def next_node(due: Mapping[str, Step], standing: Standing) -> str | None:
+    """The one with the least left to replace, so that a node is finished before another begins, whoever leads."""
+    free = [name for name in due if name not in standing.busy and due[name].replace[0].vendor not in standing.failed]
+    return min(free, key=lambda name: (len(due[name].outdated), name), default=None)
+
+
 def left_behind(node: NodeView) -> tuple[OperandPod, ...]:
     """The DRA plugins that a vendor's upgrader, which has tainted the node to reboot it, may fail to drain."""
     return tuple(

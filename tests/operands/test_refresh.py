@@ -154,6 +154,14 @@ def test_a_new_pod_holds_a_slot_until_it_is_ready_or_has_failed(state, rolling, 
     assert standing(Fleet(PLUGIN).set(PLUGIN, **state), {"gpu/device-plugin"} if rolling else ()) == expected
 
 
+def test_a_node_that_was_begun_is_finished_before_another_begins():
+    due = {"a": step(outdated(TOOLKIT, PLUGIN)), "b": step(outdated(TOOLKIT, PLUGIN).start(TOOLKIT))}
+
+    assert refresh.next_node(due, refresh.Standing({}, {})) == "b"
+    assert refresh.next_node(due, refresh.Standing({"b": NOW}, {})) == "a"
+    assert refresh.next_node(due, refresh.Standing({}, {"nvidia": ("c", None)})) is None
+
+
 def test_a_pod_that_never_comes_back_is_a_failure():
     fleet = Fleet(PLUGIN)
     del fleet.pods[PLUGIN]
