@@ -28,6 +28,13 @@ async def levels(client):
     return {each.check: each.level for each in checkup.findings if each.check in probes.PROBES}
 
 
+async def every_probe_finds(client, level):
+    async def agree():
+        assert set((await levels(client)).values()) == {level}
+
+    await eventually(agree)
+
+
 async def test_promise_8_a_budget_that_blocks_a_rollout_is_planned_shown_and_explained(cluster, sim, proxy):
     await sim.add_nodes(2)
     await sim.install_nvidia(version="580.95.05")
@@ -45,7 +52,7 @@ async def test_promise_8_a_budget_that_blocks_a_rollout_is_planned_shown_and_exp
     assert "disruption budget serve" in planned.blocked[0].message
     untried = await plan.report(await installed.context(viewer, None), values)
     assert "disruption budgets were not tried" in untried.notes[0]
-    assert set((await levels(admin)).values()) == {"ok"}
+    await every_probe_finds(admin, "ok")
     assert await levels(viewer) == {"controller": "ok"} | dict.fromkeys(list(probes.PROBES)[1:], "skipped")
 
     await cluster.client.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": {}})
@@ -83,6 +90,7 @@ async def test_promise_8_a_budget_that_blocks_a_rollout_is_planned_shown_and_exp
 
     await gpuguard.controller.stop()
     assert "undone: back to 580.95.05" in (await cluster.cli("rollout", "undo")).stdout
+    await sim.settled()
     context = await installed.context(viewer, None)
     explained = await why.report(context, why.find(context.snapshot, "nvidia-driver-daemonset"))
     assert [each.manager for each in explained.reasons[-1].writers] == ["gpuguard rollout undo", "gpu-operator"]
@@ -93,7 +101,7 @@ async def test_promise_8_a_budget_that_blocks_a_rollout_is_planned_shown_and_exp
     pair = issuing.serving(issuing.authority(time.time(), 10**8), ["other"], time.time(), 10**7)
     foreign = {"data": {"tls.crt": base64.b64encode(pair.certificate).decode()}}
     await cluster.client.patch(resources.SECRETS, "gpuguard-tls", foreign, gpuguard.namespace)
-    assert set((await levels(admin)).values()) == {"problem"}
+    await every_probe_finds(admin, "problem")
     checkup = await cluster.cli("doctor", "-o", "json")
     assert (checkup.code, json.loads(checkup.stdout)["healthy"]) == (1, False)
 
