@@ -79,7 +79,9 @@ class Budget:
         edit = f"kubectl edit gpurolloutpolicy {limit.policy}"
         if wanted > allowed:
             return f"{wanted} nodes must go together, over the {scope}. Run: {edit}"
-        users = words.some([f"{name} ({why})" for name, why in out.items()], 1)
+        # Nodes in flight first: one that is only out may be waiting for them, to be repaired in its turn.
+        ordered = sorted(out, key=lambda name: name not in self._held.get(limit, ()))
+        users = words.some([f"{name} ({out[name]})" for name in ordered], 1)
         return f"the {scope} is used up by {users}. Bring that back, or run: {edit}"
 
 

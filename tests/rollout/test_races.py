@@ -2,6 +2,7 @@
 
 from policy import names
 from policy.rollout import stages, undo
+from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rollout.steps import Delete, Wait, Write
@@ -104,3 +105,15 @@ def test_an_undo_is_not_taken_for_that_of_an_earlier_rollout_of_the_same_name():
     later = Rollout.of(builders.patched(earlier.obj, {"metadata": {"uid": "another"}}))
 
     assert (undo.is_written(earlier, owner), undo.is_written(later, owner)) == (True, False)
+
+
+def test_promise_8_a_node_that_is_out_is_told_to_wait_for_the_one_in_flight_and_not_for_itself():
+    model, (down, waiting) = rolling(2, drain={"waitFor": {}})
+    model.add_job(Job("long", started=model.now - 3600), [down])
+    model.add_job(Job("short"), [waiting])
+    run_until(model, waiting, "Evict")
+
+    model.patch(down, {"spec": {"unschedulable": True}})
+    fleet = Fleet(model.snapshot)
+
+    assert "used up by n1 (it is in stage Evict) and 1 more" in Budget(fleet).refusal([model.snapshot.node("n0")])
