@@ -1,6 +1,6 @@
 """The controller's memory and cost per event, with a large cluster replayed into its cache.
 
-Each size runs in a process of its own. No API server is involved: objects enter as watch events do.
+No API server is involved: objects enter as watch events do.
 """
 
 import asyncio
@@ -8,9 +8,9 @@ import dataclasses
 import random
 import resource
 import statistics
-import subprocess
 import sys
 import time
+from subprocess import PIPE
 
 import orjson
 
@@ -20,6 +20,7 @@ from policy.settings import Settings
 from policy.snapshot import Changes
 from tests.rollout import builders
 
+SIZES = (500, 5000)
 PODS_PER_NODE, EVENTS = 20, 2000
 FEATURES = [f"cpu-cpuid.FEATURE{index}" for index in range(100)]  # About what NFD finds on a GPU server.
 
@@ -76,16 +77,17 @@ def fill(stream, nodes):
             stream.send(workload(index, slot))
 
 
-async def measure(nodes):
+async def settled(nodes):
+    """Fills a cache. Returns a function that sends it one pod's change, and gives the CPU seconds that took."""
     settings = Settings.model_validate({"flapping": {"settle": "0s"}, "audit": {"enabled": False}})
     context = Context.create(Idle(), settings, "gpuguard")
-    stream, running, changes = Stream(context), reconcilers.of(context), []
+    stream, running, changes, chance = Stream(context), reconcilers.of(context), [], random.Random(0)
     fill(stream, nodes)
     for reconciler in running:
         await reconciler.reconcile(Changes(everything=True))
     context.cluster.listen(changes.append)
-    chance, costs = random.Random(0), []
-    for _ in range(EVENTS):
+
+    async def event():
         pod = workload(chance.randrange(nodes), chance.randrange(8), ready=False)
         changes.clear()
         began = time.process_time()
@@ -93,19 +95,30 @@ async def measure(nodes):
         for change in list(changes):
             for reconciler in running:
                 await reconciler.reconcile(change)
-        costs += [time.process_time() - began] if changes else []
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"{nodes:6}{nodes * PODS_PER_NODE:9}{peak:10.0f}{statistics.median(costs) * 1e6:21.0f}")
+        return time.process_time() - began if changes else None
+
+    return event
 
 
-def main():
-    if len(sys.argv) > 1:
-        asyncio.run(measure(int(sys.argv[1])))
-        return
-    print(" nodes     pods  peak MiB  µs per pod event, through every reconciler", flush=True)
-    for nodes in (500, 5000):
-        subprocess.run([sys.executable, "-m", "benchmarks.cache", str(nodes)], check=True)
+async def peak_memory(nodes):
+    event = await settled(nodes)
+    for _ in range(EVENTS):
+        await event()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+
+async def compare():
+    """Each size's memory needs a process of its own. Their events take turns in this one, to see the same machine."""
+    peaks = []
+    for nodes in SIZES:
+        child = await asyncio.create_subprocess_exec(sys.executable, "-m", __spec__.name, str(nodes), stdout=PIPE)
+        peaks.append(float((await child.communicate())[0]))
+    events = [await settled(nodes) for nodes in SIZES]
+    rounds = [[await event() for event in events] for _ in range(EVENTS)]
+    print(" nodes     pods  peak MiB  µs per pod event, through every reconciler")
+    for nodes, peak, costs in zip(SIZES, peaks, zip(*rounds, strict=True), strict=True):
+        print(f"{nodes:6}{nodes * PODS_PER_NODE:9}{peak:10.0f}{statistics.median(filter(None, costs)) * 1e6:21.0f}")
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(peak_memory(int(sys.argv[1])) if sys.argv[1:] else compare())
