@@ -49,7 +49,7 @@ class Flapping:
         now, snapshot = self._context.clock(), self._context.snapshot
         present = set(snapshot.unsettled)
         for obj, form in flapping.subjects(snapshot):
-            present.add(key := objects.key(obj))
+            present.add(key := objects.identity(obj))
             self._keep(obj, flapping.record(self._histories.get(key), form, now, self._settings))
         forgettable = now - durations.seconds(self._settings.window)
         self._histories = {
@@ -59,7 +59,7 @@ class Flapping:
         }
 
     def _keep(self, obj: Obj, history: flapping.History) -> None:
-        key, unsettled = objects.key(obj), self._context.snapshot.unsettled
+        key, unsettled = objects.identity(obj), self._context.snapshot.unsettled
         if history is self._histories.get(key):
             return
         self._histories[key] = history

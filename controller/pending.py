@@ -26,7 +26,7 @@ class Pending:
         found: dict[tuple[str, str], pending.Pending] = {}
         for name in scope.nodes(snapshot, changes, self._nodes):
             node = snapshot.node(name)
-            here = {(objects.key(item.source), item.target): item for item in pending.on(node)} if node else {}
+            here = {(objects.identity(item.source), item.target): item for item in pending.on(node)} if node else {}
             scope.include(self._nodes, name, bool(here))
             found |= here
         PENDING.set(len(self._nodes))

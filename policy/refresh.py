@@ -179,7 +179,8 @@ def _has_settled(operand: OperandPod, node: NodeView, unsettled: Container[str])
     daemons = [operand.daemon, *(d for d in node.wanted if d.operand.role in (Role.DRIVER, Role.TOOLKIT))]
     vendor = VENDORS.get(operand.vendor)
     owner = vendor.owner_of(operand.daemon.obj, node.resources) if vendor else None
-    return objects.key(owner or {}) not in unsettled and all(d.current and d.key not in unsettled for d in daemons)
+    owner_changing = any(alias in unsettled for alias in objects.aliases(owner or {}))
+    return not owner_changing and all(d.current and d.key not in unsettled for d in daemons)
 
 
 def _claim_in_motion(node: NodeView) -> Pod | None:

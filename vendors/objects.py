@@ -37,6 +37,22 @@ def key(obj: Obj) -> str:
     return f"{namespace(obj)}/{name(obj)}" if namespace(obj) else name(obj)
 
 
+def group_kind(obj: Obj) -> str:
+    """`DeviceConfig.amd.com`, or just a core kind, of an object or of a reference to one."""
+    group = str(obj.get("apiVersion", "")).rpartition("/")[0]
+    return f"{obj.get('kind', '')}.{group}".removesuffix(".")
+
+
+def identity(obj: Obj) -> str:
+    """Unlike `key`, distinct across kinds: `ClusterPolicy.nvidia.com/gpu`. A DaemonSet goes by its key, as in `why`."""
+    return key(obj) if obj.get("kind") == "DaemonSet" else f"{group_kind(obj)}/{key(obj)}"
+
+
+def aliases(obj: Obj) -> tuple[str, str]:
+    """What to look an object up by. A bare key stands for every kind of that name."""
+    return identity(obj), key(obj)
+
+
 def labels(obj: Obj) -> Mapping[str, str]:
     found: Mapping[str, str] = dig(obj, "metadata", "labels", default={})
     return found

@@ -50,7 +50,7 @@ def _standing(fleet: Fleet, daemon: Daemon, evidence: Evidence) -> Iterator[Reas
         message = "it is on RollingUpdate, so any change restarts its pods at once. Run: gpuguard doctor"
         yield Reason(topic="Unprotected", message=message)
     for obj in reasons.sources(fleet, daemon):
-        if flap := fleet.snapshot.unsettled.get(objects.key(obj)):
+        if flap := fleet.snapshot.unsettled.get(objects.identity(obj)):
             yield Reason(topic="Flapping", message=flap.partition(". See who writes it")[0])
     kernel = daemon.operand.kernel
     if kernel and not any(daemon in node.wanted or node.kernel == kernel for node in fleet.snapshot.nodes()):

@@ -49,10 +49,16 @@ def flapping(events: Iterable[Obj], lease: Obj | None, fleet: Fleet, now: float)
     since, settled = objects.timestamp(max(window_began, leader_began)), _last_settled(fleet)
     flaps = {}
     for obj in sorted(events, key=lambda obj: event(obj).at):
-        key = objects.key({"metadata": obj["regarding"]})
+        key = objects.identity(_subject(obj))
         if event(obj).at >= max(since, settled.get(key, "")):
             flaps[key] = _brief(obj)
     return flaps
+
+
+def _subject(event: Obj) -> Obj:
+    """As much of the object that an Event is about as the Event tells."""
+    reference: Obj = event.get("regarding", {})
+    return {"kind": "DaemonSet", **reference, "metadata": reference}
 
 
 def _last_settled(fleet: Fleet) -> dict[str, str]:
@@ -60,7 +66,7 @@ def _last_settled(fleet: Fleet) -> dict[str, str]:
     times: dict[str, str] = {}
     for rollout in fleet.rollouts:
         if owner := fleet.owner_of(rollout):
-            keys = [objects.key(owner), *(daemon.key for daemon in needs.daemons_of(owner, fleet.snapshot))]
+            keys = [objects.identity(owner), *(daemon.key for daemon in needs.daemons_of(owner, fleet.snapshot))]
             times |= dict.fromkeys(keys, objects.dig(rollout.obj, "metadata", "creationTimestamp", default=""))
     return times
 

@@ -141,8 +141,9 @@ def _covers(budget: Obj, pod: Pod) -> bool:
 
 
 def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
-    concerned = [objects.key(obj) for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
-    for key in dict.fromkeys([*concerned, *(objects.key(module.owner) for module in node.modules.values())]):
+    concerned = [obj for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
+    concerned += [module.owner for module in node.modules.values()]
+    for key in dict.fromkeys(map(objects.identity, concerned)):
         if flap := fleet.snapshot.unsettled.get(key):
             yield Reason(topic="Flapping", message=f"{key}: {flap}")
 

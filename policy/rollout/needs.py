@@ -64,6 +64,6 @@ def same_targets(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
 
 def unsettled(owner: Obj, snapshot: Snapshot) -> str | None:
     daemons = daemons_of(owner, snapshot)
-    reasons = (snapshot.unsettled.get(key) for key in (objects.key(owner), *(daemon.key for daemon in daemons)))
+    reasons = map(snapshot.unsettled.get, (*objects.aliases(owner), *(daemon.key for daemon in daemons)))
     lagging = (f"{daemon.name} has no revision for its template yet" for daemon in daemons if daemon.current is None)
     return next(filter(None, reasons), None) or next(lagging, None)
