@@ -5,7 +5,7 @@ SEEDS ?= 200
 FIRST_SEED ?= 1
 READY := $(VENV)/.installed
 
-.PHONY: help demo test lint test-node generate bench soak
+.PHONY: help demo test test-fast lint test-node generate bench soak
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -20,6 +20,9 @@ demo: $(READY) ## Watch gpuguard work on a local cluster with simulated GPU node
 
 test: $(READY) ## Run the tests, on real API servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+test-fast: $(READY) ## Run the tests that need no control plane
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not control_plane and not node'
 
 lint: $(READY) ## Check style, types, layers and generated files
 	$(BIN)/ruff check .

@@ -79,6 +79,13 @@ async def proxy(cluster):
     return await cluster.exits.enter_async_context(Proxy(cluster.plane))
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "control_plane" in item.fixturenames:
+            item.add_marker("control_plane")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     try:

@@ -17,6 +17,8 @@ from tests.rollout import builders
 from tests.support import eventually
 from tests.webhook import samples
 
+pytestmark = pytest.mark.control_plane
+
 NODE_COUNT, PODS_ON_A_NODE = 500, 10
 ETCD_SOCKET = "etcd:0"
 

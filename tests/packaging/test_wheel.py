@@ -46,6 +46,7 @@ def files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.control_plane
 async def test_the_installed_package_checks_manifests_and_keeps_a_sandbox(installed, shell, tmp_path):
     assert files(installed / "sandbox" / "chart") == files(CHART)
     chart = shell(f"{sys.executable} -c 'from sandbox import install; print(install.CHART)'")

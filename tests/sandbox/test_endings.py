@@ -12,6 +12,7 @@ from sandbox.cluster import GPUGUARD, PYTHON_ENV
 from tests.support import eventually, processes
 
 
+@pytest.mark.control_plane
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name)
 async def test_an_interrupted_demo_leaves_nothing(ending):
     mark = secrets.token_hex()
