@@ -15,7 +15,8 @@ from vendors import VENDORS, nfd, objects
 from vendors.objects import Obj
 
 VERSION = 1
-USUALLY_SELECTED = (nfd.KERNEL, nfd.OS_ID, nfd.OS_VERSION)
+# An operator that finds one GPU node without these can fail its whole pass, for every node.
+PLATFORM_LABELS = (nfd.KERNEL, nfd.OS_ID, nfd.OS_VERSION)
 
 
 class Hold(NamedTuple):
@@ -53,12 +54,12 @@ def asserted(node: Obj) -> set[str]:
 
 
 def needed(node: Obj, daemon_sets: Iterable[Obj] | None) -> set[str]:
-    """The labels that keep GPU operands on a node. Without the guarded DaemonSets, the usual ones are assumed."""
+    """The labels that keep GPU operands on a node, and their operator at work."""
     labels = objects.labels(node)
     keys = {label for vendor in VENDORS.values() for label in vendor.presence_labels if labels.get(label) == "true"}
     has_gpu = bool(keys)
-    if daemon_sets is None and has_gpu:
-        keys.update(USUALLY_SELECTED)
+    if has_gpu:
+        keys.update(PLATFORM_LABELS)
     for daemon_set in daemon_sets or ():
         selector = objects.node_selector(daemon_set)
         # A rollout switches operands off and on again, so on a GPU node only NFD's part of the selector counts.

@@ -16,6 +16,8 @@ TOLERATIONS: tuple[Obj, ...] = (
     {"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoSchedule"},
 )
 
+RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
+
 # These are changed in order to restart a pod, or take effect only in a new one.
 _NEVER_BOOKKEEPING = re.compile(r"restarted-?at|checksum|network|\bcni\b", re.IGNORECASE)
 
@@ -39,7 +41,15 @@ def essence(template: Obj, bookkeeping_keys: Collection[str]) -> Obj:
 
 def is_cosmetic(old: Obj, new: Obj, bookkeeping_keys: Collection[str]) -> bool:
     """Whether a pod made from `old` is as good as one made from `new`."""
+    if RESTARTED_AT not in objects.annotations(new):  # Operators drop it as they rewrite, which asks for no restart.
+        old = without_restart(old)
     return essence(old, bookkeeping_keys) == essence(new, bookkeeping_keys)
+
+
+def without_restart(template: Obj) -> Obj:
+    """The template as it was before `kubectl rollout restart`."""
+    annotations = objects.without(objects.annotations(template), RESTARTED_AT)
+    return template | {"metadata": (template.get("metadata") or {}) | {"annotations": annotations}}
 
 
 def bookkeeping_of(daemon_set: Obj, configured: Collection[str]) -> list[str]:

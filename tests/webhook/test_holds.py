@@ -6,6 +6,7 @@ from vendors import nfd
 
 START, GRACE = 1_000_000, 600
 PRECOMPILED = [driver(kernel=KERNEL)]
+AVX = f"{nfd.PREFIX}cpu-cpuid.AVX"
 FOUND = features(node())
 
 
@@ -24,34 +25,27 @@ def without(obj, label):
 HELD = admit(nfd_writes(node(), {}), node())
 
 
-@pytest.mark.parametrize(
-    ("daemon_sets", "kept"),
-    [
-        ([driver()], {GPU}),
-        (PRECOMPILED, {GPU, nfd.KERNEL}),
-        ([driver(kernel="6.9.0")], {GPU}),
-        (None, {GPU, nfd.KERNEL, nfd.OS_ID}),
-    ],
-)
-def test_label_flap_keeps_the_gpu_labels_and_those_that_operands_select_on(daemon_sets, kept):
+@pytest.mark.parametrize("daemon_sets", [[], [driver()], PRECOMPILED, [driver(kernel="6.9.0")], None])
+def test_label_flap_keeps_the_gpu_os_and_kernel_labels(daemon_sets):
+    kept = {GPU, nfd.KERNEL, nfd.OS_ID}
     result = admit(nfd_writes(node(), {}), node(), daemon_sets)
     assert set(features(result)) == kept
     assert holds.held(result) == dict.fromkeys(kept, START)
 
 
-@pytest.mark.parametrize(("value", "kept"), [("ubuntu", {GPU, nfd.OS_ID}), ("rhel", {GPU})])
+@pytest.mark.parametrize(("value", "kept"), [("true", True), ("false", False)])
 def test_required_affinity_selects_too(value, kept):
-    terms = {"nodeSelectorTerms": [{"matchExpressions": [{"key": nfd.OS_ID, "operator": "In", "values": [value]}]}]}
+    terms = {"nodeSelectorTerms": [{"matchExpressions": [{"key": AVX, "operator": "In", "values": [value]}]}]}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
     daemon_set = with_template(driver(), {"spec": {"affinity": affinity}})
-    assert set(features(admit(nfd_writes(node(), {}), node(), [daemon_set]))) == kept
+    assert (AVX in features(admit(nfd_writes(node(), {}), node(), [daemon_set]))) is kept
 
 
 @pytest.mark.parametrize(
     ("new", "old"),
     [
         (nfd_writes(node(gpu=False), {}), node(gpu=False)),
-        (without(node(), f"{nfd.PREFIX}cpu-cpuid.AVX"), node()),
+        (without(node(), AVX), node()),
         (without(node(), "nvidia.com/gpu.deploy.driver"), node()),
         (nfd_writes(node(), FOUND | {nfd.KERNEL: "6.9.0"}), node()),
         (merged(without(node(), GPU), {"metadata": {"annotations": {names.IGNORE: "true"}}}), node()),
@@ -73,7 +67,7 @@ def test_the_kernel_label_is_held_only_if_the_node_runs_that_kernel(label, runni
 
 def test_the_kernel_label_goes_at_once_when_the_node_boots_another():
     rebooted = merged(HELD, {"status": {"nodeInfo": {"kernelVersion": "6.9.0"}}})
-    assert set(features(settled(rebooted, START + 1, busy=True))) == {GPU}
+    assert set(features(settled(rebooted, START + 1, busy=True))) == {GPU, nfd.OS_ID}
 
 
 def test_nfd_asserting_a_label_that_never_left_ends_the_hold():
@@ -88,7 +82,7 @@ def test_the_labels_of_a_gpu_that_is_gone_go_after_the_grace_period():
 
 
 def test_promise_3_held_labels_stay_under_a_gpu_workload():
-    assert holds.settle(HELD, GRACE, START + 9 * GRACE, busy=True) == (None, [], {}, [nfd.KERNEL, GPU], None)
+    assert holds.settle(HELD, GRACE, START + 9 * GRACE, busy=True) == (None, [], {}, [nfd.KERNEL, GPU, nfd.OS_ID], None)
 
 
 def test_a_persons_removal_holds_and_then_takes_effect():
