@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from controller.cluster import VENDOR_RESOURCES, Cluster
 from kube import resources
@@ -60,7 +60,7 @@ class Context:
         if cached is None:
             return None
         if not with_pods:
-            return NodeView(obj, cached.pods, cached.resources, cached.daemons, cached.published)
+            return replace(cached, obj=obj)
         wanted = [
             (VENDOR_RESOURCES[owner["kind"]], objects.name(owner), objects.namespace(owner))
             for vendor in cached.vendors
@@ -74,7 +74,9 @@ class Context:
         await asyncio.gather(*(self._refresh(*target) for target in wanted))
         unbound = [pod for pod in cached.pods if not pod.bound and all(pod.uid != other.uid for other in bound)]
         present = tuple(sorted([*bound, *unbound], key=lambda pod: pod.key))
-        return NodeView(obj, present, self.snapshot.resources, self.snapshot.daemons, cached.published)
+        return NodeView(
+            obj, present, self.snapshot.resources, self.snapshot.daemons, cached.published, self.snapshot.trust
+        )
 
     async def patch_node(self, node: NodeView, patch: Obj) -> Obj:
         """Merge-patch a node from `fresh_node`. Conflict means that it has changed since."""

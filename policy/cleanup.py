@@ -21,7 +21,7 @@ def may_need(node: NodeView, daemon: Daemon) -> bool:
         selectors.daemon_set_matches(daemon.obj, node.obj)
         or _spelling(daemon.operand.kernel or "") in kernels
         or not node.kernel
-        or any(pod.owner and pod.owner.uid == objects.uid(daemon.obj) for pod in node.pods)
+        or any(map(daemon.owns, node.pods))
         or _lacks_labels(node, daemon)
     )
 

@@ -74,6 +74,11 @@ class Daemon:
     def tolerates(self, taint: Obj) -> bool:
         return objects.tolerates([*templates.tolerations(self.template), *_TOLERATED_BY_ALL], taint)
 
+    def owns(self, pod: Pod) -> bool:
+        """Any pod can name any owner, but only one of its own namespace counts."""
+        is_named = pod.owner is not None and pod.owner.uid == objects.uid(self.obj)
+        return is_named and pod.namespace == objects.namespace(self.obj)
+
     def is_met_by(self, pod: Pod) -> bool:
         """Whether the pod is known to be as good as a new one."""
         return self.fingerprints.get(pod.revision) == self.fingerprint

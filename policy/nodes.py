@@ -1,20 +1,21 @@
 """One node at one moment: its operands, its GPU users, and whether it is in service."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from policy import names, selectors
 from policy.daemons import Change, Daemon
 from policy.pods import Pod
+from policy.trust import Trust
 from vendors import VENDORS, objects
 from vendors.base import Module, Resources, Role, Vendor
 from vendors.objects import Obj
 
 T = TypeVar("T")
 
-_OWNER_KINDS = {kind.kind for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.node_kinds)}
+_OWNER_KINDS = {kind.group_kind for each in VENDORS.values() for kind in (*each.owner_kinds, *each.node_kinds)}
 
 
 class OperandPod(NamedTuple):
@@ -43,6 +44,7 @@ class NodeView:
     """Every operand DaemonSet in the cluster, by UID."""
     published: Collection[str] = ()
     """The DRA drivers that publish devices for this node."""
+    trust: Trust = field(default_factory=Trust)
 
     @cached_property
     def name(self) -> str:
@@ -84,7 +86,11 @@ class NodeView:
     @cached_property
     def vendors(self) -> tuple[Vendor, ...]:
         running = {operand.vendor for operand in self.operands}
-        return tuple(vendor for vendor in VENDORS.values() if vendor.name in running or vendor.is_present(self.obj))
+        return tuple(vendor for vendor in VENDORS.values() if vendor.name in running or self._is_labelled_for(vendor))
+
+    def _is_labelled_for(self, vendor: Vendor) -> bool:
+        owners = vendor.owners(self.resources)
+        return vendor.is_present(self.obj) or any(vendor.is_assigned(self.obj, owner) for owner in owners)
 
     @cached_property
     def wanted(self) -> tuple[Daemon, ...]:
@@ -95,7 +101,7 @@ class NodeView:
     def operands(self) -> tuple[OperandPod, ...]:
         """The operand pods here, terminating ones included."""
         owned = ((self.daemons.get(pod.owner.uid), pod) for pod in self.pods if pod.owner and not pod.finished)
-        return tuple(OperandPod(daemon, pod) for daemon, pod in owned if daemon)
+        return tuple(OperandPod(daemon, pod) for daemon, pod in owned if daemon and daemon.owns(pod))
 
     def pod_of(self, daemon: Daemon) -> Pod | None:
         """The DaemonSet's pod here, unless it is on its way out."""
@@ -113,18 +119,17 @@ class NodeView:
     @cached_property
     def workloads(self) -> tuple[Pod, ...]:
         """Live pods that are neither operands, nor the operators' helpers, nor our tasks."""
-        return tuple(
-            pod
-            for pod in self.pods
-            if not pod.finished
-            and not (pod.owner and (pod.owner.uid in self.daemons or pod.owner.kind in _OWNER_KINDS))
-            and pod not in self.tasks
-        )
+        others = {pod.key for pod in (*(operand.pod for operand in self.operands), *self.tasks)}
+        return tuple(pod for pod in self.pods if not (pod.finished or pod.key in others or self._is_helper(pod)))
+
+    def _is_helper(self, pod: Pod) -> bool:
+        return pod.owner is not None and pod.owner.group_kind in _OWNER_KINDS and pod.namespace in self.trust.namespaces
 
     @cached_property
     def tasks(self) -> tuple[Pod, ...]:
         """Our task pods, finished ones included."""
-        return tuple(pod for pod in self.pods if pod.task and pod.owner and pod.owner.uid == self.uid)
+        ours = (pod for pod in self.pods if pod.task and pod.namespace == self.trust.own_namespace)
+        return tuple(pod for pod in ours if pod.owner and pod.owner.uid == self.uid)
 
     @cached_property
     def gpu_users(self) -> tuple[Pod, ...]:

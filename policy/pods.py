@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from policy import names, selectors
-from vendors import VENDORS, objects
+from vendors import VENDORS, objects, words
 from vendors.objects import Obj
 
 _DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
@@ -35,6 +35,7 @@ class Owner(NamedTuple):
     kind: str
     name: str
     uid: str
+    group_kind: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,8 +104,7 @@ class Pod:
 def of(pod: Obj) -> Pod:
     metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
     labels, annotations = objects.labels(pod), objects.annotations(pod)
-    reference = objects.controller(pod)
-    owner = _shared_owner(reference["kind"], reference["name"], reference["uid"]) if reference else None
+    owner = _owner(pod)
     inits, mains = status.get("initContainerStatuses", ()), status.get("containerStatuses", ())
     waiting = [objects.dig(state, "state", "waiting", "reason") for state in (*inits, *mains)]
     trouble = next((reason for reason in waiting if reason and reason not in _STARTING_REASONS), "")
@@ -135,11 +135,7 @@ def of(pod: Obj) -> Pod:
         gpu_vendors=gpu_vendors,
         gpus=gpus,
         claims=_claims(spec, status),
-        switches=tuple(
-            sys.intern(label)
-            for label, value in spec.get("nodeSelector", {}).items()
-            if value == "true" and any(vendor.is_switch(label) for vendor in VENDORS.values())
-        ),
+        switches=_switches(spec) if owner and owner.group_kind == "DaemonSet.apps" else (),
         gang=_gang(metadata["namespace"], {**annotations, **labels}, owner),
         protected=annotations.get(_DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
         tolerates_isolation=any(objects.tolerates(spec.get("tolerations", ()), taint) for taint in _ISOLATION),
@@ -152,6 +148,19 @@ def of(pod: Obj) -> Pod:
 
 
 _shared_owner = functools.lru_cache(maxsize=4096)(Owner)
+
+
+def _owner(pod: Obj) -> Owner | None:
+    if not (reference := objects.controller(pod)):
+        return None
+    # The API server limits none of these.
+    fields = (reference["kind"], reference["name"], reference["uid"], objects.group_kind(reference))
+    return _shared_owner(*map(words.token, fields))
+
+
+def _switches(spec: Obj) -> tuple[str, ...]:
+    selected = (label for label, value in spec.get("nodeSelector", {}).items() if value == "true")
+    return tuple(sys.intern(label) for label in selected if any(vendor.is_switch(label) for vendor in VENDORS.values()))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -205,4 +214,4 @@ def _gang(namespace: str, marks: Mapping[str, str], owner: Owner | None) -> str:
     name = next((marks[key] for key in _GANG_KEYS if key in marks), "")
     if not name and owner and _JOB_INDEX in marks:
         name = owner.name
-    return sys.intern(f"{namespace}/{name}") if name else ""
+    return sys.intern(f"{namespace}/{words.token(name)}") if name else ""

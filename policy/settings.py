@@ -93,6 +93,8 @@ class Settings(Model):
     """Pod labels and annotations whose change alone never justifies a restart."""
     extra_operands: dict[str, str] = {}
     """Labels that mark further DaemonSets as GPU operands. A DaemonSet must carry all of them."""
+    operand_namespaces: tuple[Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")], ...] = ()
+    """Further namespaces whose operands are real. `gpuguard doctor` says when one is missing. Never name a team's."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe log lines that are written."""
     label_hold: LabelHold = LabelHold()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from policy import daemons, operands, trim
+from policy import daemons, operands, trim, trust
 from policy.daemons import Daemon
 from policy.nodes import NodeView
 from policy.pods import Pod
@@ -45,8 +45,11 @@ class Snapshot:
         self.settings = settings
         self.namespace = namespace
         self.resources: dict[str, dict[str, Obj]] = defaultdict(dict)
+        self.outside: dict[str, dict[str, Obj]] = defaultdict(dict)
+        """What `trust` keeps out of `resources`, because a tenant may have written it. It decides nothing."""
+        self.trust = trust.of(settings, namespace)
         self.unsettled: dict[str, str] = {}
-        """Why nothing may roll yet, by the key of a DaemonSet or of a vendor's resource."""
+        """Why nothing may roll yet, by the `objects.identity` of a DaemonSet or of a vendor's resource."""
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._slices: dict[str, dict[str, Obj]] = defaultdict(dict)
         self._views: dict[str, NodeView] = {}
@@ -78,7 +81,7 @@ class Snapshot:
         if name not in self._views and (obj := self.resources["Node"].get(name)):
             pods = tuple(pod for _, pod in sorted(self._pods.get(name, {}).items()))
             published = {s["spec"]["driver"] for s in self._slices.get(name, {}).values() if s["spec"]["any"]}
-            self._views[name] = NodeView(obj, pods, self.resources, self.daemons, published)
+            self._views[name] = NodeView(obj, pods, self.resources, self.daemons, published, self.trust)
         return self._views.get(name)
 
     def nodes(self) -> list[NodeView]:
@@ -107,7 +110,12 @@ class Snapshot:
             return self._touch("Pod", {pod.node for pod in (old, new) if isinstance(pod, Pod)})
         assert item is not None
         kind, key = item["kind"], objects.key(item)
-        _store(self.resources[kind], key, item if new else None)
+        is_covered = self.trust.covers(item)
+        _store((self.resources if is_covered else self.outside)[kind], key, item if new else None)
+        if trust.may_change(item, self.outside) and self._weigh_trust():
+            return self._changed_everything({kind, *trust.FORGEABLE_KINDS})
+        if not is_covered:
+            return Changes()
         versions = [obj for obj in (old, new) if isinstance(obj, dict)]
         if kind in _NODE_KINDS:
             self._views.pop(key, None)
@@ -122,9 +130,23 @@ class Snapshot:
             return Changes({kind})
         if not any(self._concerns_operands(obj) for obj in versions):
             return Changes()
+        return self._changed_everything({kind})
+
+    def _changed_everything(self, kinds: set[str]) -> Changes:
         self._views.clear()
         self._daemons = None
-        return Changes({kind}, everything=True)
+        return Changes(kinds, everything=True)
+
+    def _weigh_trust(self) -> bool:
+        """Whether the trusted namespaces have changed. If so, objects are sorted anew."""
+        before, self.trust = self.trust, trust.of(self.settings, self.namespace, self.resources, self.outside)
+        if self.trust == before:
+            return False
+        for kind in trust.FORGEABLE_KINDS:
+            items = self.resources[kind] | self.outside[kind]
+            self.resources[kind] = inside = self.trust.among(items)
+            self.outside[kind] = {key: obj for key, obj in items.items() if key not in inside}
+        return True
 
     def _concerns_operands(self, obj: Obj) -> bool:
         if obj["kind"] == "ControllerRevision":

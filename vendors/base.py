@@ -19,6 +19,10 @@ class Kind(NamedTuple):
     plural: str
     namespaced: bool
 
+    @property
+    def group_kind(self) -> str:
+        return objects.group_kind({"apiVersion": self.api_version, "kind": self.kind})
+
 
 class Role(StrEnum):
     DRIVER = "driver"
@@ -95,6 +99,8 @@ class Vendor(ABC):
     """Further kinds that tell of the driver."""
     node_kinds: tuple[Kind, ...] = ()
     """Kinds with one object a node, named after it."""
+    namespaces: tuple[str, ...] = ()
+    """Where the vendor's manuals install its software."""
     presence_labels: tuple[str, ...]
     """Node Feature Discovery's labels for this vendor's GPUs."""
     dra_driver: str
@@ -110,9 +116,8 @@ class Vendor(ABC):
 
     def owner_kind(self, obj: Obj) -> Kind | None:
         """The kind of a custom resource, or of an ownerReference, if it is one of this vendor's."""
-        group = str(obj.get("apiVersion")).partition("/")[0]
-        matches = (k for k in self.owner_kinds if k.kind == obj.get("kind") and k.api_version.startswith(f"{group}/"))
-        return next(matches, None)
+        named = (kind for kind in self.owner_kinds if kind.kind == obj.get("kind"))
+        return next((kind for kind in named if kind.group_kind == objects.group_kind(obj)), None)
 
     def owners(self, resources: Resources) -> Iterator[Obj]:
         for kind in self.owner_kinds:
@@ -125,6 +130,14 @@ class Vendor(ABC):
     def is_present(self, node: Obj) -> bool:
         labels = objects.labels(node)
         return any(labels.get(label) == "true" for label in self.presence_labels)
+
+    def is_assigned(self, node: Obj, owner: Obj) -> bool:
+        """Whether the node carries a label that only this owner's nodes get."""
+        return False
+
+    def is_served(self, node: Obj, owner: Obj) -> bool:
+        """Whether the operator has put this node's GPUs under a namespaced owner, which proves that one real."""
+        return False
 
     @abstractmethod
     def operand(self, daemon_set: Obj) -> Operand | None: ...

@@ -70,7 +70,8 @@ class Admission:
         new, old, settings = review.new, review.old or None, self._settings
         if not isinstance(objects.dig(new, "spec", "template", "spec"), dict):
             raise UnknownShape("it has no pod template")
-        if not (operand := operands.identify(new, settings)):
+        operand = operands.identify(new, settings)
+        if not operand or (self._state and not await self._state.trusted.covers(new)):
             return Answer()
         earlier = await self._earlier_template(new, old) if old else None
         by_operator = writers.is_operator(review.username, new, settings, self._namespace)
@@ -116,6 +117,7 @@ class Admission:
         if (
             review.kind == "DaemonSet"
             and self._state
+            and self._state.trusted.has(daemon_set)
             and writers.is_operator(review.username, daemon_set, settings, self._namespace)
             and (violation := deletion.violation(daemon_set, self._state.resources(), settings))
         ):

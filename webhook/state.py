@@ -17,37 +17,41 @@ from policy.settings import Settings
 from vendors import VENDORS, nfd, objects
 from vendors.base import Resources
 from vendors.objects import Obj
+from webhook.trusted import LOOKUP_SECONDS, Trusted
 
 log = logging.getLogger(__name__)
 
-LOOKUP_SECONDS = 1
 _CPU_FEATURES = f"{nfd.PREFIX}cpu-"  # Most of a node's labels, and none that a GPU operand selects on.
 
 
 class _Revision(NamedTuple):
     """Kept as text: there are many, and one is read only for a rollback."""
 
-    daemon_set_uid: str
+    owner: tuple[str, str]
+    """The namespace too: a revision in any other could name the same UID."""
     fingerprint: int
     text: bytes
 
 
 class State:
-    def __init__(self, client: Client, settings: Settings, on_created: Callable[[Obj], None]) -> None:
+    def __init__(
+        self, client: Client, settings: Settings, on_created: Callable[[Obj], None], namespace: str = "gpuguard"
+    ) -> None:
         self._client = client
         self._settings = settings
         self._on_created = on_created
-        self._revisions: dict[tuple[str, int], set[bytes]] = {}
+        self._revisions: dict[tuple[tuple[str, str], int], set[bytes]] = {}
         self._revision_store = cache.Store(
             client, resources.CONTROLLER_REVISIONS, self._revision, on_change=self._index, labels=REVISION_LABEL
         )
         owners = [resources.Resource(*kind) for vendor in VENDORS.values() for kind in vendor.owner_kinds]
         self._stores: dict[str, cache.Store[Obj]] = {
-            "Node": cache.Store(client, resources.NODES, _slim_node),
+            "Node": cache.Store(client, resources.NODES, _slim_node, on_change=self._notice_node),
             "DaemonSet": cache.Store(client, resources.DAEMON_SETS, self._operand, on_change=self._notice),
         }
         for kind in (*owners, resources.POLICIES):
             self._stores[kind.kind] = cache.Store(client, kind, _without_history, on_change=self._notice, optional=True)
+        self.trusted = Trusted(client, settings, namespace, self._stores)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -64,12 +68,13 @@ class State:
                     await store.synced.wait()
 
     def resources(self) -> Resources:
-        """Only the kinds whose watch is known to work."""
-        return {kind: store.items for kind, store in self._stores.items() if store.is_current}
+        """Only the kinds whose watch is known to work, and nothing that a tenant could have written."""
+        return {kind: self.trusted.items(kind) for kind, store in self._stores.items() if store.is_current}
 
     def revisions_like(self, template: Obj, daemon_set: Obj) -> list[Obj]:
         """The DaemonSet's ControllerRevisions that differ from `template` at most cosmetically."""
-        found = self._revisions.get((objects.uid(daemon_set), self._fingerprint(template)), ())
+        owner = objects.namespace(daemon_set), objects.uid(daemon_set)
+        found = self._revisions.get((owner, self._fingerprint(template)), ())
         return [orjson.loads(text) for text in found]
 
     async def first_running(self, revisions: list[Obj]) -> Obj | None:
@@ -91,7 +96,11 @@ class State:
     def _operand(self, daemon_set: Obj) -> Obj | None:
         return _without_history(daemon_set) if operands.identify(daemon_set, self._settings) else None
 
+    def _notice_node(self, old: Obj | None, new: Obj | None) -> None:
+        self.trusted.notice_node(new)
+
     def _notice(self, old: Obj | None, new: Obj | None) -> None:
+        self.trusted.forget()
         if new and objects.uid(new) != objects.uid(old or {}):
             self._on_created(new)
 
@@ -100,7 +109,8 @@ class State:
         if not owner or owner["kind"] != "DaemonSet":
             return None
         try:
-            return _Revision(owner["uid"], self._fingerprint(template), orjson.dumps(_without_history(revision)))
+            text = orjson.dumps(_without_history(revision))
+            return _Revision((objects.namespace(revision), owner["uid"]), self._fingerprint(template), text)
         except (AttributeError, TypeError):  # The API server does not validate a revision's data.
             return None
 

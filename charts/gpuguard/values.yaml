@@ -22,6 +22,8 @@ bookkeepingKeys:
   - chart
 # Labels that mark further DaemonSets as GPU operands. A DaemonSet must carry all of them.
 extraOperands: {}
+# Further namespaces whose operands are real. `gpuguard doctor` says when one is missing. Never name a team's.
+operandNamespaces: []
 # The least severe log lines that are written.
 logLevel: info
 

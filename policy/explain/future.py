@@ -41,7 +41,9 @@ def after(present: Snapshot, edits: Sequence[Edit], now: float) -> Future:
 
 def _copy(present: Snapshot) -> Snapshot:
     """It shares the objects, which nothing changes in place."""
-    snapshot = Snapshot(present.settings, present.namespace)
+    # An edited resource may lack the status that vouched for its namespace.
+    settings = present.settings.but(operand_namespaces=tuple(present.trust.namespaces))
+    snapshot = Snapshot(settings, present.namespace)
     for node in present.nodes():
         for pod in node.pods:
             snapshot.update(None, pod)

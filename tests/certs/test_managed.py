@@ -18,7 +18,11 @@ from webhook import admission, app, reports
 
 NAME, SECRET = "gpuguard", "gpuguard-tls"
 OPERAND = {
-    "metadata": {"name": "dra", "namespace": "default", "labels": {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"}},
+    "metadata": {
+        "name": "dra",
+        "namespace": "kube-system",
+        "labels": {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"},
+    },
     "spec": {
         "selector": {"matchLabels": {"app": "dra"}},
         "template": {"metadata": {"labels": {"app": "dra"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}},

@@ -20,7 +20,11 @@ VALIDATIONS = "/run/nvidia/validations"
 OPERAND = {
     "apiVersion": "apps/v1",
     "kind": "DaemonSet",
-    "metadata": {"name": "dra", "namespace": "default", "labels": {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"}},
+    "metadata": {
+        "name": "dra",
+        "namespace": "kube-system",
+        "labels": {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"},
+    },
     "spec": {
         "selector": {"matchLabels": {"app": "dra"}},
         "template": {
@@ -46,7 +50,7 @@ def enforce(node, level):
 
 def admit(node):
     """The strategy that the operand would get, or the error."""
-    path = "/apis/apps/v1/namespaces/default/daemonsets?dryRun=All"
+    path = "/apis/apps/v1/namespaces/kube-system/daemonsets?dryRun=All"
     result = node.attempt("kubectl", "create", "--raw", path, "-f", "-", stdin=json.dumps(OPERAND))
     return result.stderr if result.returncode else json.loads(result.stdout)["spec"]["updateStrategy"]["type"]
 
@@ -199,7 +203,7 @@ async def test_the_image_carries_a_compiler_cache_that_runs_on_the_host(node):
 async def test_promise_1_an_uninstall_hands_everything_back(node):
     await admission_works(node)
     node.shell("kubectl create -f -", json.dumps(OPERAND))
-    strategy = "kubectl get daemonset dra -o jsonpath={.spec.updateStrategy.type}"
+    strategy = "kubectl get daemonset dra -n kube-system -o jsonpath={.spec.updateStrategy.type}"
     assert node.shell(strategy) == "OnDelete"
     enforce(node, "restricted")
 

@@ -27,6 +27,7 @@ class Fleet:
             labels |= {GPU: "true"} | {nvidia.DEPLOY + name: "true" for name in operands}
             self.owner = _object(nvidia.CLUSTER_POLICY.api_version, "ClusterPolicy", "cluster-policy", None)
             self.owner["spec"] = {"driver": {"version": "1", "upgradePolicy": {"autoUpgrade": upgrader}}}
+            self.owner["status"] = {"namespace": "gpu"}
         else:
             labels |= {amd.PRESENCE_LABELS[0]: "true", AMD_VERSION: "1", AMD_READY: ""}
             self.owner = _object(amd.DEVICE_CONFIG.api_version, "DeviceConfig", "default")

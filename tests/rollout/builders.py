@@ -105,7 +105,8 @@ def job(name, node, gpus=1, started=0, **metadata):
 
 def task(kind, node, finished):
     name = objects.name(node)
-    metadata = {"labels": {"gpuguard.io/task": str(kind)}, "ownerReferences": owned_by("Node", name, "v1")}
+    labels = {"gpuguard.io/task": str(kind)}
+    metadata = {"namespace": "gpuguard", "labels": labels, "ownerReferences": owned_by("Node", name, "v1")}
     return patched(
         pod(f"task-{kind}-{name}", name, metadata=metadata), {"status": {"phase": "Succeeded"} if finished else {}}
     )

@@ -22,7 +22,7 @@ def claim(name, driver):
 def departure(spec=None, metadata=None, status=None, reboot=False, rules=None, site=None, node=None):
     pod = builders.patched(builders.pod("p", "n", 100, metadata=metadata, spec=spec), {"status": status or {}})
     claims = [claim("nv", "gpu.nvidia.com"), claim("amd", "gpu.amd.com"), claim("nic", "dra.net")]
-    driver = [builders.daemon_set("driver", "1"), builders.operand_pod("driver", "n", "1")]
+    driver = [builders.cluster_policy(), builders.daemon_set("driver", "1"), builders.operand_pod("driver", "n", "1")]
     view = Snapshot.of([builders.node("n", labels=BOTH_VENDORS, **node or {}), pod, *claims, *driver]).node("n")
     return Departure(view, view.vendors, reboot, Drain.model_validate(rules or {}), site or Site("gpuguard"), 50)
 

@@ -16,15 +16,21 @@ class Amd(Vendor):
     owner_kinds = (names.DEVICE_CONFIG,)
     support_kinds = (names.MODULE,)
     node_kinds = (names.NODE_MODULES,)
+    namespaces = ("kube-amd-gpu", "openshift-amd-gpu")
     presence_labels = names.PRESENCE_LABELS
     dra_driver = "gpu.amd.com"
     cordons = False  # KMM unloads the driver from a cordoned node.
     taint = names.UPGRADE_TAINT
     rewrites_daemon_sets = True
 
-    def is_present(self, node: Obj) -> bool:
-        # A DeviceConfig may select nodes by any label; the version label follows on those it does.
-        return super().is_present(node) or any(self.may_write(label) for label in objects.labels(node))
+    def is_assigned(self, node: Obj, owner: Obj) -> bool:
+        # A DeviceConfig may select nodes by any label; its own version label follows on those it does.
+        label = names.VERSION.format(namespace=objects.namespace(owner), name=objects.name(owner))
+        return label in objects.labels(node)
+
+    def is_served(self, node: Obj, owner: Obj) -> bool:
+        reported = objects.name(node) in objects.dig(owner, "status", "nodeModuleStatus", default={})
+        return self.is_present(node) and (reported or self.is_assigned(node, owner))
 
     def operand(self, daemon_set: Obj) -> Operand | None:
         owner = objects.controller(daemon_set) or {}
@@ -73,9 +79,11 @@ class Amd(Vendor):
         return {"deviceConfig": {"spec": settings}}
 
     def relevant_status(self, obj: Obj) -> Obj:
-        reports = objects.dig(obj, "status", "nodeModuleStatus", default={}).items()
-        states = ((node, report.get("status")) for node, report in reports)
-        return {"nodeModuleStatus": {node: {"status": s} for node, s in states if s in names.UPGRADING_STATES}}
+        reports = objects.dig(obj, "status", "nodeModuleStatus", default={})
+        states = ((node, report.get("status")) for node, report in reports.items())
+        upgrading = {node: {"status": state} for node, state in states if state in names.UPGRADING_STATES}
+        witness: Obj = {min(reports): {}} if reports else {}  # One node is enough for `is_served`.
+        return {"nodeModuleStatus": witness | upgrading}
 
     def module(self, node: Obj, resources: Resources) -> Module | None:
         return next(filter(None, (kmm.module(node, owner, resources) for owner in self.owners(resources))), None)

@@ -22,6 +22,7 @@ class Nvidia(Vendor):
     name = "nvidia"
     title = "NVIDIA"
     owner_kinds = (names.CLUSTER_POLICY, names.NVIDIA_DRIVER, names.GPU_CLUSTER)
+    namespaces = ("gpu-operator", "nvidia-gpu-operator", *names.DRA_CHARTS)
     presence_labels = names.PCI_LABELS
     dra_driver = "gpu.nvidia.com"
     cordons = True
@@ -104,6 +105,10 @@ class Nvidia(Vendor):
 
     def helm_values(self, owner: Obj, settings: Obj) -> Obj:
         return {"driver": settings} if owner["kind"] == names.NVIDIA_DRIVER.kind else settings
+
+    def relevant_status(self, obj: Obj) -> Obj:
+        namespace = objects.dig(obj, "status", "namespace")
+        return {"namespace": namespace} if namespace else {}
 
     def driver_version(self, template: Obj) -> str:
         return _TAG_SUFFIX.sub("", super().driver_version(template))

@@ -1,0 +1,23 @@
+"""What passes for GPU software where nothing vouches for it: a tenant's doing, or an unusual installation."""
+
+import json
+import shlex
+
+from policy import helm, operands, trust
+from policy.snapshot import Snapshot
+from vendors import objects
+from vendors.objects import Obj
+
+
+def of(snapshot: Snapshot) -> list[Obj]:
+    owners = [owner for kind in trust.OWNER_KINDS for owner in snapshot.outside[kind].values()]
+    daemon_sets = [
+        each for each in snapshot.outside["DaemonSet"].values() if operands.identify(each, snapshot.settings)
+    ]
+    return sorted([*owners, *daemon_sets], key=objects.key)
+
+
+def trust_command(snapshot: Snapshot, namespace: str) -> str:
+    """For one namespace, so that trusting a real installation never takes a tenant's along."""
+    namespaces = json.dumps([*snapshot.settings.operand_namespaces, namespace], separators=(",", ":"))
+    return f"{helm.upgrade_gpuguard(snapshot.namespace)} --set-json {shlex.quote(f'operandNamespaces={namespaces}')}"
