@@ -160,9 +160,8 @@ class _Replay:
     def _estimate(self, size: int) -> None:
         """Take the rest in the scheduler's order, with no more questions about budgets."""
         moment = self._waves[-1].start  # Its window was open.
-        rest = schedule.choose(
-            _Later(self._fleet, self._finished, unlimited=True), self._rollout, self._findings, moment
-        )
+        unlimited = _Later(self._fleet, self._finished, unlimited=True)
+        rest = schedule.choose(unlimited, self._rollout, self._findings, moment, recorded=False)
         for nodes in _batches(rest.start, size):
             after = self._await_window()
             self._finish(Wave(self._now, nodes, "Estimated", after))

@@ -1,6 +1,6 @@
 """How many more nodes may go out, under every policy and failure domain that applies to them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,69 +18,79 @@ class Limit(NamedTuple):
 
 class Budget:
     def __init__(self, fleet: Fleet) -> None:
-        self._limits: dict[str, list[Limit]] = {}
-        self._size: Counter[Limit] = Counter()
-        self._out: dict[Limit, dict[str, str]] = {}
-        self._held: dict[Limit, set[str]] = {}
+        self._limits: dict[str, list[Limit]] = defaultdict(list)
+        self._out: dict[Limit, dict[str, str]] = defaultdict(dict)
+        self._held: dict[Limit, set[str]] = defaultdict(set)
         for name, nodes in fleet.selected.items():
             for node in nodes:
                 held = node.in_flight or node.name in fleet.slots
                 for limit in _limits(name, fleet.policies[name].spec, node):
-                    self._limits.setdefault(node.name, []).append(limit)
-                    self._size[limit] += 1
+                    self._limits[node.name].append(limit)
                     if held or node.outage:
                         self._count(limit, node, held)
+        sizes = Counter(limit for limits in self._limits.values() for limit in limits)
+        self._allowed = {limit: spec.allowance(limit.budget, size) for limit, size in sizes.items()}
+
+    def has_room(self, nodes: Sequence[NodeView]) -> bool:
+        """Whether these nodes may start together now. Unlike `refusal`, it takes no longer with more nodes out."""
+        return self._broken(nodes) is None
 
     def refusal(self, nodes: Sequence[NodeView]) -> str | None:
-        """Why these nodes may not start together now.
+        """Why these nodes may not start together now."""
+        broken = self._broken(nodes)
+        return self._explain(*broken) if broken else None
+
+    def is_overdrawn(self, node: NodeView) -> bool:
+        """Whether the room for a node with a slot has gone again, to nodes that went down since it was chosen."""
+        limits = () if node.outage else self._limits[node.name]
+        return any(len(self._out[limit]) > self._allowed[limit] for limit in limits)
+
+    def fits(self, nodes: Sequence[NodeView]) -> bool:
+        """Whether these nodes could start together if no other were out."""
+        return self.excess(nodes) <= 0
+
+    def excess(self, nodes: Sequence[NodeView]) -> int:
+        """By how many nodes they are over the tightest limit, if no other were out."""
+        return max((len(names) - self._allowed[limit] for limit, names in self._asked(nodes).items()), default=0)
+
+    def take(self, nodes: Sequence[NodeView]) -> None:
+        for node in nodes:
+            for limit in self._limits[node.name]:
+                self._count(limit, node, held=True)
+
+    def _broken(self, nodes: Sequence[NodeView]) -> tuple[Limit, int] | None:
+        """The first limit that has no room for these nodes, and how many of them it covers.
 
         A node that is out already needs no room. Even so, no more than the budget are worked on at once: a
         cordoned node may be running jobs.
         """
         for limit, names in self._asked(nodes).items():
-            out, held, allowed = self._out.get(limit, {}), self._held.get(limit, set()), self._allowed(limit)
-            going_out, taken_on = len(names - out.keys()), len(names - held)
-            if (going_out and len(out) + going_out > allowed) or (taken_on and len(held) + taken_on > allowed):
-                return self._explain(limit, len(names))
+            for counted in (self._out[limit], self._held[limit]):
+                more = sum(name not in counted for name in names)
+                if more and len(counted) + more > self._allowed[limit]:
+                    return limit, len(names)
         return None
 
-    def is_overdrawn(self, node: NodeView) -> bool:
-        """Whether the room for a node with a slot has gone again, to nodes that went down since it was chosen."""
-        limits = () if node.outage else self._limits.get(node.name, ())
-        return any(len(self._out.get(limit, ())) > self._allowed(limit) for limit in limits)
-
-    def fits(self, nodes: Sequence[NodeView]) -> bool:
-        """Whether these nodes could start together if no other were out."""
-        return all(len(names) <= self._allowed(limit) for limit, names in self._asked(nodes).items())
-
-    def take(self, nodes: Sequence[NodeView]) -> None:
-        for node in nodes:
-            for limit in self._limits.get(node.name, ()):
-                self._count(limit, node, held=True)
-
     def _count(self, limit: Limit, node: NodeView, held: bool) -> None:
-        self._out.setdefault(limit, {})[node.name] = node.outage or "it is starting"
+        self._out[limit][node.name] = node.outage or "it is starting"
         if held:
-            self._held.setdefault(limit, set()).add(node.name)
+            self._held[limit].add(node.name)
 
     def _asked(self, nodes: Sequence[NodeView]) -> dict[Limit, set[str]]:
         asked: dict[Limit, set[str]] = {}
         for node in nodes:
-            for limit in self._limits.get(node.name, ()):
+            for limit in self._limits[node.name]:
                 asked.setdefault(limit, set()).add(node.name)
         return asked
 
-    def _allowed(self, limit: Limit) -> int:
-        return spec.allowance(limit.budget, self._size[limit])
-
     def _explain(self, limit: Limit, wanted: int) -> str:
-        allowed, out = self._allowed(limit), self._out.get(limit, {})
+        allowed, out = self._allowed[limit], self._out[limit]
         scope = f"maxUnavailable of {allowed}" + (f" for {limit.domain}" if limit.domain else "")
         edit = f"kubectl edit gpurolloutpolicy {limit.policy}"
         if wanted > allowed:
             return f"{wanted} nodes must go together, over the {scope}. Run: {edit}"
         # Nodes in flight first: one that is only out may be waiting for them, to be repaired in its turn.
-        ordered = sorted(out, key=lambda name: name not in self._held.get(limit, ()))
+        ordered = sorted(out, key=lambda name: name not in self._held[limit])
         users = words.some([f"{name} ({out[name]})" for name in ordered], 1)
         return f"the {scope} is used up by {users}. Bring that back, or run: {edit}"
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from policy import durations
 from policy.nodes import NodeView
-from policy.rollout import health
+from policy.rollout import capacity, health
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import CanaryNode, Rollout
 from policy.rollout.spec import Canary
@@ -33,8 +33,27 @@ def node_of(fleet: Fleet, canary: CanaryNode) -> NodeView | None:
 
 def candidates(wanted: Canary, groups: Sequence[str], startable: Sequence[NodeView]) -> list[NodeView]:
     """The nodes of which one must be the next canary, given the groups of the canaries so far."""
-    uncovered = [node for node in startable if group(node) not in groups]
+    if len(groups) >= capacity.MAX_CANARIES:
+        return []
+    covered = set(groups)
+    uncovered = [node for node in startable if group(node) not in covered]
     return uncovered or (list(startable) if len(groups) < wanted.nodes else [])
+
+
+def is_wanted(wanted: Canary, groups: Sequence[str], unit: Sequence[NodeView], *, covering: bool) -> bool:
+    """Whether candidates that start together still have a use: to cover a new group, or else to make up the number."""
+    useful = any(group(node) not in groups for node in unit) if covering else len(groups) < wanted.nodes
+    return useful and len(groups) < capacity.MAX_CANARIES
+
+
+def joined(canaries: Sequence[CanaryNode], nodes: Sequence[NodeView]) -> tuple[CanaryNode, ...]:
+    """Of more nodes than the record has room for, one of each group is sure to be watched."""
+    new = list(map(chosen, nodes))
+    room = max(capacity.MAX_CANARIES - len(canaries), 0)
+    if len(new) > room:
+        one_of_each = {each.group: each for each in new}
+        new = list(dict.fromkeys([*one_of_each.values(), *new]))[:room]
+    return (*canaries, *new)
 
 
 def soak_ends(wanted: Canary, canary: CanaryNode) -> float | None:

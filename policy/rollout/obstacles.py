@@ -20,7 +20,7 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     if node.activity:
         return f"{node.activity}. Run: {describe}"
     departure = fleet.departure(rollout, node)
-    if (reason := rollout.passed_over.get(node.name)) and (departure.leaving or departure.awaited):
+    if (reason := rollout.why_passed_over(node.name)) and (departure.leaving or departure.awaited):
         return f"{reason}. Run: gpuguard rollout retry {rollout.name}"
     if departure.reboot and not fleet.snapshot.settings.host_tasks.enabled:
         return (

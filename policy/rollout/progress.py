@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from policy.nodes import NodeView
 from policy.rollout import canary, health, journal
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Boot, Rollout, Slot, Stage, Waiting
+from policy.rollout.record import GIVEN_BACK, Boot, Rollout, Slot, Stage, Waiting, digest
 from policy.rollout.schedule import Choice
 from vendors import objects
 
@@ -14,25 +14,93 @@ def follow(fleet: Fleet, rollout: Rollout, messages: Mapping[str, str], ended: s
     """Take in what has happened on the nodes. `ended` are those known to have no journal and to be getting none."""
     if rollout.spec.retries > rollout.status.retries:
         rollout = _retried(fleet, rollout, now)
+    ledger = _Ledger(fleet, rollout, now)
     for slot in rollout.status.in_flight:
         node = fleet.snapshot.node(slot.node)
         if slot.node in ended or node is None or node.uid != slot.uid:
-            rollout = _closed(fleet, rollout, slot, node if node and node.uid == slot.uid else None, now)
+            ledger.close(slot, node if node and node.uid == slot.uid else None)
         else:
-            rollout = _mirrored(fleet, rollout, slot, node, messages.get(slot.node, ""), now)
-    return _halted(fleet, _soaked(fleet, rollout, now))
+            ledger.mirror(slot, node, messages.get(slot.node, ""))
+    return _halted(fleet, _soaked(fleet, ledger.rollout(), now))
 
 
 def open_slots(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
     slots = [_new_slot(fleet, rollout, node, now) for node in choice.start]
-    canaries = [canary.chosen(node) for node in choice.start if choice.canaries]
-    status, starting = rollout.status, {node.name for node in choice.start}
+    status, starting = rollout.status, {digest(node.name) for node in choice.start}
     return rollout.with_status(
         in_flight=(*status.in_flight, *slots),
-        canaries=(*status.canaries, *canaries),
-        passed_over=tuple(each for each in status.passed_over if each.node not in starting),
+        canaries=canary.joined(status.canaries, choice.start if choice.canaries else ()),
+        passed_over=tuple(each for each in status.passed_over if digest(each.node) not in starting),
+        passed_over_digests=tuple(each for each in status.passed_over_digests if each not in starting),
         started_at=status.started_at or (objects.timestamp(now) if slots or status.in_flight else ""),
     )
+
+
+class _Ledger:
+    """A status while its slots are gone through. Its lists are kept by node, so that each slot takes the same time."""
+
+    def __init__(self, fleet: Fleet, rollout: Rollout, now: float) -> None:
+        self._fleet, self._rollout, self._now = fleet, rollout, now
+        status = rollout.status
+        self._slots = {slot.node: slot for slot in status.in_flight}
+        self._canaries = {each.node: each for each in status.canaries}
+        self._owed = {each.node: each for each in status.owed_reboots}
+        self._passed_over = list(status.passed_over)
+        self._restarted: list[NodeView] = []
+        self._durations: list[float] = []
+        self._is_held = fleet.hold(rollout) is not None
+
+    def mirror(self, slot: Slot, node: NodeView, message: str) -> None:
+        found = journal.peek(node)
+        if found is None and node.in_flight:
+            slot = slot.but(stage=Stage.FAILED, message=message)
+        elif found and found.attempt >= slot.attempt:
+            slot = slot.but(
+                stage=found.stage,
+                since=objects.timestamp(found.since),
+                message=message or found.reason,
+                given_back=bool(found.reason) and found.stage != Stage.FAILED,
+            )
+            if found.passed_over and not self._rollout.why_passed_over(slot.node):
+                self._passed_over.append(Waiting(node=slot.node, reason=found.reason or GIVEN_BACK))
+        if slot.inherited and found and slot.stage != Stage.RELEASE and not self._is_held:
+            slot = _renewed(self._fleet, self._rollout, slot, node, found.stopped, self._now)
+            self._restarted.append(node)
+        self._slots[slot.node] = slot
+
+    def close(self, slot: Slot, node: NodeView | None) -> None:
+        """Give up a slot. `node` is None if it was deleted."""
+        del self._slots[slot.node]
+        ran_its_course = slot.stage == Stage.RELEASE and not slot.given_back
+        if node and ran_its_course and not self._fleet.need_for(self._rollout, node):
+            if not slot.reboot or slot.boot_id != node.boot_id:
+                self._count_as_done(slot, node)
+                return
+            if self._rollout.owed_boots.get(slot.node) != slot.boot_id:  # Its window closed first.
+                self._owed[slot.node] = Boot(node=slot.node, boot_id=slot.boot_id)
+        if slot.node in self._canaries and not self._canaries[slot.node].finished_at:
+            del self._canaries[slot.node]
+
+    def rollout(self) -> Rollout:
+        status, canaries = self._rollout.status, tuple(self._canaries.values())
+        if canary.rules(self._fleet, self._rollout) and not any(each.soaked for each in canaries):
+            canaries = canary.joined(canaries, [node for node in self._restarted if node.name not in self._canaries])
+        updated = status.updated + len(self._durations)
+        seconds = status.seconds_per_node * status.updated + sum(self._durations)
+        return self._rollout.with_status(
+            in_flight=tuple(self._slots.values()),
+            canaries=canaries,
+            owed_reboots=tuple(self._owed.values()),
+            passed_over=tuple(self._passed_over),
+            updated=updated,
+            seconds_per_node=round(seconds / updated) if self._durations else status.seconds_per_node,
+        )
+
+    def _count_as_done(self, slot: Slot, node: NodeView) -> None:
+        self._durations.append(max(self._now - (objects.seconds(slot.started_at) or self._now), 0))
+        self._owed.pop(slot.node, None)
+        if slot.node in self._canaries:
+            self._canaries[slot.node] = self._canaries[slot.node].but(**_release_of(node, self._now))
 
 
 def _new_slot(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> Slot:
@@ -64,46 +132,12 @@ def _retried(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
         soaks_again = node and each.finished_at and not each.soaked
         canaries.append(each.but(**_release_of(node, now)) if node and soaks_again else each)
     return rollout.with_status(
-        retries=rollout.spec.retries, halt="", passed_over=(), in_flight=tuple(slots), canaries=tuple(canaries)
-    )
-
-
-def _mirrored(fleet: Fleet, rollout: Rollout, slot: Slot, node: NodeView, message: str, now: float) -> Rollout:
-    found = journal.peek(node)
-    if found is None and node.in_flight:
-        slot = slot.but(stage=Stage.FAILED, message=message)
-    elif found and found.attempt >= slot.attempt:
-        slot = slot.but(stage=found.stage, since=objects.timestamp(found.since), message=message or found.reason)
-        slot = slot.but(given_back=bool(found.reason) and found.stage != Stage.FAILED)
-        if found.passed_over and slot.node not in rollout.passed_over:
-            entry = Waiting(node=slot.node, reason=found.reason)
-            rollout = rollout.with_status(passed_over=(*rollout.status.passed_over, entry))
-    if slot.inherited and found and slot.stage != Stage.RELEASE and not fleet.hold(rollout):
-        slot = _renewed(fleet, rollout, slot, node, found.stopped, now)
-        canaries = rollout.status.canaries
-        if canary.rules(fleet, rollout) and not any(each.soaked or each.node == node.name for each in canaries):
-            rollout = rollout.with_status(canaries=(*canaries, canary.chosen(node)))
-    slots = tuple(slot if each.node == slot.node else each for each in rollout.status.in_flight)
-    return rollout.with_status(in_flight=slots)
-
-
-def _closed(fleet: Fleet, rollout: Rollout, slot: Slot, node: NodeView | None, now: float) -> Rollout:
-    """Give up a slot. `node` is None if it was deleted."""
-    status = rollout.status
-    rollout = rollout.with_status(in_flight=tuple(each for each in status.in_flight if each.node != slot.node))
-    unfinished = rollout.with_status(canaries=tuple(c for c in status.canaries if c.node != slot.node or c.finished_at))
-    if node is None or slot.stage != Stage.RELEASE or slot.given_back or fleet.need_for(rollout, node):
-        return unfinished
-    if slot.reboot and slot.boot_id == node.boot_id:  # Its window closed first.
-        if rollout.owed_boots.get(slot.node) == slot.boot_id:
-            return unfinished
-        return unfinished.with_status(owed_reboots=(*status.owed_reboots, Boot(node=slot.node, boot_id=slot.boot_id)))
-    took = now - (objects.seconds(slot.started_at) or now)
-    return rollout.with_status(
-        updated=status.updated + 1,
-        seconds_per_node=round((status.seconds_per_node * status.updated + took) / (status.updated + 1)),
-        owed_reboots=tuple(each for each in status.owed_reboots if each.node != slot.node),
-        canaries=tuple(c.but(**_release_of(node, now)) if c.node == slot.node else c for c in status.canaries),
+        retries=rollout.spec.retries,
+        halt="",
+        passed_over=(),
+        passed_over_digests=(),
+        in_flight=tuple(slots),
+        canaries=tuple(canaries),
     )
 
 
@@ -129,7 +163,8 @@ def _soaked(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
 def _halted(fleet: Fleet, rollout: Rollout) -> Rollout:
     status = rollout.status
     failed = [slot for slot in status.in_flight if slot.stage == Stage.FAILED and not slot.inherited]
-    canaries = [slot for slot in failed if any(each.node == slot.node for each in status.canaries)]
+    watched = {each.node for each in status.canaries}
+    canaries = [slot for slot in failed if slot.node in watched]
     if status.halt or not (canaries or len(failed) >= fleet.spec_of(rollout).failures.limit):
         return rollout
     return rollout.with_status(halt=f"canary {failure(canaries[0])}" if canaries else failure(failed[-1]))

@@ -1,5 +1,6 @@
 """GPURollout, the controller's record of one rollout, and the status of a policy."""
 
+import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -10,6 +11,8 @@ from pydantic import Field
 from policy.model import Model
 from vendors import objects
 from vendors.objects import Obj
+
+GIVEN_BACK = "its pods did not leave, so it was given back"
 
 
 class Stage(StrEnum):
@@ -162,7 +165,9 @@ class RolloutStatus(Model):
     """Some of the nodes that cannot start. They are tried again."""
     blocked_count: int = 0
     passed_over: tuple[Waiting, ...] = ()
-    """Nodes given back after a timeout. They are tried again once idle, or on a retry."""
+    """The first of the nodes whose pods did not leave. They are tried again once idle, or on a retry."""
+    passed_over_digests: tuple[str, ...] = ()
+    """The others, each as the start of its name's SHA-256."""
     canaries: tuple[CanaryNode, ...] = ()
     owed_reboots: tuple[Boot, ...] = ()
     """Nodes that got the new driver but whose window closed before the reboot."""
@@ -192,6 +197,10 @@ class PolicyStatus(Model):
     conditions: tuple[Condition, ...] = ()
 
 
+def digest(node: str) -> str:
+    return hashlib.sha256(node.encode()).hexdigest()[:12]
+
+
 @dataclass(frozen=True)
 class Rollout:
     obj: Obj
@@ -218,6 +227,14 @@ class Rollout:
     @cached_property
     def passed_over(self) -> dict[str, str]:
         return {each.node: each.reason for each in self.status.passed_over}
+
+    def why_passed_over(self, node: str) -> str | None:
+        unlisted = self._unlisted and digest(node) in self._unlisted
+        return self.passed_over.get(node) or (GIVEN_BACK if unlisted else None)
+
+    @cached_property
+    def _unlisted(self) -> frozenset[str]:
+        return frozenset(self.status.passed_over_digests)
 
     def with_status(self, **fields: Any) -> Self:
         return type(self)(self.obj, self.spec, self.status.but(**fields))

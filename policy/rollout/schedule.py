@@ -1,16 +1,17 @@
 """Which nodes start next: within budgets and windows, canaries first, and losing the least work."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policy.nodes import NodeView
-from policy.rollout import canary, obstacles, windows
+from policy.rollout import canary, capacity, obstacles, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Phase, Rollout, Stage
 from policy.rollout.spec import Gates
-from vendors import objects
+from vendors import objects, words
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,14 @@ class Choice:
     """Why no more start."""
 
 
-def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> Choice:
+def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float, *, recorded: bool = True) -> Choice:
+    """A choice that will not be `recorded` needs no room in the record."""
     pending = fleet.pending(rollout)
     reasons = {node.name: obstacles.first(fleet, rollout, node) or findings.refusals.get(node.name) for node in pending}
     choice = Choice(pending, {name: reason for name, reason in reasons.items() if reason})
     choice.hold = fleet.hold(rollout) or _closed(fleet, rollout, findings, now)
     if choice.hold is None:
-        _Picker(fleet, rollout, choice, now).pick()
+        _Picker(fleet, rollout, choice, now, capacity.room(rollout) if recorded else sys.maxsize).pick()
     return choice
 
 
@@ -53,7 +55,9 @@ def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) ->
     """The GPU-seconds that draining the node would throw away. A job's ranks share the loss of all of them."""
     stake = 0.0
     for pod in fleet.departure(rollout, node).gpu_users:
-        stake += max(node.gpus_held(pod), 1) * max(now - (pod.started or pod.created), 1)
+        # The start is by the node's clock, so it counts only if it is possible.
+        began = pod.started if pod.started and pod.created <= pod.started <= now else pod.created
+        stake += max(node.gpus_held(pod), 1) * max(now - began, 1)
     return stake
 
 
@@ -66,27 +70,51 @@ def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> H
     return Hold(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
 
 
+def _units(nodes: Sequence[NodeView], keys: Sequence[str]) -> Iterator[list[NodeView]]:
+    """The nodes that must start together, for having the same value of one of these labels."""
+    domains: dict[tuple[str, str | None], list[NodeView]] = defaultdict(list)
+    for key in keys:
+        for node in nodes:
+            if key in node.labels:
+                domains[key, node.labels[key]].append(node)
+    placed: set[NodeView] = set()
+    for first in nodes:
+        if first in placed:
+            continue
+        unit = [first]
+        placed.add(first)
+        for member in unit:  # It grows as we go: with several keys, domains can chain.
+            for key in keys:
+                others = [node for node in domains.pop((key, member.labels.get(key)), ()) if node not in placed]
+                unit += others
+                placed.update(others)
+        yield unit
+
+
 class _Picker:
-    def __init__(self, fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> None:
+    """Looks at each unit, and at each job, a fixed number of times: room only shrinks while it picks."""
+
+    def __init__(self, fleet: Fleet, rollout: Rollout, choice: Choice, now: float, bytes_free: int) -> None:
         self._fleet, self._rollout, self._choice, self._now = fleet, rollout, choice, now
         self._budget = Budget(fleet)
-        self._costs: dict[str, tuple[bool, bool, float]] = {}
-        self._domains: dict[tuple[str, str], list[NodeView]] = defaultdict(list)
-        self._keys = [topology.key for topology in fleet.spec_of(rollout).topology if topology.together]
-        for node in choice.pending:
-            for domain in self._domains_of(node):
-                self._domains[domain].append(node)
-        for members in self._domains.values():
-            if stuck := next((node.name for node in members if node.name in choice.blocked), None):
+        self._bytes_free = bytes_free
+        self._any_working = any(slot.stage != Stage.FAILED for _, slot in fleet.slots.values())
+        self._stakes: dict[str, float] = {}  # By job.
+        self._too_large_until: dict[str, int] = {}  # By job: until this many nodes have started.
+        self._waiting_jobs: set[frozenset[str]] = set()
+        self._startable: dict[NodeView, list[NodeView]] = {}  # Each with its unit.
+        keys = [topology.key for topology in fleet.spec_of(rollout).topology if topology.together]
+        for unit in _units(choice.pending, keys):
+            if stuck := next((node.name for node in unit if node.name in choice.blocked), None):
                 reason = f"it goes together with {stuck}: {choice.blocked[stuck]}"
-                choice.blocked = {node.name: reason for node in members} | choice.blocked
-        self._startable = {node.name: node for node in choice.pending if node.name not in choice.blocked}
+                choice.blocked |= {node.name: reason for node in unit if node.name not in choice.blocked}
+            else:
+                self._startable |= dict.fromkeys(unit, unit)
 
     def pick(self) -> None:
         if self._startable and not self._pick_canaries():
-            for node in self._cheapest_first(list(self._startable.values())):
-                if node.name in self._startable:
-                    self._try(self._with_its_jobs(self._domain(node)))
+            for unit in self._cheapest_first(list(self._startable)):
+                self._try_with_its_jobs(unit)
 
     def _pick_canaries(self) -> bool:
         """Start canaries, or wait for them. False once the rest may follow."""
@@ -94,11 +122,14 @@ class _Picker:
         if wanted is None:
             return False
         groups = [each.group for each in so_far]
-        while candidates := canary.candidates(wanted, groups, list(self._startable.values())):
-            self._choice.canaries = True
-            if not any(self._try(self._domain(node)) for node in self._cheapest_first(candidates)):
+        while candidates := canary.candidates(wanted, groups, list(self._startable)):
+            self._choice.canaries, before = True, len(groups)
+            covering = canary.group(candidates[0]) not in groups
+            for unit in self._cheapest_first(candidates):
+                if canary.is_wanted(wanted, groups, unit, covering=covering) and self._try(unit):
+                    groups += map(canary.group, unit)
+            if len(groups) == before:
                 return True
-            groups = [*(each.group for each in so_far), *map(canary.group, self._choice.start)]
         soaking = [each for each in so_far if not each.soaked]
         if soaking and not self._choice.start:
             end = max(canary.soak_ends(wanted, each) or self._now for each in soaking)
@@ -107,50 +138,77 @@ class _Picker:
             self._choice.hold = Hold(Phase.WAITING, f"canary {names} must stay healthy{until}. Run: gpuguard status")
         return bool(soaking or self._choice.start)
 
+    def _try_with_its_jobs(self, unit: list[NodeView]) -> None:
+        """Add the other nodes of multi-node jobs, which then die once instead of once for each node."""
+        jobs = frozenset(job for node in unit for job in node.gangs if job in self._fleet.jobs)
+        if jobs in self._waiting_jobs or not self._has_room(unit):
+            return
+        whole = unit if any(map(self._is_too_large, jobs)) else self._with_ranks(unit, jobs)
+        if len(whole) == len(unit) or not self._budget.fits(whole):
+            self._try(unit)
+        elif not self._choice.start and not self._any_working:  # No room is going to come, so do not wait for it.
+            self._try(whole if self._has_room(whole) else unit)
+        elif not self._try(whole):
+            self._waiting_jobs.add(jobs)
+
+    def _is_too_large(self, job: str) -> bool:
+        """Whether what is left of it would be over the budget even with no other node out."""
+        started = len(self._choice.start)
+        if started >= self._too_large_until.get(job, 0):
+            excess = self._budget.excess(self._with_ranks([], [job]))
+            self._too_large_until[job] = started + excess
+        return started < self._too_large_until[job]
+
+    def _with_ranks(self, unit: list[NodeView], jobs: Iterable[str]) -> list[NodeView]:
+        nodes = dict.fromkeys(unit)
+        for job in sorted(jobs):
+            for rank in self._fleet.jobs[job]:
+                if rank not in nodes:
+                    nodes |= dict.fromkeys(self._startable.get(rank, ()))
+        return list(nodes)
+
     def _try(self, nodes: list[NodeView]) -> bool:
-        if refusal := self._budget.refusal(nodes):
-            self._choice.hold = self._choice.hold or Hold(Phase.BLOCKED, refusal)
+        if not self._has_room(nodes):
             return False
         self._budget.take(nodes)
+        self._bytes_free -= capacity.needed(nodes)
         self._choice.start += nodes
         for node in nodes:
-            del self._startable[node.name]
+            del self._startable[node]
         return True
 
-    def _domain(self, node: NodeView) -> list[NodeView]:
-        """The node, and those that must go with it."""
-        unit = [node]
-        for member in unit:  # It grows as we go: with several keys, domains can chain.
-            others = (other for domain in self._domains_of(member) for other in self._domains[domain])
-            unit += dict.fromkeys(other for other in others if other.name in self._startable and other not in unit)
-        return unit
+    def _has_room(self, nodes: list[NodeView]) -> bool:
+        """The first refusal becomes the reason why no more start."""
+        if self._budget.has_room(nodes) and capacity.needed(nodes) <= self._bytes_free:
+            return True
+        if self._choice.hold is None:
+            full = (
+                f"its record has no room for {words.counted(len(nodes), 'more node')} at once. "
+                f"Run: kubectl edit gpurolloutpolicy {self._rollout.spec.policy}"
+            )
+            self._choice.hold = Hold(Phase.BLOCKED, self._budget.refusal(nodes) or full)
+        return False
 
-    def _with_its_jobs(self, unit: list[NodeView]) -> list[NodeView]:
-        """Add the other nodes of multi-node jobs, which then die once instead of once for each node."""
-        ranks = (rank for node in unit for job in node.gangs for rank in self._fleet.jobs.get(job, ()))
-        others = (other for rank in ranks if rank.name in self._startable for other in self._domain(rank))
-        whole = list({node.name: node for node in (*unit, *others)}.values())
-        if len(whole) == len(unit) or not self._budget.fits(whole):
-            return unit
-        # Wait for room only while some is going to come.
-        slots = (slot for _, slot in self._fleet.slots.values())
-        room_is_coming = self._choice.start or any(slot.stage != Stage.FAILED for slot in slots)
-        return whole if room_is_coming or not self._budget.refusal(whole) else unit
+    def _cheapest_first(self, nodes: Sequence[NodeView]) -> Iterator[list[NodeView]]:
+        """Their units, each once, and only if it has not started by the time that its turn comes."""
+        seen: set[NodeView] = set()
+        for node in sorted((node for node in nodes if self._has_room([node])), key=self._cost):
+            if node in self._startable and node not in seen:
+                seen.update(self._startable[node])
+                yield self._startable[node]
 
-    def _cheapest_first(self, nodes: Sequence[NodeView]) -> list[NodeView]:
-        refusals = {node.name: self._budget.refusal([node]) for node in nodes}
-        if refusal := next(filter(None, refusals.values()), None):
-            self._choice.hold = self._choice.hold or Hold(Phase.BLOCKED, refusal)
-        return sorted((node for node in nodes if not refusals[node.name]), key=lambda n: (self._cost(n), n.name))
-
-    def _cost(self, node: NodeView) -> tuple[bool, bool, float]:
+    def _cost(self, node: NodeView) -> tuple[bool, bool, float, str]:
         """Idle nodes come first. They also give evicted pods an upgraded place to go."""
-        if node.name not in self._costs:
-            peers = [rank for job in node.gangs for rank in self._fleet.jobs.get(job, ())] or [node]
-            stake = sum(work_at_stake(self._fleet, self._rollout, peer, self._now) for peer in peers) / len(peers)
-            departure = self._fleet.departure(self._rollout, node)
-            self._costs[node.name] = (bool(departure.awaited), bool(departure.gpu_users), stake)
-        return self._costs[node.name]
+        jobs = [job for job in node.gangs if job in self._fleet.jobs]
+        ranks = sum(len(self._fleet.jobs[job]) for job in jobs)
+        stake = sum(map(self._stake_of_job, jobs)) / ranks if jobs else self._stake(node)
+        departure = self._fleet.departure(self._rollout, node)
+        return bool(departure.awaited), bool(departure.gpu_users), stake, node.name
 
-    def _domains_of(self, node: NodeView) -> Iterator[tuple[str, str]]:
-        return ((key, node.labels[key]) for key in self._keys if key in node.labels)
+    def _stake_of_job(self, job: str) -> float:
+        if job not in self._stakes:
+            self._stakes[job] = sum(map(self._stake, self._fleet.jobs[job]))
+        return self._stakes[job]
+
+    def _stake(self, node: NodeView) -> float:
+        return work_at_stake(self._fleet, self._rollout, node, self._now)

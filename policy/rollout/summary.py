@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from policy.rollout import progress
+from policy.rollout import capacity, progress
+from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Condition, Phase, Rollout, Stage, Waiting
 from policy.rollout.schedule import Choice
 from vendors import objects, words
-
-MAX_LISTED = 50  # Keeps the record of a large fleet far below the API server's size limit.
 
 
 def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
@@ -43,7 +42,9 @@ def concluded(rollout: Rollout, phase: Phase, message: str, now: float) -> Rollo
         observed_generation=generation,
         conditions=conditions(rollout.status.conditions, stated, generation, now),
     )
-    return rollout.with_status(finished_at=objects.timestamp(now), in_flight=()) if phase.is_final else rollout
+    if phase.is_final:
+        rollout = rollout.with_status(finished_at=objects.timestamp(now), in_flight=())
+    return capacity.fitted(rollout)
 
 
 def conditions(

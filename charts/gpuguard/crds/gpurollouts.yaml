@@ -229,7 +229,7 @@ spec:
               blockedCount:
                 type: integer
               passedOver:
-                description: Nodes given back after a timeout. They are tried again once idle, or on a retry.
+                description: The first of the nodes whose pods did not leave. They are tried again once idle, or on a retry.
                 type: array
                 items:
                   type: object
@@ -241,6 +241,11 @@ spec:
                       type: string
                     reason:
                       type: string
+              passedOverDigests:
+                description: The others, each as the start of its name's SHA-256.
+                type: array
+                items:
+                  type: string
               canaries:
                 type: array
                 items:
