@@ -16,7 +16,7 @@ from vendors.objects import Obj
 
 VERSION = 1
 # An operator that finds one GPU node without these can fail its whole pass, for every node.
-PLATFORM_LABELS = (nfd.KERNEL, nfd.OS_ID, nfd.OS_VERSION)
+USUALLY_SELECTED = (nfd.KERNEL, nfd.OS_ID, nfd.OS_VERSION)
 
 
 class Hold(NamedTuple):
@@ -59,7 +59,7 @@ def needed(node: Obj, daemon_sets: Iterable[Obj] | None) -> set[str]:
     keys = {label for vendor in VENDORS.values() for label in vendor.presence_labels if labels.get(label) == "true"}
     has_gpu = bool(keys)
     if has_gpu:
-        keys.update(PLATFORM_LABELS)
+        keys.update(USUALLY_SELECTED)
     for daemon_set in daemon_sets or ():
         selector = objects.node_selector(daemon_set)
         # A rollout switches operands off and on again, so on a GPU node only NFD's part of the selector counts.

@@ -48,7 +48,7 @@ def is_cosmetic(old: Obj, new: Obj, bookkeeping_keys: Collection[str]) -> bool:
 
 def without_restart(template: Obj) -> Obj:
     """The template as it was before `kubectl rollout restart`."""
-    annotations = objects.without(objects.annotations(template), RESTARTED_AT)
+    annotations = objects.without(dict(objects.annotations(template)), RESTARTED_AT)
     return template | {"metadata": (template.get("metadata") or {}) | {"annotations": annotations}}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from vendors import fields
+from vendors import fields, objects
 from vendors.base import Kind, Resources
 from vendors.fields import Field, Path
 from vendors.objects import Obj
@@ -28,6 +28,11 @@ class Subject(NamedTuple):
     @property
     def old_spec(self) -> Field:
         return fields.spec_of(self.old)
+
+    @property
+    def before(self) -> Obj:
+        """The old object, or else the cluster's copy. So it is empty for a creation, but not in an audit."""
+        return self.old or self.cluster.get(self.obj["kind"], {}).get(objects.key(self.obj), {})
 
 
 class Violation(NamedTuple):
@@ -65,12 +70,22 @@ class Rendered(NamedTuple):
     """Where in the values a field of the object comes from."""
 
 
+class Upgrader(NamedTuple):
+    """A vendor's own upgrader, while an object has it on."""
+
+    switch: Field
+    takes: Callable[[Obj], bool]
+    """Whether it would upgrade this one of the vendor's nodes."""
+
+
 class Rulebook(NamedTuple):
     rules: tuple[Rule, ...]
     owns_values: Callable[[Obj], bool]
     """Whether Helm values look like this vendor's."""
     render: Callable[[Obj], list[Rendered]]
     is_rollback: Callable[[Subject], bool] = lambda subject: False
+    upgrader: Callable[[Subject], Upgrader | None] = lambda subject: None
+    upgrader_kinds: tuple[Kind, ...] = ()
 
 
 def rule(

@@ -6,6 +6,7 @@ from typing import Any
 
 from policy import diff, names
 from policy.rollout import spec
+from policy.rules import upgraders
 from vendors import RULEBOOKS, objects
 from vendors.base import Kind
 from vendors.fields import Path
@@ -53,7 +54,7 @@ NEEDED_DRIVER_DELETED = Rule(
     on_change=True,
 )
 
-OWN_RULES = (_invalid_rollout_policy, NEEDED_DRIVER_DELETED)
+OWN_RULES = (_invalid_rollout_policy, upgraders.upgrader_on_under_policy, NEEDED_DRIVER_DELETED)
 _VENDOR_RULES = [rule for book in RULEBOOKS.values() for rule in book.rules]
 
 RULES = {rule.name: rule for rule in (*_VENDOR_RULES, *OWN_RULES)}

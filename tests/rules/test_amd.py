@@ -10,6 +10,7 @@ NO_TIMEOUT = "warn amd-eviction-never-times-out"
 BYPASSED = "warn amd-disruption-budgets-bypassed"
 TOGETHER = "deny amd-driver-and-operands-changed"
 RELOADED = "deny amd-driver-reloaded-everywhere"
+DROPPED = "deny amd-driver-nodes-dropped"
 NEW_VERSION = {"driver.version": "7.1"}
 NEW_EXPORTER = {"metricsExporter.image": "exporter:2"}
 ON_DELETE = {"metricsExporter.upgradePolicy.upgradeStrategy": "OnDelete"}
@@ -127,7 +128,7 @@ def test_a_new_device_config(changes, expected):
         ({"commonConfig.initContainerImage": "busybox:2"}, [TOGETHER]),
         ({"commonConfig.initContainerImage": "busybox:1.36"}, []),
         ({"commonConfig.imageRegistrySecrets": [{"name": "mirror"}]}, [TOGETHER]),
-        ({"selector.pool": "training"}, [TOGETHER]),
+        ({"selector.pool": "training"}, [TOGETHER, DROPPED]),
         ({"metricsExporter.rbacConfig.enable": True}, [TOGETHER]),
         ({"testRunner.enable": True}, [TOGETHER]),
         ({"metricsExporter.enable": False}, [TOGETHER]),
@@ -147,7 +148,7 @@ def test_reboot_race_the_driver_and_an_operand_may_not_change_in_one_write(chang
 
 def test_an_operand_with_its_own_selector_does_not_follow_the_shared_one():
     old = changed(DEVICE_CONFIG, {"devicePlugin": None, "metricsExporter.selector.metrics": "true"})
-    assert found(changed(old, NEW_VERSION | {"selector.pool": "training"}), old) == []
+    assert found(changed(old, NEW_VERSION | {"selector.pool": "training"}), old) == [DROPPED]
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_every_driver_manager_is_judged_with_the_upgrader_on_or_off(version, env
         ({"usePrecompiled": True}, {}, ["deny nvidia-precompiled-switched"]),
         ({}, {"usePrecompiled": False}, []),
         ({"usePrecompiled": True}, {"usePrecompiled": True, "version": "595"}, []),
-        ({"usePrecompiled": True}, {"useNvidiaDriverCRD": True}, []),
+        ({"usePrecompiled": True}, {"useNvidiaDriverCRD": True}, ["deny nvidia-driver-crd-switched"]),
         ({"enabled": False}, {"usePrecompiled": True}, []),
         ({}, {"enabled": False}, ["deny nvidia-driver-disabled"]),
         ({"enabled": False}, {"enabled": False, "version": "595"}, []),

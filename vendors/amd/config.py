@@ -9,6 +9,7 @@ from vendors.fields import Field
 from vendors.objects import Obj
 
 _TEMPLATE_DEFAULTS = {
+    "driverType": "container",
     "initContainerImage": "busybox:1.36",
     "kubeletSocketPath": "/var/lib/kubelet/device-plugins",
     "podResourceAPISocketPath": "/var/lib/kubelet/pod-resources",

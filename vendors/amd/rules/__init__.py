@@ -1,7 +1,8 @@
 """The rules for DeviceConfig."""
 
+from vendors.amd.names import DEVICE_CONFIG
 from vendors.amd.rules import changes, fleet, settings, values
 from vendors.rules import Rulebook
 
 RULES = (*changes.RULES, *settings.RULES)
-RULEBOOK = Rulebook(RULES, values.owns, values.render, fleet.is_rollback)
+RULEBOOK = Rulebook(RULES, values.owns, values.render, fleet.is_rollback, fleet.upgrader, (DEVICE_CONFIG,))

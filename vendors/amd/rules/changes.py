@@ -115,7 +115,8 @@ def version_changed_mid_upgrade(subject: Subject) -> Iterator[Violation]:
     "amd-driver-reloaded-everywhere",
     "deny",
     DEVICE_CONFIG,
-    finds="`driver.image` or `driver.kernelModuleConfig` changes at the same version, while nodes run that version",
+    finds="The driver's `image`, `driverType`, `kernelModuleConfig` or `imageRegistryTLS` changes at the same version, "
+    "while nodes run that version",
     consequence="KMM reloads the driver on all nodes at once, with no drain",
     fix="change it together with driver.version, so that nodes take it in turn",
     on_change=True,
@@ -124,7 +125,7 @@ def driver_reloaded_everywhere(subject: Subject) -> Iterator[Violation]:
     old, new = subject.old_spec, subject.spec
     if not (config.manages_driver(old) and config.manages_driver(new)) or _version_changes(subject):
         return
-    for key in ("image", "kernelModuleConfig"):
+    for key in ("image", "driverType", "kernelModuleConfig", "imageRegistryTLS"):
         if config.differs(old["driver"][key], new["driver"][key]) and _version_may_run(subject):
             yield at(new["driver"][key])
 
@@ -136,10 +137,32 @@ def _version_may_run(subject: Subject) -> bool:
     return nodes is None or (version in loaded if version else bool(loaded))
 
 
+@rule(
+    "amd-driver-nodes-dropped",
+    "deny",
+    DEVICE_CONFIG,
+    finds="`selector` no longer selects nodes that run the driver",
+    consequence="KMM unloads the driver on those nodes at once, with no drain",
+    fix="label those nodes to match it first, and take each one's label off once it is empty",
+    on_change=True,
+)
+def driver_nodes_dropped(subject: Subject) -> Iterator[Violation]:
+    old, new = subject.old_spec, subject.spec
+    if not config.manages_driver(old) or fleet.selector(new).items() <= fleet.selector(old).items():
+        return
+    nodes = fleet.nodes(Subject(subject.old, {}, subject.cluster))
+    loaded = (node for node in nodes or () if fleet.loaded_version(node, subject.old) is not None)
+    if dropped := sorted(objects.name(node) for node in loaded if not fleet.selects(new, node)):
+        yield at(new["selector"], consequence=f"KMM unloads the driver on {words.some(dropped)} at once, with no drain")
+    elif nodes is None:
+        yield at(new["selector"])
+
+
 RULES = (
     driver_and_operands_changed,
     operands_changed_mid_upgrade,
     version_changed_mid_rollout,
     version_changed_mid_upgrade,
     driver_reloaded_everywhere,
+    driver_nodes_dropped,
 )

@@ -6,7 +6,7 @@ from vendors import objects
 from vendors.amd import config, names
 from vendors.fields import Field
 from vendors.objects import Obj
-from vendors.rules import Subject
+from vendors.rules import Subject, Upgrader
 
 _QUEUED = "Upgrade-Not-Started"
 _CORDONED = "node.kubernetes.io/unschedulable"
@@ -16,8 +16,20 @@ def nodes(subject: Subject) -> list[Obj] | None:
     """The nodes that the DeviceConfig selects. None offline."""
     if "Node" not in subject.cluster:
         return None
-    selector = subject.spec["selector"].mapping() or {names.PRESENCE_LABELS[0]: "true"}
-    return [node for node in subject.cluster["Node"].values() if selector.items() <= objects.labels(node).items()]
+    return [node for node in subject.cluster["Node"].values() if selects(subject.spec, node)]
+
+
+def selector(spec: Field) -> Obj:
+    return spec["selector"].mapping() or {names.PRESENCE_LABELS[0]: "true"}
+
+
+def selects(spec: Field, node: Obj) -> bool:
+    return selector(spec).items() <= objects.labels(node).items()
+
+
+def upgrader(subject: Subject) -> Upgrader | None:
+    policy = config.upgrade_policy(subject.spec)
+    return Upgrader(policy["enable"], lambda node: selects(subject.spec, node)) if policy.is_set else None
 
 
 def size(subject: Subject) -> int | None:

@@ -1,7 +1,7 @@
 """The rules for ClusterPolicy, NVIDIADriver and GPUCluster."""
 
-from vendors.nvidia.rules import driver, upgrader, values
+from vendors.nvidia.rules import driver, switches, upgrader, values
 from vendors.rules import Rulebook
 
-RULES = (*upgrader.RULES, *driver.RULES)
-RULEBOOK = Rulebook(RULES, values.owns, values.render)
+RULES = (*upgrader.RULES, *driver.RULES, *switches.RULES)
+RULEBOOK = Rulebook(RULES, values.owns, values.render, upgrader=upgrader.in_force, upgrader_kinds=upgrader.KINDS)

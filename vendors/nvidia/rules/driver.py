@@ -3,36 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from vendors import fields, objects, syntax
+from vendors import fields, syntax
 from vendors.fields import Field
-from vendors.nvidia import operands
-from vendors.nvidia.names import CLUSTER_POLICY, DRIVER_SWITCH, GPU_CLUSTER, NVIDIA_DRIVER
-from vendors.objects import Obj
+from vendors.nvidia.names import CLUSTER_POLICY, GPU_CLUSTER, NVIDIA_DRIVER
+from vendors.nvidia.rules import running
 from vendors.rules import Subject, Violation, at, rule
 
 _FIRST_GO_MANAGER = (0, 9)
-
-
-def _own_driver(obj: Obj) -> Field | None:
-    """The settings of the driver whose DaemonSets this object owns."""
-    spec = fields.spec_of(obj)
-    if obj["kind"] == NVIDIA_DRIVER.kind:
-        return spec
-    driver = spec["driver"]
-    return driver if driver["enabled"].flag(True) and not driver["useNvidiaDriverCRD"].flag() else None
-
-
-def _driver_may_run(subject: Subject) -> bool:
-    """False only when the cluster shows that no driver is up. Replacing it is then a repair."""
-    if "DaemonSet" not in subject.cluster:
-        return True
-    owned = operands.owned_by(subject.old, subject.cluster)
-    return any(_may_have_pods_up(each) for each in owned if DRIVER_SWITCH in objects.node_selector(each))
-
-
-def _may_have_pods_up(daemon_set: Obj) -> bool:
-    status = daemon_set.get("status") or {}
-    return bool(not status.get("observedGeneration") or status.get("numberReady") or status.get("numberMisscheduled"))
 
 
 def _managers(subject: Subject) -> list[Field]:
@@ -59,8 +36,8 @@ def _variable(manager: Field, name: str) -> Field:
     on_change=True,
 )
 def precompiled_switched(subject: Subject) -> Iterator[Violation]:
-    old, new = _own_driver(subject.old), _own_driver(subject.obj)
-    if old and new and old["usePrecompiled"].flag() != new["usePrecompiled"].flag() and _driver_may_run(subject):
+    old, new = running.own_driver(subject.old), running.own_driver(subject.obj)
+    if old and new and old["usePrecompiled"].flag() != new["usePrecompiled"].flag() and running.may_run(subject):
         yield Violation(new["usePrecompiled"].path, new["usePrecompiled"].flag())
 
 
@@ -75,7 +52,7 @@ def precompiled_switched(subject: Subject) -> Iterator[Violation]:
 )
 def driver_disabled(subject: Subject) -> Iterator[Violation]:
     enabled = subject.spec["driver"]["enabled"]
-    if _own_driver(subject.old) and not enabled.flag(True) and _driver_may_run(subject):
+    if running.own_driver(subject.old) and not enabled.flag(True) and running.may_run(subject):
         yield at(enabled)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from vendors import fields, syntax
+from vendors import fields, objects, syntax
 from vendors.fields import Field
-from vendors.nvidia.names import CLUSTER_POLICY, NVIDIA_DRIVER
-from vendors.rules import Subject, Violation, at, rule
+from vendors.nvidia.names import CLUSTER_POLICY, DRIVER_OWNER, NVIDIA_DRIVER
+from vendors.objects import Obj
+from vendors.rules import Subject, Upgrader, Violation, at, rule
 
-_BOTH = (CLUSTER_POLICY, NVIDIA_DRIVER)
+KINDS = (CLUSTER_POLICY, NVIDIA_DRIVER)
 _DEFAULT_BUDGET = "25%"
 _DEFAULT_TIMEOUT = 300
 
@@ -30,6 +31,20 @@ def _policy(subject: Subject) -> Field:
     """The policy in force. With none, an empty one, which is safe."""
     policy = _requested(subject)
     return policy if policy and not _is_ignored(subject) else fields.UNSET
+
+
+def in_force(subject: Subject) -> Upgrader | None:
+    policy, name = _requested(subject), objects.name(subject.obj)
+    if not policy or _is_ignored(subject):
+        return None
+
+    def takes(node: Obj) -> bool:
+        labels = objects.labels(node)
+        if subject.spec["default"].flag():  # It has the nodes that no other NVIDIADriver selects.
+            return labels.get(DRIVER_OWNER, name) == name
+        return subject.spec["nodeSelector"].mapping().items() <= labels.items()
+
+    return Upgrader(policy["autoUpgrade"], takes)
 
 
 def _evictions(subject: Subject) -> list[Field]:
@@ -55,7 +70,7 @@ def pod_deletion_missing(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-max-unavailable-zero",
     "deny",
-    *_BOTH,
+    *KINDS,
     finds="`maxUnavailable` is 0, `0%` or negative",
     consequence="no node gets a slot, so the upgrade never starts",
     fix="set it to 1 or more, or to a percentage; to hold upgrades, set `autoUpgrade: false`",
@@ -69,7 +84,7 @@ def max_unavailable_zero(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-max-unavailable-invalid",
     "deny",
-    *_BOTH,
+    *KINDS,
     finds='`maxUnavailable` is neither a whole number nor a percentage, such as `"2"` in quotes',
     consequence="the operator cannot read it, so every upgrade pass fails",
     fix="write a number without quotes, such as 2, or a whole percentage, such as 25%",
@@ -83,7 +98,7 @@ def max_unavailable_invalid(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-whole-fleet-at-once",
     "deny",
-    *_BOTH,
+    *KINDS,
     finds="`maxParallelUpgrades` is 0 and `maxUnavailable` is 100% or more",
     consequence="with maxUnavailable at 100% nothing limits the upgrade, so all GPU nodes go down together",
     fix="set maxParallelUpgrades to 1 or more, or lower maxUnavailable",
@@ -101,7 +116,7 @@ _SELECTOR_FIX = "write a selector as `kubectl -l` takes it, such as `app=train,t
 @rule(
     "nvidia-wait-selector-invalid",
     "deny",
-    *_BOTH,
+    *KINDS,
     finds="`waitForCompletion.podSelector` is not a label selector",
     consequence="every upgrade pass fails, with a node left cordoned",
     fix=_SELECTOR_FIX,
@@ -115,7 +130,7 @@ def wait_selector_invalid(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-drain-selector-invalid",
     "deny",
-    *_BOTH,
+    *KINDS,
     finds="The drain is enabled and `drain.podSelector` is not a label selector",
     consequence="every drain fails and leaves its node in upgrade-failed",
     fix=_SELECTOR_FIX,
@@ -130,7 +145,7 @@ def drain_selector_invalid(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-wait-never-times-out",
     "warn",
-    *_BOTH,
+    *KINDS,
     finds="`waitForCompletion` has a selector and a timeout of 0",
     consequence="a matching pod that never ends keeps its node cordoned for good",
     fix="set a timeout, unless all such pods are batch jobs",
@@ -144,7 +159,7 @@ def wait_never_times_out(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-eviction-never-times-out",
     "warn",
-    *_BOTH,
+    *KINDS,
     finds="`podDeletion` or an enabled `drain` has a timeout of 0",
     consequence="a PodDisruptionBudget can hold the node's slot for good",
     fix="set a timeout, such as 300",
@@ -158,7 +173,7 @@ def eviction_never_times_out(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-drain-can-fail",
     "warn",
-    *_BOTH,
+    *KINDS,
     finds="The drain is enabled without `deleteEmptyDir` or without `force`",
     consequence="any pod with an emptyDir, or with no owner, fails the drain",
     fix="turn the drain off, or set it to true if such pods may be lost",
@@ -173,7 +188,7 @@ def drain_can_fail(subject: Subject) -> Iterator[Violation]:
 @rule(
     "nvidia-eviction-loses-data",
     "warn",
-    *_BOTH,
+    *KINDS,
     finds="`force` or `deleteEmptyDir` is true in `podDeletion` or an enabled `drain`",
     consequence="an upgrade deletes pods that nothing recreates, or their emptyDir data",
     fix="set it to false, unless that loss is fine",

@@ -14,7 +14,7 @@ _DEFAULTS = {
         "upgradePolicy": {"autoUpgrade": True, "maxParallelUpgrades": 1},
     },
     "vgpuManager": {"driverManager": _MANAGER},
-    "vfioManager": {"driverManager": _MANAGER},
+    "vfioManager": {"enabled": True, "driverManager": _MANAGER},
 }
 _DRIVER_KEYS = {"enabled", "version", "usePrecompiled", "upgradePolicy", "manager", "nvidiaDriverCRD"}
 _OWN_KEYS = {"sandboxWorkloads", "vgpuManager", "vfioManager", "gpuCluster", "dcgmExporter", "migManager"}
@@ -35,7 +35,10 @@ def render(given: Obj) -> list[Rendered]:
     if _flag(values["clusterPolicy"]["deployCR"], True):
         spec = {
             "driver": {"enabled": enabled, "useNvidiaDriverCRD": delegated} | policy | ({} if delegated else own),
-            "sandboxWorkloads": {"enabled": _flag(values["sandboxWorkloads"]["enabled"], False)},
+            "sandboxWorkloads": {
+                "enabled": _flag(values["sandboxWorkloads"]["enabled"], False),
+                "defaultWorkload": values["sandboxWorkloads"]["defaultWorkload"].value,
+            },
             "vgpuManager": values["vgpuManager"].value,
             "vfioManager": values["vfioManager"].value,
         }
