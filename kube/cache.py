@@ -31,11 +31,16 @@ def unchanged(obj: Obj) -> Obj:
     return obj
 
 
+def _leave_out(obj: Obj, error: Exception) -> None:
+    log.error("set aside %s %s, which cannot be read", obj.get("kind"), key_of(obj), exc_info=error)
+
+
 class Store(Generic[T]):
     """Holds `convert(obj)` for every object, leaving out those for which it returns None.
 
     `on_change(old, new)` is called only when the converted value differs. An `optional` kind counts
-    as empty for as long as the API server does not serve it.
+    as empty for as long as the API server does not serve it. If `convert` raises, what
+    `set_aside(obj, error)` returns takes the object's place.
     """
 
     def __init__(
@@ -49,6 +54,8 @@ class Store(Generic[T]):
         labels: str | None = None,
         optional: bool = False,
         watch_seconds: int = WATCH_SECONDS,
+        metadata_only: bool = False,
+        set_aside: Callable[[Obj, Exception], T | None] = _leave_out,
     ) -> None:
         self.resource = resource
         self.items: dict[str, T] = {}
@@ -60,6 +67,8 @@ class Store(Generic[T]):
         self._labels = labels
         self._optional = optional
         self._watch_seconds = watch_seconds
+        self._metadata_only = metadata_only
+        self._set_aside = set_aside
         self._position = 0
         self._ahead: dict[str, int] = {}
         self._progressed = time.monotonic()
@@ -79,7 +88,7 @@ class Store(Generic[T]):
         key, version = key_of(obj), _version(obj)
         if version > self._ahead.get(key, self._position):
             self._ahead[key] = version
-            self._set(key, self._convert(obj))
+            self._set(key, self._read(obj))
 
     def apply(self, event: str, obj: Obj) -> None:
         """Take in one watch event."""
@@ -90,15 +99,18 @@ class Store(Generic[T]):
         key = key_of(obj)
         if self._ahead.get(key, 0) <= self._position:
             self._ahead.pop(key, None)
-            self._set(key, None if event == "DELETED" else self._convert(obj))
+            self._set(key, None if event == "DELETED" else self._read(obj))
 
     async def load(self) -> bool:
         """Replace the contents with a complete list. False means an optional kind is not served."""
         listed: dict[str, T | None] = dict.fromkeys(self.items)
         served = True
+        pages = self._client.pages(
+            self.resource, self._namespace, labels=self._labels, metadata_only=self._metadata_only
+        )
         try:
-            async for page in self._client.pages(self.resource, self._namespace, labels=self._labels):
-                listed.update((key_of(obj), self._convert(obj)) for obj in page["items"])
+            async for page in pages:
+                listed.update((key_of(obj), self._read(obj)) for obj in page["items"])
             self._position = _version(page)
         except errors.NotFound:
             if not self._optional:
@@ -130,10 +142,21 @@ class Store(Generic[T]):
 
     async def _watch(self) -> None:
         async for event, obj in self._client.watch(
-            self.resource, str(self._position), self._namespace, labels=self._labels, seconds=self._watch_seconds
+            self.resource,
+            str(self._position),
+            self._namespace,
+            labels=self._labels,
+            seconds=self._watch_seconds,
+            metadata_only=self._metadata_only,
         ):
             self.apply(event, obj)
         self._progressed = time.monotonic()
+
+    def _read(self, obj: Obj) -> T | None:
+        try:
+            return self._convert(obj)
+        except Exception as error:
+            return self._set_aside(obj, error)
 
     def _set(self, key: str, new: T | None) -> None:
         old = self.items.get(key)

@@ -3,7 +3,9 @@
 import builtins
 import contextlib
 import copy
+import math
 import os
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +18,7 @@ from kubernetes.aio import config
 from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
-from kube import errors
+from kube import decoding, errors
 from kube.resources import PODS, Obj, Resource
 
 MERGE_PATCH = "application/merge-patch+json"
@@ -25,7 +27,11 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 DEFAULT_KUBECONFIG = "~/.kube/config"
 PAGE_SIZE = 500
+MAX_PAGE_BYTES = 16 * 2**20  # One object can take 9 MiB, as `<` is sent as six bytes. A page of those would not fit.
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+
+_JSON = "application/json"
+_METADATA = "application/json;g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
 
 Query = Mapping[str, str | int | None]
 
@@ -117,16 +123,23 @@ class Client:
         labels: str | None = None,
         fields: str | None = None,
         cached: bool = False,
+        metadata_only: bool = False,
     ) -> AsyncIterator[Obj]:
-        query: dict[str, str | int | None] = {
-            "limit": self._page_size,
-            "labelSelector": labels,
-            "fieldSelector": fields,
-        }
-        if cached:  # The server's watch cache answers, in one page.
-            query |= {"resourceVersion": "0", "limit": None}
+        limit, accept = self._page_size, f"{_METADATA}List" if metadata_only else _JSON
+        query: dict[str, str | int | None] = {"labelSelector": labels, "fieldSelector": fields}
         while True:
-            page = await self.request("GET", resource.path(namespace), query)
+            # With version 0 the server's watch cache answers, in one page.
+            query |= {"resourceVersion": "0", "limit": None} if cached else {"resourceVersion": None, "limit": limit}
+            with self._network_errors():
+                async with await self._open("GET", resource.path(namespace), query, accept=accept) as response:
+                    body = await _at_most(response, MAX_PAGE_BYTES if cached or limit > 1 else math.inf)
+                if body is None:
+                    limit, cached = max(limit // 4, 1), False
+                    continue
+                page: Obj = decoding.loads(body)
+            if len(body) < MAX_PAGE_BYTES / 4:
+                limit = min(limit * 2, self._page_size)
+            del body
             page["items"] = page.get("items") or []
             for item in page["items"]:  # Lists of built-in kinds leave these out.
                 item["apiVersion"], item["kind"] = resource.api_version, resource.kind
@@ -209,7 +222,14 @@ class Client:
             await self.request("POST", PODS.path(namespace, name, "eviction"), _dry(dry_run), eviction)
 
     async def watch(
-        self, resource: Resource, version: str, namespace: str | None = None, *, labels: str | None = None, seconds: int
+        self,
+        resource: Resource,
+        version: str,
+        namespace: str | None = None,
+        *,
+        labels: str | None = None,
+        seconds: int,
+        metadata_only: bool = False,
     ) -> AsyncIterator[tuple[str, Obj]]:
         """Yield (type, object) until the server ends the watch. One that outlives `seconds` is Unreachable."""
         query: Query = {
@@ -220,10 +240,12 @@ class Client:
             "labelSelector": labels,
         }
         timeout = aiohttp.ClientTimeout(total=seconds * 1.1 + 2, sock_connect=5)
+        path, accept = resource.path(namespace), _METADATA if metadata_only else _JSON
         with self._network_errors():
-            async with await self._open("GET", resource.path(namespace), query, timeout=timeout) as response:
-                async for line in response.content:
-                    event = orjson.loads(line)
+            async with await self._open("GET", path, query, timeout=timeout, accept=accept) as response:
+                # The API server bounds a line. aiohttp's own bound is lower than that.
+                while line := await response.content.readuntil(max_size=sys.maxsize):
+                    event = decoding.loads(line)
                     if event["type"] == "ERROR":
                         raise errors.from_status(event["object"].get("code", 500), event["object"])
                     yield event["type"], event["object"]
@@ -238,7 +260,7 @@ class Client:
     ) -> Obj:
         with self._network_errors():
             async with await self._open(method, path, query or {}, body, content_type) as response:
-                answer: Obj = orjson.loads(await response.read())
+                answer: Obj = decoding.loads(await response.read())
                 return answer
 
     async def _open(
@@ -249,12 +271,13 @@ class Client:
         body: Any = None,
         content_type: str = "application/json",
         timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT,
+        accept: str = _JSON,
     ) -> aiohttp.ClientResponse:
         parameters = urlencode({key: value for key, value in query.items() if value is not None})
         url = f"{self._configuration.host}{path}?{parameters}"
 
         async def send() -> aiohttp.ClientResponse:
-            headers = {"Content-Type": content_type, "Accept": "application/json", "User-Agent": self.manager}
+            headers = {"Content-Type": content_type, "Accept": accept, "User-Agent": self.manager}
             if token := await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization"):
                 headers["Authorization"] = token
             if method != "GET":
@@ -279,6 +302,16 @@ class Client:
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
             cause = "timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
             raise errors.Unreachable(f"cannot reach the cluster at {self._configuration.host}: {cause}") from error
+
+
+async def _at_most(response: aiohttp.ClientResponse, size: float) -> bytearray | None:
+    """The body, or None if it is longer."""
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > size:
+            return None
+    return body
 
 
 def _require_a_file(paths: str) -> None:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 REVIEWS = prometheus_client.Counter(
     "gpuguard_admission_reviews_total",
-    "Reviews by outcome: allowed, patched, denied, unchecked (a shape we do not know) or refused (not a review).",
+    "Reviews by outcome: allowed, patched, denied, unchecked (a shape we do not know) or refused (not a review, or past a limit).",
     ["route", "kind", "outcome"],
 )
 DURATION = prometheus_client.Histogram(
@@ -30,8 +30,9 @@ Decide = Callable[[reviews.Review], Awaitable[reviews.Answer]]
 def build(decisions: admission.Admission, is_ready: Callable[[], bool] = lambda: True) -> FastAPI:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     app = FastAPI(openapi_url=None)
-    app.add_route("/mutate", _route("mutate", decisions.mutate), methods=["POST"])
-    app.add_route("/validate", _route("validate", decisions.validate), methods=["POST"])
+    room = reviews.Room()
+    app.add_route("/mutate", _route("mutate", decisions.mutate, room), methods=["POST"])
+    app.add_route("/validate", _route("validate", decisions.validate, room), methods=["POST"])
 
     @app.get("/healthz")
     async def healthz() -> Response:
@@ -48,18 +49,21 @@ def build(decisions: admission.Admission, is_ready: Callable[[], bool] = lambda:
     return app
 
 
-def _route(name: str, decide: Decide) -> Callable[[Request], Awaitable[Response]]:
+def _route(name: str, decide: Decide, room: reviews.Room) -> Callable[[Request], Awaitable[Response]]:
     duration = DURATION.labels(name)
 
     async def route(request: Request) -> Response:
         try:
-            body = await reviews.read_body(request)
-            started = time.perf_counter()
-            review = reviews.parse(body)
+            with room.lent(request) as make_room:
+                return await respond(await reviews.read_body(request, make_room))
         except reviews.Refused as refusal:
             REVIEWS.labels(name, "other", "refused").inc()
             # Closing spares us the rest of an oversized body.
             return PlainTextResponse(f"{refusal}\n", refusal.status, {"Connection": "close"})
+
+    async def respond(body: bytes) -> Response:
+        started = time.perf_counter()
+        review = reviews.parse(body)
         kind = review.kind if review.kind in admission.KINDS else "other"
         try:
             answer = await decide(review)

@@ -2,18 +2,23 @@
 
 import asyncio
 import base64
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import orjson
 from starlette.requests import ClientDisconnect, Request
 
+from kube import decoding
 from vendors import objects
 from vendors.objects import Obj
 
 MAX_BODY_BYTES = 7 * 2**20  # The API server stores objects of up to 3 MiB: two of them, and the envelope.
-BODY_SECONDS = 30  # The API server never waits longer for a webhook.
+BODY_SECONDS = 10  # The API server has the whole body ready before it calls.
+MAX_VALUES = 500_000  # Parsed, each takes up to 250 bytes. A driver DaemonSet's review has about 1,000.
+SMALL_BODY_BYTES = 128 * 2**10
+SHARED_BYTES = 4 * MAX_BODY_BYTES
 
 
 class Refused(Exception):
@@ -49,17 +54,41 @@ class Answer(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = f"a review may have at most {MAX_BODY_BYTES // 2**20} MiB"
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise Refused(413, too_large)
+class Room:
+    """The memory that large bodies share. Small ones need none of it, so a flood cannot keep real reviews out."""
+
+    def __init__(self) -> None:
+        self._taken: dict[int, int] = {}
+
+    @contextlib.contextmanager
+    def lent(self, request: Request) -> Iterator[Callable[[int], None]]:
+        """Yields a function that makes room for this request's body to reach a size, or refuses it."""
+
+        def grow_to(size: int) -> None:
+            if size > max(SMALL_BODY_BYTES, self._taken.get(id(request), 0)):
+                self._taken[id(request)] = size
+                if sum(self._taken.values()) > SHARED_BYTES:
+                    raise Refused(503, "too many large reviews are arriving at once")
+
+        try:
+            yield grow_to
+        finally:
+            self._taken.pop(id(request), None)
+
+
+async def read_body(request: Request, make_room: Callable[[int], None] = lambda size: None) -> bytes:
+    def admit(size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise Refused(413, f"a review may have at most {MAX_BODY_BYTES // 2**20} MiB")
+        make_room(size)
+
+    admit(int(request.headers.get("content-length", 0)))
     chunks, size = [], 0
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 size += len(chunk)
-                if size > MAX_BODY_BYTES:
-                    raise Refused(413, too_large)
+                admit(size)
                 chunks.append(chunk)
     except (ClientDisconnect, TimeoutError):
         raise Refused(408, "the body did not arrive in full") from None
@@ -67,8 +96,10 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse(body: bytes) -> Review:
+    if len(body) > MAX_VALUES and sum(map(body.count, b"[{,")) > MAX_VALUES:
+        raise Refused(413, f"a review may have at most {MAX_VALUES:,} values")
     try:
-        envelope = orjson.loads(body)  # It refuses to nest deeper than 1,024.
+        envelope = decoding.loads(body)
     except orjson.JSONDecodeError as error:
         raise Refused(400, f"cannot read the body as JSON: {error}") from None
     uid = objects.dig(envelope, "request", "uid")

@@ -14,7 +14,7 @@ from kube import events
 from kube.client import Client
 from policy.rules import catalogue
 from policy.settings import Settings
-from webhook import app
+from webhook import app, connections
 from webhook.admission import Admission
 from webhook.reports import Reporter
 from webhook.state import State
@@ -53,7 +53,7 @@ async def serve(
 
     config = uvicorn.Config(
         app.build(Admission(settings, namespace, reporter, state), is_ready=lambda: not server.should_exit),
-        http="httptools",
+        http=connections.Connection,
         ws="none",
         lifespan="off",
         log_config=None,
