@@ -30,17 +30,19 @@ class Adoption:
         if not context.settings.enforcing:
             return None
         for node in context.snapshot.changed(changes):
-            for operand in adoption.adoptable(node):
-                await self._adopt(operand)
+            with context.cluster.faults.contained(node.obj):
+                for operand in adoption.adoptable(node):
+                    await self._adopt(operand)
         if changes.everything or self._retry_at:
             self._retry_at = {uid: at for uid, at in self._retry_at.items() if at > context.clock()}
             for uid, daemon in list(context.snapshot.daemons.items()):
                 if daemon.ignored or objects.is_deleting(daemon.obj) or uid in self._retry_at:
                     continue
-                if not strategy.is_on_delete(daemon.obj):
-                    await self._set_on_delete(daemon)
-                elif self._tolerations(uid):
-                    await self._tolerate(daemon)
+                with context.cluster.faults.contained(daemon.obj):
+                    if not strategy.is_on_delete(daemon.obj):
+                        await self._set_on_delete(daemon)
+                    elif self._tolerations(uid):
+                        await self._tolerate(daemon)
         return min((at - context.clock() for at in self._retry_at.values()), default=None)
 
     async def _set_on_delete(self, daemon: Daemon) -> None:

@@ -43,7 +43,10 @@ class Audit:
         if now >= self._due or changes.everything or changes.kinds.intersection(_KINDS):
             cluster = self._context.snapshot.resources
             found = [obj for kind in _KINDS for obj in cluster[kind].values() if not objects.is_deleting(obj)]
-            judged = [(obj, engine.judge(obj, None, self._settings, cluster)) for obj in found]
+            judged = []
+            for obj in found:
+                with self._context.cluster.faults.contained(obj):
+                    judged.append((obj, engine.judge(obj, None, self._settings, cluster)))
             self._tell(judged)
             _count(judged)
             wanted = [reports.of(obj, verdict, self._settings) for obj, verdict in judged]

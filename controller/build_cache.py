@@ -43,17 +43,21 @@ class BuildCache:
     async def reconcile(self, changes: Changes) -> float | None:
         if not (self._context.settings.enforcing and self._context.settings.host_tasks.enabled):
             return None
+        contained = self._context.cluster.faults.contained
         for name in scope.nodes(self._context.snapshot, changes):
-            self._review(name)
+            with contained(name):
+                self._review(name)
         for name in sorted(self._visiting):
-            await self._finish(name)
-            self._review(name)
+            with contained(name):
+                await self._finish(name)
+                self._review(name)
         now = self._context.clock()
         for name in [name for name, not_before in self._due.items() if not_before <= now]:
             if len(self._visiting) >= NODES_AT_ONCE:
                 break
-            await self._start(name)
-            self._review(name)
+            with contained(name):
+                await self._start(name)
+                self._review(name)
         return POLL_SECONDS if self._visiting or self._due else None
 
     def _review(self, name: str) -> None:

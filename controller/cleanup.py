@@ -38,7 +38,8 @@ class Cleanup:
         due = self._survey(changes)
         ripe = [daemon for daemon, at in due.items() if at <= self._context.clock()]
         for daemon in ripe[: self._settings.max_per_pass]:
-            await self._remove(daemon)
+            with self._context.cluster.faults.contained(daemon.obj):
+                await self._remove(daemon)
             self._rest_until = self._context.clock() + min(self._grace, PASS_SECONDS)
         return min((at - self._context.clock() for at in due.values()), default=None)
 
@@ -54,7 +55,9 @@ class Cleanup:
         for name in scope.nodes(snapshot, changes) if daemons else ():
             node = snapshot.node(name)
             for uid, nodes in self._needed_by.items():
-                scope.include(nodes, name, node is not None and cleanup.may_need(node, daemons[uid]))
+                nodes.add(name)  # Until it is known not to.
+                with self._context.cluster.faults.contained(name):
+                    scope.include(nodes, name, node is not None and cleanup.may_need(node, daemons[uid]))
         known, self._unneeded_since, due = self._unneeded_since, {}, {}
         for uid, daemon in daemons.items():
             if self._needed_by[uid]:

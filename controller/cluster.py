@@ -5,11 +5,14 @@ import math
 import time
 from collections.abc import Callable
 
+from controller.faults import Faults
 from kube import resources
 from kube.cache import WATCH_SECONDS, Store
 from kube.client import Client
+from kube.dependents import Dependents
+from kube.events import Recorder
 from kube.resources import Obj, Resource
-from policy import daemons, trim
+from policy import daemons, stand_ins, trim
 from policy.pods import Pod
 from policy.snapshot import Changes, Snapshot
 from vendors import VENDORS
@@ -21,7 +24,7 @@ VENDOR_RESOURCES = {
     for vendor in VENDORS.values()
     for kind in (*vendor.owner_kinds, *vendor.support_kinds, *vendor.node_kinds)
 }
-_BUILT_IN = (resources.NODES, resources.DAEMON_SETS, resources.CONTROLLER_REVISIONS, resources.PODS)
+_BUILT_IN = (resources.NODES, resources.DAEMON_SETS, resources.PODS)
 _OPTIONAL = (
     resources.RESOURCE_CLAIMS,
     resources.RESOURCE_SLICES,
@@ -32,8 +35,11 @@ _OPTIONAL = (
 
 
 class Cluster:
-    def __init__(self, client: Client, snapshot: Snapshot, watch_seconds: int = WATCH_SECONDS) -> None:
+    def __init__(
+        self, client: Client, snapshot: Snapshot, watch_seconds: int = WATCH_SECONDS, events: Recorder | None = None
+    ) -> None:
         self.snapshot = snapshot
+        self.faults = Faults(snapshot, self.announce, events)
         self._client = client
         self._listeners: list[Callable[[Changes], None]] = []
         self._nodes_listed = -math.inf
@@ -43,12 +49,24 @@ class Cluster:
                 resource,
                 trim.kept,
                 on_change=self._on_change,
-                labels=daemons.REVISION_LABEL if resource == resources.CONTROLLER_REVISIONS else None,
+                set_aside=self._set_aside,
                 optional=resource in _OPTIONAL,
                 watch_seconds=watch_seconds,
             )
             for resource in (*_BUILT_IN, *_OPTIONAL)
         }
+        self._revisions = Dependents(
+            client,
+            resources.CONTROLLER_REVISIONS,
+            trim.kept,
+            owners=lambda: snapshot.daemons,
+            after=list(self._stores.values()),
+            on_change=self._on_change,
+            set_aside=self._set_aside,
+            labels=daemons.REVISION_LABEL,
+            watch_seconds=watch_seconds,
+        )
+        self._stores[resources.CONTROLLER_REVISIONS.kind] = self._revisions
 
     @property
     def is_current(self) -> bool:
@@ -61,7 +79,8 @@ class Cluster:
     def announce(self, changes: Changes) -> None:
         if changes:
             for listener in self._listeners:
-                listener(changes)
+                with self.faults.contained():
+                    listener(changes)
 
     def observe(self, obj: Obj) -> Obj:
         """Take in what a write or a direct read returned, so that the next decision sees it."""
@@ -81,10 +100,11 @@ class Cluster:
 
     async def load(self) -> None:
         """List everything once, for a command that needs no watch."""
-        results = await asyncio.gather(*(store.load() for store in self._stores.values()), return_exceptions=True)
-        for result in results:
+        loads = (store.load() for store in self._stores.values() if store is not self._revisions)
+        for result in await asyncio.gather(*loads, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
+        await self._revisions.load()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -101,4 +121,13 @@ class Cluster:
             await store.synced.wait()
 
     def _on_change(self, old: Obj | Pod | None, new: Obj | Pod | None) -> None:
-        self.announce(self.snapshot.update(old, new))
+        item = new or old
+        with self.faults.contained(item.node if isinstance(item, Pod) else item):
+            changes = self.snapshot.update(old, new)
+            if changes.everything:
+                self._revisions.reconsider()
+            self.announce(changes)
+
+    def _set_aside(self, obj: Obj, error: Exception) -> Obj | Pod | None:
+        self.faults.report(obj, error)
+        return stand_ins.for_unreadable(obj)

@@ -10,7 +10,7 @@ from kube import resources
 from kube.client import Client
 from kube.events import Recorder
 from kube.resources import Obj, Resource
-from policy import pods, trim
+from policy import stand_ins, trim
 from policy.nodes import NodeView
 from policy.settings import Settings
 from policy.snapshot import Snapshot
@@ -28,7 +28,8 @@ class Context:
     def create(
         cls, client: Client, settings: Settings, namespace: str, clock: Callable[[], float] = time.time
     ) -> "Context":
-        return cls(client, Cluster(client, Snapshot(settings, namespace)), Recorder(client, "controller"), clock)
+        events = Recorder(client, "controller")
+        return cls(client, Cluster(client, Snapshot(settings, namespace), events=events), events, clock)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -69,7 +70,7 @@ class Context:
         wanted += [(VENDOR_RESOURCES[kind.kind], name, "") for vendor in cached.vendors for kind in vendor.node_kinds]
         wanted += [(resources.DAEMON_SETS, each.name, objects.namespace(each.obj)) for each, _ in cached.outdated]
         listed = await self.client.list(resources.PODS, fields=f"spec.nodeName={name}", cached=not linearizable)
-        bound = [pods.of(self.cluster.observe(pod)) for pod in listed]
+        bound = [stand_ins.pod_or_gpu_user(self.cluster.observe(pod)) for pod in listed]
         wanted += [(resources.RESOURCE_CLAIMS, claim, pod.namespace) for pod in bound for claim in pod.claims]
         await asyncio.gather(*(self._refresh(*target) for target in wanted))
         unbound = [pod for pod in cached.pods if not pod.bound and all(pod.uid != other.uid for other in bound)]

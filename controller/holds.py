@@ -2,6 +2,7 @@
 
 from prometheus_client import Counter, Gauge
 
+from controller import faults
 from controller.context import Context
 from policy import durations, holds, names
 from policy.nodes import NodeView
@@ -30,7 +31,10 @@ class LabelHolds:
         if changes.everything:
             wanted |= {*self._due, *self._context.snapshot.resources["Node"]}
         for name in sorted(wanted):
-            await self._settle(name)
+            with self._context.cluster.faults.contained(name):
+                await self._settle(name)
+                continue
+            self._due[name] = now + faults.RETRY_SECONDS
         HOLDING.set(len(self._due))
         soonest = min((due for due in self._due.values() if due is not None), default=None)
         return None if soonest is None else max(soonest - self._context.clock(), 0)

@@ -27,7 +27,7 @@ class Reconciler(Protocol):
 
 
 async def run(reconciler: Reconciler, cluster: Cluster) -> None:
-    """Any error but the cluster's ends the loop, and with it this replica's leadership."""
+    """Only the loss of the Lease ends the loop. A bug that the reconciler did not contain costs one pass."""
     name = type(reconciler).__name__
     pending, woken = Changes(everything=True), asyncio.Event()
 
@@ -47,8 +47,11 @@ async def run(reconciler: Reconciler, cluster: Cluster) -> None:
         changes, pending = pending, Changes()
         woken.clear()
         started = time.process_time()
+        delay: float | None = MAX_BACKOFF_SECONDS
+        outcome = "failed"
         try:
-            delay = await reconciler.reconcile(changes)
+            with cluster.faults.contained_to_a_node():
+                delay, outcome = await reconciler.reconcile(changes), "ok"
         except errors.KubeError as error:
             log.log(logging.DEBUG if isinstance(error, errors.Conflict) else logging.WARNING, "%s: %s", name, error)
             PASSES.labels(name, "retry").inc()
@@ -56,7 +59,9 @@ async def run(reconciler: Reconciler, cluster: Cluster) -> None:
             await asyncio.sleep(min(0.05 * 2**failures, MAX_BACKOFF_SECONDS))
             failures = min(failures + 1, 10)
             continue
-        PASSES.labels(name, "ok").inc()
+        PASSES.labels(name, outcome).inc()
+        if outcome == "failed":
+            pending.add(changes)
         failures = 0
         # Resting as long as the pass worked lets a burst of changes share the next one.
         await asyncio.sleep(min(max(time.process_time() - started, MIN_REST_SECONDS), 1))

@@ -25,10 +25,12 @@ class Pending:
             self._specs, changes = specs, Changes(nodes=changes.nodes, everything=True)
         found: dict[tuple[str, str], pending.Pending] = {}
         for name in scope.nodes(snapshot, changes, self._nodes):
-            node = snapshot.node(name)
-            here = {(objects.identity(item.source), item.target): item for item in pending.on(node)} if node else {}
-            scope.include(self._nodes, name, bool(here))
-            found |= here
+            with self._context.cluster.faults.contained(name):
+                node = snapshot.node(name)
+                items = pending.on(node, refreshing=snapshot.settings.refresh.enabled) if node else ()
+                here = {(objects.identity(item.source), item.target): item for item in items}
+                scope.include(self._nodes, name, bool(here))
+                found |= here
         PENDING.set(len(self._nodes))
         if changes.everything:
             self._told &= found.keys()

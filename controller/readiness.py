@@ -39,7 +39,8 @@ class Readiness:
         for name in scope.nodes(self._context.snapshot, changes):
             for vendor in VENDORS.values():
                 if vendor.readiness_files:
-                    await self._visit(name, vendor)
+                    with self._context.cluster.faults.contained(name):
+                        await self._visit(name, vendor)
 
     async def _visit(self, name: str, vendor: Vendor) -> None:
         node, key = self._context.snapshot.node(name), (name, vendor.name)

@@ -50,14 +50,19 @@ class Refresh:
             known, self._reboots = self._reboots, refresh.queued_reboots(self._context.snapshot)
             changes.nodes |= {name for name, _ in known ^ self._reboots}
         for name in scope.nodes(self._context.snapshot, changes, [*self._outdated, *self._lagging]):
-            node = self._review(name)
-            if node and refresh.left_behind(node):
-                await self._finish_drain(name)
+            with self._context.cluster.faults.contained(name):
+                node = self._review(name)
+                if node and refresh.left_behind(node):
+                    await self._finish_drain(name)
         OUTDATED.set(len(self._outdated))
         standing = self._standing()
         self._report(standing)
         if chosen := self._next(standing):
-            await self._replace(chosen)
+            with self._context.cluster.faults.contained(chosen):
+                await self._replace(chosen)
+                return 0
+            self._due.pop(chosen, None)  # It met a bug, and waits for its next review.
+            self._repairs.discard(chosen)
             return 0
         return min((deadline - self._context.clock() for deadline in standing.busy.values()), default=None)
 

@@ -37,23 +37,28 @@ class Restarts:
         if changes.everything:
             self._look(scope.nodes(self._context.snapshot, changes))
         while self._untold:
-            await self._tell(*self._untold[0])
+            with self._context.cluster.faults.contained(self._untold[0][0]):
+                await self._tell(*self._untold[0])
             self._untold.popleft()
 
     def _look(self, names: list[str]) -> None:
         for name in names:
-            node = self._context.snapshot.node(name)
-            for vendor in VENDORS.values():
-                uid, trace = self._traces.pop((name, vendor.name), (None, None))
-                if node is None or not (trace or vendor in node.vendors):
-                    continue
-                seen = restarts.follow(trace if uid == node.uid else None, node, vendor, self._context.clock())
-                if seen.trace:
-                    self._traces[name, vendor.name] = (node.uid, seen.trace)
-                if seen.restart:
-                    self._untold.append((node.obj, vendor.name, seen.restart))
-                if seen.load_seconds is not None:
-                    LOAD_SECONDS.labels(vendor.name).observe(seen.load_seconds)
+            with self._context.cluster.faults.contained(name):
+                self._follow(name)
+
+    def _follow(self, name: str) -> None:
+        node = self._context.snapshot.node(name)
+        for vendor in VENDORS.values():
+            uid, trace = self._traces.pop((name, vendor.name), (None, None))
+            if node is None or not (trace or vendor in node.vendors):
+                continue
+            seen = restarts.follow(trace if uid == node.uid else None, node, vendor, self._context.clock())
+            if seen.trace:
+                self._traces[name, vendor.name] = (node.uid, seen.trace)
+            if seen.restart:
+                self._untold.append((node.obj, vendor.name, seen.restart))
+            if seen.load_seconds is not None:
+                LOAD_SECONDS.labels(vendor.name).observe(seen.load_seconds)
 
     async def _tell(self, node: Obj, vendor: str, restart: restarts.Restart) -> None:
         cached = restart.after.source

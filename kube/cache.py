@@ -166,7 +166,10 @@ class Store(Generic[T]):
             del self.items[key]
         else:
             self.items[key] = new
-        self._on_change(old, new)
+        try:
+            self._on_change(old, new)
+        except Exception:  # One object must not end the watch of all.
+            log.exception("cannot follow a change to %s %s", self.resource.kind, key)
 
 
 def _version(obj: Obj) -> int:

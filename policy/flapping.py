@@ -48,7 +48,8 @@ def subjects(snapshot: Snapshot) -> Iterator[tuple[Obj, Form]]:
     """Everything whose change starts a restart, in a form that cosmetic changes leave the same."""
     for daemon in snapshot.daemons.values():
         keys = templates.bookkeeping_of(daemon.obj, daemon.bookkeeping_keys)
-        owner = VENDORS[daemon.operand.vendor].owner_of(daemon.obj, snapshot.resources)
+        maker = VENDORS.get(daemon.operand.vendor)  # One of `extraOperands` has none.
+        owner = maker.owner_of(daemon.obj, snapshot.resources) if maker else None
         undo = _undo(owner) if owner and daemon.operand.role == Role.DRIVER else ""
         yield daemon.obj, Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys), undo)
     for vendor in VENDORS.values():

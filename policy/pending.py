@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import orjson
 
-from policy import adoption, diff, strategy
+from policy import adoption, diff, refreshable, strategy
+from policy.daemons import Change
 from policy.nodes import NodeView
 from policy.rollout import policies
 from policy.snapshot import POLICY
 from vendors import VENDORS
-from vendors.base import Resources, Role
+from vendors.base import Resources
 from vendors.objects import Obj
 
 
@@ -21,11 +22,12 @@ class Pending(NamedTuple):
     change: str
 
 
-def on(node: NodeView) -> Iterator[Pending]:
+def on(node: NodeView, *, refreshing: bool = True) -> Iterator[Pending]:
+    """`refreshing` is the setting `refresh.enabled`."""
     if node.skipped or node.in_flight or policies.selecting(node):
         return
     for daemon, pod in node.outdated:
-        refreshed = daemon.operand.role != Role.DRIVER and not node.gpu_users
+        refreshed = refreshable.handles(node, daemon.operand.role, Change.DISRUPTIVE, enabled=refreshing)
         if strategy.is_on_delete(daemon.obj) and not refreshed and not adoption.wakes_upgrader(daemon, node.resources):
             yield Pending(daemon.obj, daemon.fingerprint, diff.summary(daemon.changes_since(pod.revision)))
     for vendor, module in node.modules.items():

@@ -79,6 +79,8 @@ class Pod:
     """Whether it could be scheduled to a node that a rollout has cordoned or tainted."""
     disk_scratch: bool
     mirror: bool
+    unreadable: bool = False
+    """Whether all that we know of it is its name and its node."""
 
     @property
     def key(self) -> str:

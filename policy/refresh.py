@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from policy import strategy
+from policy import refreshable, strategy
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
@@ -18,6 +18,7 @@ from vendors.base import Role
 _WAVES = {Role.TOOLKIT: 0, Role.DRA_PLUGIN: 1, Role.DEVICE_MANAGER: 2, Role.VALIDATOR: 4}
 _OTHERS = 3
 
+SWITCHED_OFF = "refresh.enabled is off, so deleting them is left to you"
 _KURED_REBOOTING = "weave.works/kured-reboot-in-progress"
 
 
@@ -47,11 +48,16 @@ class Standing(NamedTuple):
     """By vendor, the node and operand that stop its refresh."""
 
 
-def step(node: NodeView, unsettled: Container[str], reboots: Container[tuple[str, str]] = ()) -> Step:
-    """`reboots` is from `queued_reboots`."""
+def step(
+    node: NodeView, unsettled: Container[str], reboots: Container[tuple[str, str]] = (), *, enabled: bool = True
+) -> Step:
+    """`reboots` is from `queued_reboots`, and `enabled` is the setting `refresh.enabled`."""
     if node.skipped or node.in_flight:
         return Step()
     outdated = tuple(sorted(_outdated(node), key=_wave))
+    if not enabled:  # A disruptive change is then a rollout's.
+        left = tuple(operand for operand in outdated if operand.change == Change.OPERAND)
+        return Step(left, laggards=tuple(_laggards(node)), wait=SWITCHED_OFF)
     if reason := _out_of_reach(node):
         return Step(outdated, laggards=_suspects(node), wait=reason)
     laggards = tuple(_laggards(node))
@@ -117,7 +123,7 @@ def _is_ours(daemon: Daemon) -> bool:
 
 def _outdated(node: NodeView) -> Iterator[OperandPod]:
     for operand in node.operands:
-        harmless = operand.change == Change.OPERAND or (operand.change == Change.DISRUPTIVE and not node.gpu_users)
+        harmless = refreshable.handles(node, operand.role, operand.change, enabled=True)
         if harmless and _is_ours(operand.daemon) and operand.daemon in node.wanted and not operand.pod.terminating:
             yield operand
 

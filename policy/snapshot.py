@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from policy import daemons, operands, trim, trust
+from policy import daemons, operands, stand_ins, trim, trust
 from policy.daemons import Daemon
 from policy.nodes import NodeView
 from policy.pods import Pod
@@ -50,6 +50,8 @@ class Snapshot:
         self.trust = trust.of(settings, namespace)
         self.unsettled: dict[str, str] = {}
         """Why nothing may roll yet, by the `objects.identity` of a DaemonSet or of a vendor's resource."""
+        self.stand_ins: dict[str, bool] = {}
+        """The nodes that are set aside, each with whether its stand-in is bare."""
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._slices: dict[str, dict[str, Obj]] = defaultdict(dict)
         self._views: dict[str, NodeView] = {}
@@ -81,8 +83,20 @@ class Snapshot:
         if name not in self._views and (obj := self.resources["Node"].get(name)):
             pods = tuple(pod for _, pod in sorted(self._pods.get(name, {}).items()))
             published = {s["spec"]["driver"] for s in self._slices.get(name, {}).values() if s["spec"]["any"]}
-            self._views[name] = NodeView(obj, pods, self.resources, self.daemons, published, self.trust)
+            view = NodeView(obj, pods, self.resources, self.daemons, published, self.trust)
+            self._views[name] = stand_ins.for_node(view, bare=self.stand_ins[name]) if name in self.stand_ins else view
         return self._views.get(name)
+
+    def set_aside(self, name: str) -> bool:
+        """Have decisions pass a node over, or if they already do, see nothing on it. False if that is so already."""
+        before = self.stand_ins.get(name)
+        self.stand_ins[name] = before is not None
+        self._views.pop(name, None)
+        return not before
+
+    def take_back(self, name: str) -> None:
+        self.stand_ins.pop(name, None)
+        self._views.pop(name, None)
 
     def nodes(self) -> list[NodeView]:
         return [view for name in self.resources["Node"] if (view := self.node(name))]
@@ -158,7 +172,7 @@ class Snapshot:
         for name in nodes:
             before = self._views.pop(name, None)
             view = before or self.node(name)
-            if view and (view.vendors or view.in_flight):
+            if view and (view.vendors or view.in_flight or (self.settings.extra_operands and view.wanted)):
                 relevant.add(name)
         return Changes({kind} if relevant else set(), relevant)
 

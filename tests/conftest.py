@@ -51,11 +51,21 @@ async def cluster(control_plane):
     """An empty cluster on a real API server."""
     async with ClusterUnderTest.connect(control_plane) as cluster:
         yield cluster
+    logs = "".join(log.read_text(errors="replace") for log in control_plane.workspace.logs.glob("gpuguard-*.log"))
     await control_plane.start_api_server()
     async with Cluster.connect(control_plane) as cluster:
         await wipe.wipe(cluster.client)
     for log in control_plane.workspace.logs.glob("gpuguard-*.log"):
         log.unlink()
+    assert not [line for line in logs.splitlines() if '"logger":"controller.faults"' in line]
+
+
+@pytest.fixture(autouse=True)
+def no_internal_error(request, caplog):
+    """The controller outlives its bugs, so a test would not notice one. Those that plant one ask for `bugs`."""
+    yield
+    if "bugs" not in request.fixturenames:
+        assert not [record.exc_info for record in caplog.get_records("call") if record.name == "controller.faults"]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 REVIEWS = prometheus_client.Counter(
     "gpuguard_admission_reviews_total",
-    "Reviews by outcome: allowed, patched, denied, unchecked (a shape we do not know) or refused (not a review, or past a limit).",
+    "Reviews by outcome: allowed, patched, denied, unchecked (an unknown shape) or refused (no review, or too much).",
     ["route", "kind", "outcome"],
 )
 DURATION = prometheus_client.Histogram(

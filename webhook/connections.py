@@ -12,14 +12,15 @@ MAX_CONNECTIONS = 256  # Each may buffer half a MiB. An API server keeps at most
 class Connection(HttpToolsProtocol):
     _stall: asyncio.TimerHandle | None = None
     _head_bytes = 0  # Since the last piece of a body, so that trailers count too.
-    _active_at = 0.0
+    _used_at = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         if len(self.connections) >= MAX_CONNECTIONS:
             # Refusing the newcomer would let idle connections keep the API server out.
             others = (each for each in self.connections if isinstance(each, Connection))
-            min(others, key=lambda each: each._active_at)._drop()
+            min(others, key=lambda each: each._used_at)._drop()
         super().connection_made(transport)
+        self._used_at = self.loop.time()
         self._expect_progress()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -43,11 +44,11 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._rest()
+        self._used_at = self.loop.time()
         super().on_response_complete()
 
     def _expect_progress(self) -> None:
-        if not self._stall:
-            self._stall, self._active_at = self.loop.call_later(STALL_SECONDS, self._drop), self.loop.time()
+        self._stall = self._stall or self.loop.call_later(STALL_SECONDS, self._drop)
 
     def _rest(self) -> None:
         if self._stall:

@@ -11,6 +11,7 @@ import orjson
 
 from kube import cache, errors, resources
 from kube.client import Client
+from kube.dependents import Dependents
 from policy import operands, templates
 from policy.daemons import REVISION_LABEL
 from policy.settings import Settings
@@ -41,9 +42,6 @@ class State:
         self._settings = settings
         self._on_created = on_created
         self._revisions: dict[tuple[tuple[str, str], int], set[bytes]] = {}
-        self._revision_store = cache.Store(
-            client, resources.CONTROLLER_REVISIONS, self._revision, on_change=self._index, labels=REVISION_LABEL
-        )
         owners = [resources.Resource(*kind) for vendor in VENDORS.values() for kind in vendor.owner_kinds]
         self._stores: dict[str, cache.Store[Obj]] = {
             "Node": cache.Store(client, resources.NODES, _slim_node, on_change=self._notice_node),
@@ -52,6 +50,15 @@ class State:
         for kind in (*owners, resources.POLICIES):
             self._stores[kind.kind] = cache.Store(client, kind, _without_history, on_change=self._notice, optional=True)
         self.trusted = Trusted(client, settings, namespace, self._stores)
+        self._revision_store = Dependents(
+            client,
+            resources.CONTROLLER_REVISIONS,
+            self._revision,
+            owners=lambda: set(map(objects.uid, self.trusted.items("DaemonSet").values())),
+            after=[self._stores["DaemonSet"]],
+            on_change=self._index,
+            labels=REVISION_LABEL,
+        )
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -98,9 +105,11 @@ class State:
 
     def _notice_node(self, old: Obj | None, new: Obj | None) -> None:
         self.trusted.notice_node(new)
+        self._revision_store.reconsider()
 
     def _notice(self, old: Obj | None, new: Obj | None) -> None:
         self.trusted.forget()
+        self._revision_store.reconsider()
         if new and objects.uid(new) != objects.uid(old or {}):
             self._on_created(new)
 

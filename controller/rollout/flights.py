@@ -7,11 +7,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from controller import tasks
+from controller import faults, tasks
 from controller.context import Context
 from controller.rollout import metrics, pods
 from kube import errors, resources
-from policy import names
+from policy import names, stand_ins
 from policy.names import Task
 from policy.nodes import NodeView
 from policy.rollout import drain, journal, stages
@@ -58,10 +58,12 @@ class Flights:
         return report
 
     async def _fly(self, fleet: Fleet, name: str, report: Report) -> None:
-        """One node's trouble with the API server must not hold up the others."""
+        """One node's trouble must not hold up the others."""
+        wait: Wait | None = self._after_a_bug(name)
         try:
             async with self._turn:
-                wait = await self._until_waiting(fleet, name)
+                with self._context.cluster.faults.contained(name, expecting=journal.Unusable):
+                    wait = await self._until_waiting(fleet, name)
         except errors.KubeError as error:
             log.log(logging.DEBUG if isinstance(error, errors.Conflict) else logging.WARNING, "%s: %s", name, error)
             refused = isinstance(error, errors.ApiError) and not isinstance(error, errors.Conflict)
@@ -78,11 +80,17 @@ class Flights:
         report.messages[name] = wait.reason
         report.wake_at += [wait.until] if wait.until is not None else []
 
+    def _after_a_bug(self, name: str) -> Wait:
+        reason = f"{stand_ins.SET_ASIDE}. Run: kubectl describe node {name}"
+        return Wait(reason, self._context.clock() + faults.RETRY_SECONDS)
+
     async def _until_waiting(self, fleet: Fleet, name: str) -> Wait | None:
         for _ in range(MAX_STEPS_PER_PASS):
             now, cached = self._context.clock(), self._context.snapshot.node(name)
             if cached is None:
                 return None
+            if cached.in_flight and name in self._context.snapshot.stand_ins:
+                return self._after_a_bug(name)
             decide = functools.partial(self._decide, fleet, now)
             step = decide(cached)
             if isinstance(step, Wait):

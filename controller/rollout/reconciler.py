@@ -40,23 +40,26 @@ class Rollouts:
             return None
         self._busy = True  # So that a pass that fails is repeated in full.
         context = self._context
-        await self._records.succeed()
+        retry_at = await self._records.succeed()
         if any(slot.stage == Stage.PREFLIGHT for _, slot in self._fleet().slots.values()):
             await context.cluster.catch_up_on_nodes()
         report = await self._flights.advance(self._fleet())
 
         self._gatekeeper.forget_expired()
         await self._preflight.renew(self._fleet())
-        upkeep = [await self._advance(rollout.name, report) for rollout in self._fleet().active]
+        upkeep = []
+        for rollout in self._fleet().active:
+            with context.cluster.faults.contained_to_a_node(rollout.obj):
+                upkeep.append(await self._advance(rollout.name, report))
 
         fleet = self._fleet()
         await taints.taint_only(context, fleet, {node for each in upkeep for node in each.steered})
         await images.end_probes(context, fleet, {probe for each in upkeep for probe in each.probes})
         await self._records.tidy(fleet)
         metrics.publish(fleet)
-        self._busy = bool(fleet.active or report.messages)
+        self._busy = bool(fleet.active or report.messages or retry_at)
         self._selection = {} if self._busy else {node.name: _selecting(fleet, node) for node in fleet.nodes}
-        wake_at = min((*report.wake_at, *filter(None, self._deadlines(fleet))), default=None)
+        wake_at = min((*report.wake_at, *filter(None, (retry_at, *self._deadlines(fleet)))), default=None)
         return None if wake_at is None else max(wake_at - context.clock(), 0)
 
     def _fleet(self) -> Fleet:

@@ -4,7 +4,8 @@ import logging
 
 from controller.context import Context
 from controller.rollout import notifications
-from kube import resources
+from kube import errors, resources
+from policy import durations
 from policy.rollout import overview, succession, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
@@ -13,6 +14,7 @@ from policy.rollout.succession import Close, Open
 log = logging.getLogger(__name__)
 
 _TROUBLED = (Phase.BLOCKED, Phase.HALTED)
+_REFUSALS = (400, 403, 404, 405, 422)  # The CRD is missing or being deleted, or someone's admission objects.
 
 
 class Records:
@@ -20,16 +22,18 @@ class Records:
         self._context = context
         self._notifier = notifications.Notifier(context)
 
-    async def succeed(self) -> None:
-        """Open a rollout for each change that needs one, and close those whose target is no longer wanted."""
+    async def succeed(self) -> float | None:
+        """Open a rollout for each change that needs one, and close those whose target is no longer wanted.
+
+        If the cluster will not have a new one, returns when to try again. Nodes in flight must come back meanwhile.
+        """
         context = self._context
         while move := succession.next_move(fleet := Fleet(context.snapshot)):
-            if isinstance(move, Open):
-                obj = {"metadata": {"name": move.name}, "spec": move.spec.as_json()}
-                created = context.cluster.observe(await context.client.create(resources.ROLLOUTS, obj))
-                context.events.emit(created, "Opened", "; ".join(move.spec.changes) or "To finish the nodes in flight")
-            else:
+            if isinstance(move, Close):
                 await self._close(fleet, move)
+            elif not await self._open(fleet, move):
+                return context.clock() + durations.seconds(context.settings.rollouts.retry_blocked)
+        return None
 
     async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
         """The write is conflict-checked, which keeps a deposed leader from spending the same budget."""
@@ -51,6 +55,19 @@ class Records:
                         context.events.emit(policy.obj, "Overlapping", condition.message, warning=True)
         for rollout in succession.expired(fleet):
             await context.client.delete(resources.ROLLOUTS, rollout.name, uid=rollout.obj["metadata"]["uid"])
+
+    async def _open(self, fleet: Fleet, move: Open) -> bool:
+        context, obj = self._context, {"metadata": {"name": move.name}, "spec": move.spec.as_json()}
+        try:
+            created = context.cluster.observe(await context.client.create(resources.ROLLOUTS, obj))
+        except errors.ApiError as error:
+            if error.code not in _REFUSALS:
+                raise
+            note = f"Cannot open GPURollout {move.name}: {error}. Run: kubectl get crd gpurollouts.gpuguard.io"
+            context.events.emit(fleet.policies[move.spec.policy].obj, "RolloutRefused", note, warning=True)
+            return False
+        context.events.emit(created, "Opened", "; ".join(move.spec.changes) or "To finish the nodes in flight")
+        return True
 
     async def _close(self, fleet: Fleet, move: Close) -> None:
         if move.successor:

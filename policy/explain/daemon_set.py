@@ -64,7 +64,9 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
         if daemon.key in rollout.spec.targets and outdated:
             message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
             yield Reason(topic="Queued", message=f"{message}. Run: gpuguard status")
-    if stranded := [node.name for node in outdated if any(each.source is daemon.obj for each in pending.on(node))]:
+    on = fleet.snapshot.settings.refresh.enabled
+    waiting = ((node, each) for node in outdated for each in pending.on(node, refreshing=on))
+    if stranded := [node.name for node, each in waiting if each.source is daemon.obj]:
         message = f"nobody will roll the change out on {some(stranded)}"
         yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(fleet.snapshot.resources)}")
     if skipped := [node.name for node in outdated if node.skipped]:
@@ -74,7 +76,6 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
         yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
     if outdated and not daemon.operand.is_disruptive:
-        on = fleet.snapshot.settings.refresh.enabled
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
         yield Reason(topic="Operands", message=f"{how}. If one stays: gpuguard why {outdated[0].name}")
 

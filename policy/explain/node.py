@@ -74,7 +74,7 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
     elif node.skipped and fleet.needs(node):
         command = phrases.unskip_command(node.name)
         yield Reason(topic="Skipped", message=f"its label {names.SKIP} keeps rollouts away. Run: {command}")
-    elif any(pending.on(node)):
+    elif any(pending.on(node, refreshing=fleet.snapshot.settings.refresh.enabled)):
         message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
         yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(node.resources)}")
     elif fleet.needs(node) and fleet.policy_of(node):
@@ -178,11 +178,9 @@ def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:
 
 
 def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
-    step = refresh.step(node, fleet.snapshot.unsettled)
+    step = refresh.step(node, fleet.snapshot.unsettled, enabled=fleet.snapshot.settings.refresh.enabled)
     if outdated := [each.daemon.name for each in step.outdated if each.role != Role.DRIVER]:
         state = f"They wait, because {step.wait}" if step.wait else "They are replaced in turn, with no drain"
-        if not fleet.snapshot.settings.refresh.enabled:
-            state = "refresh.enabled is off, so deleting them is left to you"
         message = f"outdated pods of {', '.join(outdated)}. {state}. For the diff: gpuguard why {outdated[0]}"
         yield Reason(topic="Operands", message=message)
     for daemon, pod, _ in step.laggards if node.ready else ():

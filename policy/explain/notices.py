@@ -50,7 +50,8 @@ def _general(fleet: Fleet) -> Iterator[Notice]:
 
 def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
     snapshot = fleet.snapshot
-    for item in pending.on(node):
+    refreshing = snapshot.settings.refresh.enabled
+    for item in pending.on(node, refreshing=refreshing):
         change = f"{item.source['kind']} {objects.name(item.source)} has changed, and nobody will roll that out"
         start = pending.command(snapshot.resources)
         yield "Pending", f"{change}. For the diff: gpuguard why NODE. To start the rollout, {start}"
@@ -60,7 +61,7 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
             yield "Upgrader", f"{whose}. To see what gpuguard would do in its place: gpuguard plan"
     if node.skipped and fleet.needs(node):
         yield "Skipped", f"outdated, and left alone. To include one: {phrases.unskip_command('NODE')}"
-    if (step := refresh.step(node, snapshot.unsettled)).outdated:
+    if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
         yield "Operands", f"outdated operand pods {state}. Run: gpuguard why NODE"
     if held := holds.held(node.obj):

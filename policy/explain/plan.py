@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from policy import diff, durations, names, pending
-from policy.daemons import Change
+from policy import diff, durations, names, pending, refresh, refreshable
 from policy.explain import pace, replay
 from policy.explain.edits import Edit
 from policy.explain.future import Future
@@ -16,7 +15,6 @@ from policy.rollout.record import Rollout
 from policy.rules.verdicts import Verdict
 from policy.snapshot import ROLLOUT, Snapshot
 from vendors import objects
-from vendors.base import Role
 from vendors.words import counted
 
 # Until a rollout has been timed: a drain, a driver build and validation; and a GPU server's boot.
@@ -125,11 +123,12 @@ def of(
     """`refusals` has what dry runs found, by rollout and node."""
     fleet = future.fleet
     rollouts = [_planned(present, fleet, each, refusals.get(each.name, {}), now) for each in fleet.active]
+    refreshing = present.settings.refresh.enabled
     outdated = Counter(
         operand.daemon.key
         for node in fleet.nodes
         for operand in node.operands
-        if not node.skipped and _is_refreshed(operand.change, operand.role, node)
+        if not node.skipped and refreshable.handles(node, operand.role, operand.change, enabled=refreshing)
     )
     return Plan(
         time=objects.timestamp(now),
@@ -139,10 +138,6 @@ def of(
         refreshes=tuple(Refresh(daemon_set=key, pods=count) for key, count in sorted(outdated.items())),
         notes=tuple(dict.fromkeys([*future.caveats, *notes, *_notes(present, future, rollouts)])),
     )
-
-
-def _is_refreshed(change: Change, role: Role, node: NodeView) -> bool:
-    return change == Change.OPERAND or (change == Change.DISRUPTIVE and role != Role.DRIVER and not node.gpu_users)
 
 
 def _planned(
@@ -204,6 +199,9 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
     outdated = [node for node in fleet.nodes if fleet.needs(node) and not future.rehearsal]
     if unselected := sum(not fleet.policy_of(node) for node in outdated):
         yield f"No policy selects {counted(unselected, 'outdated node')}; {pending.command(fleet.snapshot.resources)}"
+    unrefreshed = () if present.settings.refresh.enabled else fleet.nodes
+    if left := sum(len(refresh.step(node, (), enabled=False).outdated) for node in unrefreshed):
+        yield f"Not replaced: {counted(left, 'outdated operand pod')}; {refresh.SWITCHED_OFF}"
     if skipped := sum(node.skipped for node in outdated):
         yield f"Left out for their label: {counted(skipped, 'outdated node')}. Run: kubectl get nodes -l {names.SKIP}"
     yield from (f"{key} is flapping: {reason}" for key, reason in sorted(fleet.snapshot.unsettled.items()))

@@ -107,6 +107,8 @@ class Departure:
         return not (self.site.only_node and (ours or pod.namespace in operators))
 
     def _objection(self, pod: Pod) -> str | None:
+        if pod.unreadable:
+            return f"gpuguard cannot read pod {pod.key}, which may use a GPU; let it finish, or delete it"
         if pod.is_daemon or pod.mirror:
             kind = "static pod" if pod.mirror else "DaemonSet pod"
             return f"{kind} {pod.key} uses a GPU and cannot be evicted; stop it, or set drain.ignore {_EDIT_POLICY}"

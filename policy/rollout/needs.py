@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from policy.daemons import Daemon
+from policy import refreshable
+from policy.daemons import Change, Daemon
 from policy.nodes import NodeView
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
@@ -21,11 +22,15 @@ class Need:
     daemon: Daemon | None = None
     revision: str = ""
 
+    @property
+    def role(self) -> Role:
+        return self.daemon.operand.role if self.daemon else Role.DRIVER
+
 
 def of(node: NodeView, *, refreshing: bool) -> list[Need]:
     """Drivers first. While `refreshing`, other disruptive pods on an idle node are the operand refresh's."""
     found = node.derived(_all)
-    return [need for need in found if need.is_driver or node.gpu_users or node.in_flight or not refreshing]
+    return [need for need in found if not refreshable.handles(node, need.role, Change.DISRUPTIVE, enabled=refreshing)]
 
 
 def _all(node: NodeView) -> list[Need]:

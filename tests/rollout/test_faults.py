@@ -1,4 +1,4 @@
-"""A cache that is behind, an API server that keeps refusing, and a reconciler that dies."""
+"""A cache that is behind, an API server that keeps refusing, and a reconciler that loses the Lease."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import pytest
 
 from controller import main, reconcilers
 from kube import errors, resources
+from kube.lease import NotLeader
 from sandbox.sim import crds
 from tests.rollout import driving
 from tests.rollout.driving import AMD_NEW, AMD_OLD, BAD, NEW, OLD
@@ -152,7 +153,9 @@ async def test_an_automatic_undo_spares_a_remedy_that_was_just_written(cluster, 
     assert (await cluster.client.get(crds.CLUSTER_POLICIES, "cluster-policy"))["spec"]["driver"]["version"] == NEW
 
 
-async def test_a_successor_lists_again_and_gives_up_the_lease_when_a_reconciler_dies(cluster, proxy, monkeypatch):
+async def test_a_successor_lists_again_and_gives_up_the_lease_when_a_reconciler_finds_it_lost(
+    cluster, proxy, monkeypatch
+):
     gpuguard = await cluster.install(webhook=False, controller=False)
     client = await cluster.client_from(await cluster.kubeconfig_for("gpuguard-controller", "gpuguard", proxy.url))
     spec = {"holderIdentity": "another", "leaseDurationSeconds": 3600}
@@ -165,7 +168,7 @@ async def test_a_successor_lists_again_and_gives_up_the_lease_when_a_reconciler_
             self.context = context
 
         async def reconcile(self, changes):
-            raise ValueError(f"it saw {list(self.context.snapshot.resources['GPURolloutPolicy'])}")
+            raise NotLeader(f"it saw {list(self.context.snapshot.resources['GPURolloutPolicy'])}")
 
     monkeypatch.setattr(reconcilers, "of", lambda context: [Dying(context)])
     life = asyncio.create_task(main.run(client, driving.settings_of(gpuguard), "gpuguard", "127.0.0.1", 0, 6))
