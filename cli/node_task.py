@@ -4,11 +4,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
+import pydantic
 import typer
 
 from cli import build_cache_task, common
 from controller.host import files, machine, pods, reboot
 from policy.names import Task
+from policy.rollout.last_check import LastCheck
 
 app = typer.Typer(help="Work on a node's host. The controller runs these in short-lived pods.", no_args_is_help=True)
 
@@ -34,11 +36,18 @@ def reboot_host(
     pod_uid: Annotated[
         str | None, typer.Option(envvar=pods.POD_UID_VARIABLE, help="Give up if this pod is deleted.")
     ] = None,
+    gpu_users: Annotated[
+        str, typer.Option(metavar="JSON", help="Which pods count as GPU users: vendors, ignore and spared.")
+    ] = "{}",
 ) -> None:
-    """Wait until no pod on the node is starting, sync the disks, and ask the init system to reboot."""
+    """Wait until no pod on the node is starting or uses a GPU, sync the disks, and ask the init system to reboot."""
+    try:
+        check = LastCheck.model_validate_json(gpu_users)
+    except pydantic.ValidationError as invalid:
+        common.fail(f"--gpu-users is invalid: {invalid.errors()[0]['msg']}", 2)
     host = machine.Machine(host_root)
     try:
-        common.with_cluster(lambda client: reboot.run(client, host, node, boot_id, pod_uid, typer.echo))
+        common.with_cluster(lambda client: reboot.run(client, host, node, boot_id, pod_uid, typer.echo, check))
     except machine.HostError as error:
         common.fail(str(error))
 

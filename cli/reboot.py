@@ -12,6 +12,7 @@ from kube.client import Client
 from policy import helm, pending
 from policy.explain import phrases
 from policy.nodes import NodeView
+from policy.rollout import capacity
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec
 from vendors import objects
@@ -37,7 +38,11 @@ def command(
             enable = helm.upgrade_gpuguard(found.namespace, "hostTasks.enabled=true")
             common.fail(f"host tasks are off, so nothing can reboot. Run: {enable}")
         chosen = await _selected(found, selector) if selector else _named(found, nodes or [])
-        for policy, boots in _by_policy(Fleet(found.snapshot), chosen).items():
+        by_policy = _by_policy(Fleet(found.snapshot), chosen)
+        for boots in by_policy.values():
+            if capacity.size([each.as_json() for each in boots]) > capacity.MAX_REBOOT_BYTES:
+                common.fail(f"{len(boots):,} nodes are too many for one GPURollout. Select them in several parts", 2)
+        for policy, boots in by_policy.items():
             spec = RolloutSpec(type="Reboot", policy=policy, reboots=tuple(boots))
             created = await client.create(
                 resources.ROLLOUTS, {"metadata": {"generateName": "reboot-"}, "spec": spec.as_json()}

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 
@@ -53,11 +54,24 @@ class Lease:
             await asyncio.sleep(self._retry)
 
     async def keep(self) -> None:
-        """Renew until that fails for too long, then raise NotLeader."""
-        while True:
-            await asyncio.sleep(self._retry)
-            self.check()
-            await self.try_hold()
+        """Renew until that fails for too long, then raise NotLeader.
+
+        It has a thread and connections of its own, so that no work on the caller's loop can delay a renewal. A loop
+        that hangs for good fails the liveness probe.
+        """
+        stop = threading.Event()
+        renewing = asyncio.get_running_loop().run_in_executor(None, asyncio.run, self._renew_until(stop))
+        try:
+            await asyncio.shield(renewing)
+        finally:
+            stop.set()
+            await asyncio.gather(renewing, return_exceptions=True)  # Or a last renewal could undo a release.
+
+    async def _renew_until(self, stop: threading.Event) -> None:
+        async with Client.like(self._client, self._client.manager) as client:
+            while not stop.wait(self._retry):  # This loop has nothing else to do.
+                self.check()
+                await self._try_hold(client)
 
     async def release(self) -> None:
         self._held_until = -math.inf
@@ -69,15 +83,18 @@ class Lease:
                     await self._client.replace(LEASES, lease)
 
     async def try_hold(self) -> bool:
+        return await self._try_hold(self._client)
+
+    async def _try_hold(self, client: Client) -> bool:
         started = self._clock()
         try:
             async with asyncio.timeout(self._deadline / 2):
-                lease = await self._client.find(LEASES, self._name, self._namespace)
+                lease = await client.find(LEASES, self._name, self._namespace)
                 if lease is None:
                     metadata = {"name": self._name, "namespace": self._namespace}
-                    await self._client.create(LEASES, {"metadata": metadata, "spec": self._claim({})})
+                    await client.create(LEASES, {"metadata": metadata, "spec": self._claim({})})
                 elif self._is_free(lease):
-                    await self._client.replace(LEASES, lease | {"spec": self._claim(lease["spec"])})
+                    await client.replace(LEASES, lease | {"spec": self._claim(lease["spec"])})
                 else:
                     self._held_until = -math.inf
                     return False

@@ -50,7 +50,7 @@ class NodeView:
     def name(self) -> str:
         return objects.name(self.obj)
 
-    @property
+    @cached_property
     def uid(self) -> str:
         return objects.uid(self.obj)
 
@@ -66,7 +66,7 @@ class NodeView:
     def cordoned(self) -> bool:
         return bool(objects.dig(self.obj, "spec", "unschedulable"))
 
-    @property
+    @cached_property
     def boot_id(self) -> str:
         return str(objects.dig(self.obj, "status", "nodeInfo", "bootID", default=""))
 

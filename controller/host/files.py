@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -24,7 +25,7 @@ def clear(
             for name in dict.fromkeys((*names, *stale_names)):
                 with contextlib.suppress(FileNotFoundError):
                     found = os.lstat(name, dir_fd=descriptor)
-                    is_due = name in names or (before is not None and found.st_mtime < before)
+                    is_due = name in names or (before is not None and _is_older(found.st_mtime, before))
                     if is_due and not stat.S_ISDIR(found.st_mode):
                         os.unlink(name, dir_fd=descriptor)
                         removed.append(name)
@@ -33,6 +34,12 @@ def clear(
     except OSError as error:
         raise HostError(f"cannot clear {directory}: {error.filename}: {error.strerror}") from error
     return removed
+
+
+def _is_older(written: float, moment: float) -> bool:
+    """A clock that has yet to reach `moment` was set back, or is behind. A file that it dated may then be newer."""
+    now = time.time()
+    return written < moment and (moment <= now or written > now)
 
 
 def _check_allowed(directory: str, names: set[str]) -> None:

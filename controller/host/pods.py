@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Iterable
 
 from policy.names import TASK, Task
+from policy.rollout.last_check import LastCheck
 from policy.settings import Settings
 from vendors.objects import Obj
 
@@ -12,8 +13,10 @@ HOST_ROOT_VARIABLE = "GPUGUARD_HOST_ROOT"
 POD_UID_VARIABLE = "GPUGUARD_POD_UID"
 
 
-def reboot(settings: Settings, namespace: str, node: str, boot_id: str) -> Obj:
-    pod = task(settings, namespace, node, Task.REBOOT, ["--node", node, "--boot-id", boot_id])
+def reboot(settings: Settings, namespace: str, node: str, boot_id: str, check: LastCheck | None = None) -> Obj:
+    arguments = ["--node", node, "--boot-id", boot_id]
+    arguments += ["--gpu-users", check.model_dump_json(by_alias=True)] if check else []
+    pod = task(settings, namespace, node, Task.REBOOT, arguments)
     container = _mount_under_host_root(pod, "/", read_only=True)
     container["env"].append({"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}})
     # To run the host's own systemctl. Without SYS_BOOT, the pod can only ask the init system for a reboot.

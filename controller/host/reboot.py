@@ -1,20 +1,33 @@
-"""The reboot task. A reboot that cuts an image's unpacking short leaves it corrupt, so wait for quiet and sync."""
+"""The reboot task. A reboot that cuts an image's unpacking short leaves it corrupt, so wait for quiet and sync.
+
+A pod can be bound to the node at any moment, so the look that ends the wait is also one for GPU users.
+"""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from controller.host import machine
 from kube import errors
 from kube.client import Client
-from kube.resources import PODS
+from kube.resources import PODS, RESOURCE_CLAIMS
 from policy import pods
 from policy.names import Task
+from policy.pods import Pod
+from policy.rollout.last_check import LastCheck
+from vendors import words
 
 POLL_SECONDS = 1.0
 
 
 async def run(
-    client: Client, host: machine.Machine, node: str, boot_id: str, own_uid: str | None, say: Callable[[str], None]
+    client: Client,
+    host: machine.Machine,
+    node: str,
+    boot_id: str,
+    own_uid: str | None,
+    say: Callable[[str], None],
+    check: LastCheck | None = None,
 ) -> None:
     if (current := host.boot_id()) != boot_id:
         say(f"not rebooting: {node} has boot ID {current}, not {boot_id}, so it has rebooted already")
@@ -24,6 +37,7 @@ async def run(
     while True:
         try:
             here = [pods.of(pod) for pod in await client.list(PODS, fields=f"spec.nodeName={node}")]
+            users = await _gpu_users(client, here, check or LastCheck())
         except errors.Forbidden:
             raise
         except errors.KubeError as error:
@@ -35,7 +49,7 @@ async def run(
             # Our own status may lag behind the fact that we run.
             others = [pod for pod in here if pod.task != Task.REBOOT]
             starting = sorted(pod.key for pod in others if pod.starting)
-            if not starting:
+            if not starting and not users:
                 # A sync can take minutes. If a pod came up meanwhile, its image may not be on disk yet.
                 state = {(pod.uid, pod.phase) for pod in others}
                 if synced is not None and state <= synced:
@@ -44,10 +58,18 @@ async def run(
                 host.sync()
                 synced = state
                 continue
-            obstacle = f"still starting: {', '.join(starting)}"
+            obstacle = f"using a GPU: {words.some(users, 5)}" if users else f"still starting: {words.some(starting, 5)}"
         if obstacle != reported:
             say(f"waiting: {obstacle}; see `kubectl get pods -A --field-selector spec.nodeName={node}`")
         synced, reported = None, obstacle
         await asyncio.sleep(POLL_SECONDS)
     say(f"rebooting {node}")
     host.reboot()
+
+
+async def _gpu_users(client: Client, here: list[Pod], check: LastCheck) -> list[str]:
+    claims = []
+    for namespace, name in {(pod.namespace, name) for pod in check.suspects(here) for name in pod.claims}:
+        with contextlib.suppress(errors.Forbidden, errors.NotFound):  # A claim that we cannot read counts as a GPU.
+            claims.append(await client.get(RESOURCE_CLAIMS, name, namespace))
+    return sorted(pod.key for pod in check.gpu_users(here, claims))

@@ -6,6 +6,7 @@ from kube.resources import Obj
 from policy import readiness
 from policy.names import Task
 from policy.nodes import NodeView
+from policy.rollout.last_check import LastCheck
 from policy.rollout.spec import Verify
 from vendors import objects
 from vendors.base import Module
@@ -13,8 +14,8 @@ from vendors.base import Module
 _NOBODY = 65534
 
 
-def reboot(context: Context, node: NodeView, boot_id: str) -> Obj:
-    return host_pods.reboot(context.settings, context.namespace, node.name, boot_id)
+def reboot(context: Context, node: NodeView, boot_id: str, check: LastCheck | None = None) -> Obj:
+    return host_pods.reboot(context.settings, context.namespace, node.name, boot_id, check)
 
 
 def clear_files(context: Context, node: NodeView) -> Obj:

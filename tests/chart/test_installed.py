@@ -171,6 +171,7 @@ ALLOWED = """
     controller  get     secrets                       gpuguard  gpuguard-prometheus
     release     patch   deployments.apps/scale        gpuguard  gpuguard-webhook
     node-task   list    pods
+    node-task   get     resourceclaims.resource.k8s.io
     on-call     list    gpurollouts.gpuguard.io
 """
 DENIED = """

@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 from typer.testing import CliRunner
@@ -6,6 +7,7 @@ from typer.testing import CliRunner
 from cli import node_task
 from controller.host import pods
 from policy.settings import Settings
+from vendors import objects
 
 DIRECTORY = "/run/nvidia/validations"
 KEPT = {".cc-manager-ctr-ready", "workload-type", ".hidden", "someone-elses-ready"}
@@ -46,6 +48,16 @@ def test_a_file_of_the_current_driver_stays(tmp_path, validations, written, stay
     os.utime(file, (0, 1e9 + written))
 
     assert clear(tmp_path, [], [file.name], MOMENT).exit_code == 0
+    assert file.exists() == stays
+
+
+@pytest.mark.parametrize(("written", "stays"), [(-1, True), (3500, False)], ids=["since the step", "before the driver"])
+def test_a_live_file_stays_though_the_clock_has_stepped_back_an_hour(tmp_path, validations, written, stays):
+    file, now = validations / ".driver-ctr-ready", time.time()
+    file.touch()
+    os.utime(file, (0, now + written))
+
+    assert clear(tmp_path, [], [file.name], objects.timestamp(now + 3590)).exit_code == 0
     assert file.exists() == stays
 
 

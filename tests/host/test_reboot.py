@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 from cli import node_task
 from controller.host import machine, pods, reboot
 from kube import errors
-from kube.resources import PODS
+from kube.resources import PODS, RESOURCE_CLAIMS
+from policy.rollout.last_check import LastCheck
 from policy.settings import Settings
 from tests.support import eventually
 
@@ -88,6 +89,67 @@ async def test_reboot_race_a_pod_that_comes_up_during_the_sync_gets_another(clus
     await reboot.run(cluster.client, host, "gpu", "this-boot", None, print)
 
     assert host.actions == ["sync", "sync", "reboot"]
+
+
+async def test_promise_3_a_gpu_pod_that_is_bound_during_the_sync_is_not_rebooted_under(cluster, monkeypatch):
+    await cluster.install(webhook=False, controller=False)
+    client = await cluster.client_from(await cluster.kubeconfig_for("gpuguard-node-task", "gpuguard"))
+
+    async def run_pod(name, resource=None, claim=None, **spec):
+        spec |= {"nodeName": "gpu", "resourceClaims": [{"name": "c", "resourceClaimName": claim}] if claim else []}
+        limits = {resource: "1"} if resource else {}
+        spec["containers"] = [{"name": "c", "image": "i", "resources": {"limits": limits}}]
+        metadata = {"name": name, "namespace": "default", "labels": {"app": name}}
+        made = await cluster.client.create(PODS, {"metadata": metadata, "spec": spec})
+        await set_status(cluster, name, "Running", {"running": {}})
+        return f"default/{made['metadata']['uid']}"
+
+    async def allocate(name, driver):
+        spec = {"devices": {"requests": [{"name": "r", "exactly": {"deviceClassName": "any"}}]}}
+        await cluster.client.create(RESOURCE_CLAIMS, {"metadata": {"name": name, "namespace": "default"}, "spec": spec})
+        results = [{"request": "r", "driver": driver, "pool": "gpu", "device": "d"}]
+        status = {"status": {"allocation": {"devices": {"results": results}}}}
+        await cluster.client.patch(RESOURCE_CLAIMS, name, status, "default", subresource="status")
+
+    await asyncio.gather(allocate("gpu", "gpu.nvidia.com"), allocate("nic", "dra.net"))
+    await asyncio.gather(run_pod("monitor", "nvidia.com/gpu"), run_pod("router", claim="nic"))
+    check = LastCheck(ignore={"matchLabels": {"app": "monitor"}}, spared=[await run_pod("operand", "amd.com/gpu")])
+    late = {
+        "asks": {"resource": "nvidia.com/gpu"},
+        "claims": {"claim": "gpu"},
+        "mounts": {"volumes": [{"name": "v", "hostPath": {"path": "/dev/kfd"}}]},
+        "unknown": {"claim": "missing"},
+    }
+    host, said, list_pods = StandIn(), [], client.list
+
+    async def after_they_are_bound(*arguments, **options):
+        if host.actions == ["sync"] and len(said) == 1:
+            await asyncio.gather(*(run_pod(name, **details) for name, details in late.items()))
+        return await list_pods(*arguments, **options)
+
+    monkeypatch.setattr(client, "list", after_they_are_bound)
+    task = asyncio.create_task(reboot.run(client, host, "gpu", "this-boot", None, said.append, check))
+    await eventually(lambda: len(said) > 1)
+    assert said[1].startswith(f"waiting: using a GPU: {', '.join(f'default/{name}' for name in late)};")
+    assert host.actions == ["sync"]
+
+    for name in late:
+        await set_status(cluster, name, "Succeeded", {"terminated": {"exitCode": 0}})
+    await task
+    assert host.actions == ["sync", "sync", "reboot"]
+
+
+def test_the_pod_hands_the_check_to_the_task_and_a_bad_one_is_refused(monkeypatch, tmp_path):
+    check, given = LastCheck(vendors=["amd"], ignore={"matchLabels": {"a": "b"}}, spared=["op/uid"]), []
+    arguments = pods.reboot(Settings(), "default", "gpu", "made-up", check)["spec"]["containers"][0]["args"][1:]
+    monkeypatch.setattr(reboot, "run", lambda *arguments: given.append(arguments[-1]))
+    monkeypatch.setattr(node_task.common, "with_cluster", lambda run: run(None))
+    environment = {pods.HOST_ROOT_VARIABLE: str(tmp_path)}
+
+    assert CliRunner().invoke(node_task.app, arguments, env=environment).exit_code == 0
+    refused = CliRunner().invoke(node_task.app, [*arguments[:-1], "{]"], env=environment)
+
+    assert (given, refused.exit_code, "--gpu-users is invalid" in refused.stderr) == ([check], 2, True)
 
 
 async def test_promise_5_a_task_that_is_late_withdrawn_or_blind_does_nothing(cluster):

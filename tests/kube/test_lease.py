@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -77,6 +78,25 @@ async def test_a_leader_outlasts_a_lost_answer_and_gives_up_when_cut_off(client,
     proxy.on_answer = time_passes
     with pytest.raises(NotLeader, match="default/leader"):
         await lease.keep()
+
+
+async def test_the_lease_is_not_lost_to_a_pass_that_never_yields(cluster):
+    clock = Clock()
+    lease = Lease(cluster.client, "leader", "default", "leader", 1.5, clock)
+    await lease.acquire()
+    keeping = asyncio.create_task(lease.keep())
+    await asyncio.sleep(0)
+
+    give_up = time.monotonic() + 20
+    for clock.now in (0.6, 1.2, 1.8):  # Each within the deadline of a renewal at the one before.
+        while lease._held_until < clock.now + 1 and time.monotonic() < give_up:
+            sum(range(1000))
+        lease.check()
+
+    keeping.cancel()
+    await asyncio.gather(keeping, return_exceptions=True)
+    await lease.release()
+    assert (await cluster.client.get(LEASES, "leader", "default"))["spec"]["holderIdentity"] == ""
 
 
 async def test_a_reconciler_that_dies_gives_up_the_leadership(client, monkeypatch):

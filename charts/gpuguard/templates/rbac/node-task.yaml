@@ -1,7 +1,8 @@
 {{- define "gpuguard.node-task.clusterRules" }}
 {{- if .Values.hostTasks.enabled }}
-# To wait, before a reboot, until no pod on the node is starting.
+# To wait, before a reboot, until no pod on the node is starting or uses a GPU.
 - {apiGroups: [""], resources: [pods], verbs: [list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
 {{- end }}
 

@@ -1,0 +1,46 @@
+"""The reboot task's own look for GPU users. It sees one node's pods, so the controller tells it the rest."""
+
+from collections.abc import Iterable, Sequence
+
+from policy import selectors
+from policy.model import Model
+from policy.nodes import NodeView
+from policy.pods import Pod
+from policy.rollout.drain import Departure
+from policy.rollout.spec import Selector
+from vendors import VENDORS, objects
+from vendors.objects import Obj
+
+
+class LastCheck(Model):
+    vendors: tuple[str, ...] = tuple(VENDORS)
+    ignore: Selector | None = None
+    """The policy's `drain.ignore`."""
+    spared: tuple[str, ...] = ()
+    """Pods and operand DaemonSets that only look like GPU users, each as `namespace/UID`."""
+
+    @classmethod
+    def of(cls, departure: Departure) -> "LastCheck":
+        node, vendors = departure.node, departure.vendors
+        staying = (pod for pod in node.pods if not pod.finished and pod not in departure.leaving)
+        pods = [f"{pod.namespace}/{pod.uid}" for pod in staying if any(node.uses(pod, each) for each in vendors)]
+        daemons = [f"{objects.namespace(each.obj)}/{objects.uid(each.obj)}" for each in node.wanted]
+        return cls(
+            vendors=tuple(each.name for each in vendors), ignore=departure.rules.ignore, spared=(*pods, *daemons)
+        )
+
+    def suspects(self, pods: Iterable[Pod]) -> list[Pod]:
+        """The pods that stop the reboot if they use a GPU."""
+        return [pod for pod in pods if not (pod.finished or self._is_spared(pod) or self._is_ignored(pod))]
+
+    def gpu_users(self, pods: Sequence[Pod], claims: Iterable[Obj]) -> list[Pod]:
+        node = NodeView({}, tuple(pods), {"ResourceClaim": {objects.key(claim): claim for claim in claims}}, {})
+        vendors = [vendor for name, vendor in VENDORS.items() if name in self.vendors]
+        return [pod for pod in self.suspects(pods) if any(node.uses(pod, vendor) for vendor in vendors)]
+
+    def _is_spared(self, pod: Pod) -> bool:
+        uids = (pod.uid, pod.owner.uid) if pod.owner else (pod.uid,)
+        return any(f"{pod.namespace}/{uid}" in self.spared for uid in uids)
+
+    def _is_ignored(self, pod: Pod) -> bool:
+        return self.ignore is not None and selectors.matches(self.ignore.as_json(), pod.labels)
