@@ -36,9 +36,12 @@ async def author(context: Context, obj: Obj) -> authors.Author | None:
 
 async def recall_flapping(context: Context) -> None:
     """Bring `snapshot.unsettled` up to date, as far as Events tell."""
-    flaps, lease = [], None
+    flaps: list[Obj] = []
+    lease = None
     with contextlib.suppress(errors.Forbidden):
-        flaps = await context.client.list(resources.EVENTS, fields="reason=Flapping")
+        for namespace in history.event_namespaces(context.snapshot):
+            listed = await context.client.list(resources.EVENTS, namespace, fields="reason=Flapping")
+            flaps += history.credible(listed, context.snapshot)
         lease = await _lease(context) if flaps else None
     context.snapshot.unsettled = history.flapping(flaps, lease, Fleet(context.snapshot), context.clock())
 
@@ -70,5 +73,6 @@ async def budgets(context: Context, namespaces: Iterable[str]) -> list[Obj]:
 
 async def whole(context: Context, *kinds: Resource) -> dict[str, dict[str, Obj]]:
     """The snapshot's resources, with these kinds untrimmed: the rules read a DaemonSet's status."""
+    trust = context.snapshot.trust
     listed = {kind.kind: {objects.key(obj): obj for obj in await context.client.list(kind)} for kind in kinds}
-    return {**context.snapshot.resources, **listed}
+    return {**context.snapshot.resources, **{kind: trust.among(items) for kind, items in listed.items()}}

@@ -10,6 +10,7 @@ from kube import errors, resources
 from kube.resources import Obj
 from policy import adoption, leaving, names, strategy
 from policy.daemons import Change, Daemon
+from policy.explain import look_alikes
 from policy.nodes import NodeView
 from policy.rollout import summary
 from policy.rollout.fleet import Fleet
@@ -46,6 +47,8 @@ async def everything(context: Context, say: Say, *, force: bool, timeout: float)
         if leaving.is_marked(node):
             await _patch_node(context, node.name, leaving.farewell_patch)
     for daemon in context.snapshot.daemons.values():
+        await _restore_strategy(context, daemon, say)
+    for daemon in look_alikes.once_guarded(context.snapshot):
         await _restore_strategy(context, daemon, say)
     await _close_records(context)
     say("Released every node and DaemonSet.")

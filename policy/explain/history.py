@@ -1,7 +1,7 @@
 """What Events and the Lease tell of the controller's work. They are not in the snapshot, so commands fetch them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from policy import durations
 from policy.explain import phrases
@@ -9,10 +9,11 @@ from policy.model import Model
 from policy.rollout import needs
 from policy.rollout.fleet import Fleet
 from policy.snapshot import Snapshot
-from vendors import objects
+from vendors import VENDORS, objects, words
 from vendors.objects import Obj
 
 CLOCK_SKEW_SECONDS = 30  # The Lease has the controller's time, and we have the user's.
+MAX_NOTE = 1024  # The older Events API has no limit.
 
 
 class Event(Model):
@@ -29,8 +30,8 @@ def event(obj: Obj) -> Event:
     times = (objects.dig(obj, "series", "lastObservedTime"), obj.get("deprecatedLastTimestamp"), obj.get("eventTime"))
     return Event(
         at=objects.timestamp(objects.seconds(next(filter(None, times), obj["metadata"]["creationTimestamp"])) or 0),
-        reason=obj.get("reason", ""),
-        message=obj.get("note", ""),
+        reason=words.clipped(obj.get("reason", ""), words.MAX_NAME),
+        message=words.clipped(obj.get("note", ""), MAX_NOTE),
         warning=obj.get("type") == "Warning",
         count=objects.dig(obj, "series", "count") or obj.get("deprecatedCount") or 1,
     )
@@ -39,6 +40,25 @@ def event(obj: Obj) -> Event:
 def in_order(events: Iterable[Obj]) -> list[Event]:
     """Oldest first. Only eventTime tells apart the stages of one second."""
     return [event(obj) for obj in sorted(events, key=lambda obj: (event(obj).at, obj.get("eventTime") or ""))]
+
+
+def event_namespaces(snapshot: Snapshot) -> list[str]:
+    """Where the controller's Events about DaemonSets and vendor resources are."""
+    return sorted({namespace for namespace, _, _ in _homes(snapshot)})
+
+
+def credible(events: Sequence[Obj], snapshot: Snapshot) -> list[Obj]:
+    """A team can write an Event about anything, but only in its own namespace, and ours are beside their subject."""
+    homes = _homes(snapshot)
+    claims = ((objects.namespace(obj), objects.identity(_subject(obj)), objects.uid(_subject(obj))) for obj in events)
+    return [obj for obj, claim in zip(events, claims, strict=True) if claim in homes]
+
+
+def _homes(snapshot: Snapshot) -> set[tuple[str, str, str]]:
+    """Of each thing that can flap: the namespace of its Events, its identity and its UID."""
+    owners = [owner for vendor in VENDORS.values() for owner in vendor.owners(snapshot.resources)]
+    subjects = [*owners, *(daemon.obj for daemon in snapshot.daemons.values())]
+    return {(objects.namespace(obj) or "default", objects.identity(obj), objects.uid(obj)) for obj in subjects}
 
 
 def flapping(events: Iterable[Obj], lease: Obj | None, fleet: Fleet, now: float) -> dict[str, str]:
@@ -73,7 +93,7 @@ def _last_settled(fleet: Fleet) -> dict[str, str]:
 
 def _brief(flap: Obj) -> str:
     """Its first changed field is enough to recognise a flap."""
-    note = flap.get("note", "").removeprefix("It is flapping: ")
+    note = event(flap).message.removeprefix("It is flapping: ")
     return re.sub(r"(\([^;]*); .*(\); nothing rolls)", r"\1; ...\2", note)
 
 

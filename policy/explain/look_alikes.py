@@ -4,6 +4,7 @@ import json
 import shlex
 
 from policy import helm, operands, trust
+from policy.daemons import Daemon
 from policy.snapshot import Snapshot
 from vendors import objects
 from vendors.objects import Obj
@@ -15,6 +16,12 @@ def of(snapshot: Snapshot) -> list[Obj]:
         each for each in snapshot.outside["DaemonSet"].values() if operands.identify(each, snapshot.settings)
     ]
     return sorted([*owners, *daemon_sets], key=objects.key)
+
+
+def once_guarded(snapshot: Snapshot) -> list[Daemon]:
+    """Those that may still have our OnDelete. Not the disruptive ones: which of their pods are outdated is unknown."""
+    found = ((obj, operands.identify(obj, snapshot.settings)) for obj in snapshot.outside["DaemonSet"].values())
+    return [Daemon(obj, operand, False, {}, ()) for obj, operand in found if operand and not operand.is_disruptive]
 
 
 def trust_command(snapshot: Snapshot, namespace: str) -> str:
