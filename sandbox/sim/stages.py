@@ -19,6 +19,7 @@ Stage = Literal[
     "boot",
     "task",
     "nvidia-operator",
+    "nvidia-lease",
     "amd-operator",
     "amd-upgrade",
 ]

@@ -7,6 +7,7 @@ from kube.resources import DAEMON_SETS, Obj
 from sandbox.sim import crds, dra, objects
 from sandbox.sim.nvidia import manifests
 from sandbox.sim.nvidia.config import Config
+from sandbox.sim.nvidia.deployment import Deployment
 from sandbox.sim.nvidia.labeller import Labeller
 from sandbox.sim.nvidia.operator import Operator
 from sandbox.sim.nvidia.releases import NAMESPACE, RELEASES
@@ -30,6 +31,15 @@ _IMAGES = {
     "vfioManager": ("k8s-driver-manager", "v0.12.0"),
     "sandboxDevicePlugin": ("kubevirt-gpu-device-plugin", "v1.6.0"),
     "draDriver": ("dra-driver-nvidia-gpu", "v0.5.0"),
+}
+_EARLIER_VERSIONS = {
+    "v25.10.1": {
+        "toolkit": "v1.18.1",
+        "devicePlugin": "v0.18.1",
+        "gfd": "v0.18.1",
+        "dcgmExporter": "4.4.2",
+        "migManager": "v0.13.1",
+    }
 }
 _ALWAYS_ENABLED = {"toolkit", "devicePlugin", "draDriver", *(operand.section for operand in manifests.VM_OPERANDS)}
 
@@ -62,8 +72,9 @@ class Nvidia:
         world, user = self._world, self._world.user
         client = await world.account(NAMESPACE, "gpu-operator")
         config = Config(world, RELEASES[release])
-        for controller in (Labeller, Operator, Upgrader):
-            controller(world, client, config)
+        Labeller(world, client, config)
+        self.deployment = Deployment(world, Operator(world, client, config).start)
+        Upgrader(world, client, config)
         await world.synced()
         if flavour == "gpu-cluster":
             self._resource, self._name = crds.GPU_CLUSTERS, "gpu-cluster"
@@ -97,6 +108,14 @@ class Nvidia:
     async def bump_chart(self, version: str) -> None:
         await self.patch({"daemonsets": {"labels": _chart_labels(version)}})
 
+    async def upgrade(self, release: str, driver: str) -> None:
+        """As `helm upgrade` does, after `deployment.create`: the old operator still leads when the resource changes."""
+        await self.deployment.update(release)
+        images = {section: {"version": version} for section, (_, version) in _images(release).items()}
+        del images["draDriver"]
+        versions = {"driver": {"version": driver}, "validator": {"version": release}}
+        await self.patch(images | versions | {"daemonsets": {"labels": _chart_labels(release)}})
+
     async def add_pool(self, name: str, node_selector: Mapping[str, str], **fields: object) -> None:
         """Give some nodes an NVIDIADriver of their own."""
         spec = objects.merge(self._default_driver or {}, {"nodeSelector": node_selector, **fields})
@@ -110,7 +129,7 @@ def _spec(release: str, flavour: Flavour, driver: Obj, operands: Sequence[str]) 
     enabled = _ALWAYS_ENABLED.union(operands)
     spec: Obj = {
         section: {"enabled": section in enabled, "repository": "nvcr.io/nvidia", "image": image, "version": version}
-        for section, (image, version) in _IMAGES.items()
+        for section, (image, version) in _images(release).items()
     }
     daemon_sets = {
         "labels": _chart_labels(release),
@@ -129,6 +148,11 @@ def _spec(release: str, flavour: Flavour, driver: Obj, operands: Sequence[str]) 
         "sandboxWorkloads": {"enabled": flavour == "sandbox", "defaultWorkload": "container"},
         "validator": {"repository": "nvcr.io/nvidia", "image": "gpu-operator", "version": release},
     }
+
+
+def _images(release: str) -> dict[str, tuple[str, str]]:
+    earlier = _EARLIER_VERSIONS.get(release, {})
+    return {section: (image, earlier.get(section, version)) for section, (image, version) in _IMAGES.items()}
 
 
 def _chart_labels(version: str) -> dict[str, str]:

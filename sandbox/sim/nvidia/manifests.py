@@ -20,6 +20,8 @@ GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSc
 
 _APP_NAME = "app.kubernetes.io/name"
 _PART_OF = "app.kubernetes.io/part-of"
+# What a modern operator adds by itself, so that it renders the same resource otherwise than its predecessor.
+_GAINED_ENV = {"toolkit": "NRI_NAMESPACE", "gfd": "POD_NAME", "migManager": "POD_NAME", "dcgmExporter": "NODE_NAME"}
 
 
 class Pool(NamedTuple):
@@ -191,6 +193,7 @@ def _operand(owner: Obj, release: Release, operand: Operand, os: str) -> Obj:
     # The validators check each component themselves; other pods wait for the file that says so.
     checks = operand.section == "validator"
     image = validator if checks else _image(settings) + (f"-{os}" if operand.section == "vgpuManager" else "")
+    own_env = {_GAINED_ENV[operand.section]: ""} if release.modern and operand.section in _GAINED_ENV else {}
     pod: Obj = {
         "nodeSelector": {DEPLOY + operand.suffix: "true", **operand.node_selector},
         "initContainers": [
@@ -199,7 +202,7 @@ def _operand(owner: Obj, release: Release, operand: Operand, os: str) -> Obj:
             else _container(name, validator, {}, {"COMPONENT": name.removesuffix("-validation")} if checks else {})
             for name in operand.init
         ],
-        "containers": [_container(operand.container, image, settings, {})],
+        "containers": [_container(operand.container, image, settings, own_env)],
     }
     if operand.admin_claim:
         pod["resourceClaims"] = [{"name": "gpus", "resourceClaimTemplateName": ADMIN_CLAIM}]

@@ -12,6 +12,7 @@ from sandbox.sim.activity import Queue
 from sandbox.sim.nvidia import labeller, manifests
 from sandbox.sim.nvidia.config import Config
 from sandbox.sim.nvidia.manifests import Pool
+from sandbox.sim.nvidia.releases import RELEASES
 from sandbox.sim.world import Fact, Mirror, World
 
 PASS_DELAY_SECONDS = 0.05
@@ -23,11 +24,20 @@ class Operator:
         self._pools = collections.Counter(filter(None, map(_pool_of, world.nodes.items.values())))
         self._os = "ubuntu22.04"
         self._queue = Queue(world.activity, self._reconcile, PASS_DELAY_SECONDS)
+        self._undescribed = {name for name, node in world.nodes.items.items() if _is_undescribed(node)}
         world.nodes.listeners.append(self._on_node)
         for mirror in (*config.mirrors, world.daemon_sets):
             mirror.on_change(lambda _: self._queue.add("cluster"))
 
+    def start(self, release: str) -> None:
+        """Go on as another release, which begins by rendering everything."""
+        self._config.release = RELEASES[release]
+        self._queue.add("cluster")
+
     def _on_node(self, old: Obj | None, new: Obj | None) -> None:
+        if _is_undescribed(old) != _is_undescribed(new):
+            self._undescribed ^= {objects.name(new or old or {})}
+            self._queue.add("cluster")
         if (before := _pool_of(old)) != (after := _pool_of(new)):
             self._pools.subtract(filter(None, [before]))
             self._pools.update(filter(None, [after]))
@@ -41,6 +51,10 @@ class Operator:
                 await self._sync(mirror, owner)
 
     async def _sync(self, mirror: Mirror, owner: Obj) -> None:
+        if owner["kind"] == "ClusterPolicy" and self._undescribed:
+            # The real one asks whichever GPU node its cache lists first, and fails the pass if that has no answer.
+            self._world.log.append(Fact("reconcile-failed", min(self._undescribed), objects.name(owner)))
+            return
         wanted = {key_of(daemon_set): daemon_set for daemon_set in self._wanted(owner)}
         for key, live in list(self._world.daemon_sets.items.items()):
             if objects.owner(live).get("uid") == owner["metadata"]["uid"]:
@@ -112,6 +126,11 @@ def _pool_of(node: Obj | None) -> Pool | None:
         return None
     keys = (nfd.OS_ID, nfd.OS_VERSION, nfd.KERNEL, nfd.RHCOS, manifests.DRIVER_OWNER)
     return Pool(*(labels.get(key, "") for key in keys))
+
+
+def _is_undescribed(node: Obj | None) -> bool:
+    labels = objects.labels(node)
+    return labels.get(labeller.PRESENT) == "true" and not {nfd.OS_ID, nfd.OS_VERSION, nfd.KERNEL} <= labels.keys()
 
 
 def _is_ready(daemon_set: Obj | None) -> bool:

@@ -21,6 +21,7 @@ RELEASES = {
     for release in (
         Release("v22.9.1", "v0.5.1", rolls_driver=True),
         Release("v23.6.2", "v0.6.5"),
+        Release("v25.10.1", "v0.9.1"),
         Release("v26.7.0", "v0.12.0", modern=True),
     )
 }
