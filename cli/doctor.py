@@ -5,6 +5,7 @@ import typer
 from cli import common, installed, lookups, output, probes
 from cli.output import Format
 from cli.views import doctor as view
+from controller import handover
 from controller.context import Context
 from kube import resources
 from kube.client import Client
@@ -32,4 +33,5 @@ async def report(context: Context) -> doctor.Checkup:
     await lookups.recall_flapping(context)
     probed = [await probes.run(check, context) for check in probes.PROBES]
     whole = await lookups.whole(context, resources.DAEMON_SETS)
-    return doctor.checkup([*probed, *doctor.of_fleet(Fleet(context.snapshot), whole)])
+    handovers = await handover.read(context)
+    return doctor.checkup([*probed, *doctor.of_fleet(Fleet(context.snapshot), whole, handovers)])

@@ -8,6 +8,7 @@ import typer
 from cli import common, installed, lookups, manifests, output
 from cli.output import Format
 from cli.views import plan as view
+from controller import handover
 from controller.cluster import VENDOR_RESOURCES
 from controller.context import Context
 from kube import errors, resources
@@ -66,7 +67,7 @@ async def report(context: Context, documents: list[manifests.Document] | None = 
         if not made:
             raise
         common.fail(f"the edit has a shape that gpuguard cannot plan for: {error}. Run: gpuguard check FILE", 2)
-    refusals, notes = {}, []
+    refusals, notes = {}, [each.message for each in await handover.read(context)]
     for rollout in ahead.fleet.active:
         refusals[rollout.name], complete = await _refusals(context, ahead.fleet, rollout)
         if not complete:
@@ -91,9 +92,8 @@ async def _edits(
             judged.append(plan.judged(edit, engine.judge(edit.new, edit.old, context.settings, live)))
             live[edit.new["kind"]] = live.get(edit.new["kind"], {}) | {objects.key(edit.new): edit.new}
     if not made:
-        common.fail(
-            "the files hold no GPURolloutPolicy, and no resource or Helm values of an operator that runs here", 2
-        )
+        nothing = "the files hold no GPURolloutPolicy, and no resource or Helm values of an operator that runs here"
+        common.fail(f"{nothing}. A new chart or operator version cannot be planned before it is installed", 2)
     return made, judged
 
 

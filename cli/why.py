@@ -12,6 +12,7 @@ import typer
 from cli import common, installed, lookups, output
 from cli.output import Format
 from cli.views import why as view
+from controller import handover
 from controller.context import Context
 from kube import errors, resources
 from kube.client import Client
@@ -101,7 +102,7 @@ async def _evidence(context: Context, subject: Obj, sources: list[Obj]) -> Evide
     with contextlib.suppress(errors.Forbidden):
         trouble = await lookups.controller_trouble(context)
     authors = {objects.uid(obj): author for obj in sources if (author := await lookups.author(context, obj))}
-    return Evidence(await lookups.events(context, subject), authors, trouble)
+    return Evidence(await lookups.events(context, subject), authors, trouble, handovers=await handover.read(context))
 
 
 async def _node_evidence(context: Context, fleet: Fleet, subject: NodeView) -> Evidence:

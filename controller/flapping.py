@@ -1,16 +1,21 @@
 """Keeps `snapshot.unsettled`, which holds back everything that rolls."""
 
+import math
 from dataclasses import replace
 
 from prometheus_client import Gauge
 
 from controller.cluster import VENDOR_RESOURCES
 from controller.context import Context
+from controller.handover import Handovers
 from kube import resources
 from policy import authors, durations, flapping
 from policy.snapshot import Changes
 from vendors import objects
 from vendors.objects import Obj
+
+LOOK_SECONDS = 15
+HANDOVER_LOOK_SECONDS = 2
 
 UNSETTLED = Gauge("gpuguard_unsettled_objects", "DaemonSets and vendor resources that changed too recently to roll.")
 FLAPPING = Gauge("gpuguard_flapping_objects", "DaemonSets and vendor resources that keep changing back and forth.")
@@ -22,6 +27,9 @@ class Flapping:
         self._settings = context.settings.flapping
         self._histories: dict[str, flapping.History] = {}
         self._recalled = False
+        self._handovers = Handovers(context)
+        self._handed_over: dict[str, float] = {}  # By owner, when its new operator was seen to lead. Infinity: not yet.
+        self._next_look = -math.inf
         # A listener runs within the change itself, so no reconciler sees a template that is not yet marked.
         context.cluster.listen(self._notice)
         self._look()
@@ -31,15 +39,34 @@ class Flapping:
             await self._recall()
             self._recalled = True
         now, unsettled = self._context.clock(), self._context.snapshot.unsettled
-        left = {key: self._histories[key].settles_at(self._settings) - now for key in unsettled}
+        # Nothing settles without a fresh look, so a new leader needs no memory of a handover.
+        if now >= min([self._next_look, *map(self._settles_at, unsettled)]):
+            await self._await_handovers()
+            self._next_look = now + (HANDOVER_LOOK_SECONDS if self._handed_over else LOOK_SECONDS)
+        left = {key: self._settles_at(key) - now for key in unsettled}
         settled = [key for key, seconds in left.items() if seconds <= 0]
         for key in settled:
             del unsettled[key]
+            self._handed_over.pop(key, None)
         UNSETTLED.set(len(unsettled))
         FLAPPING.set(sum(bool(self._histories[key].flap) for key in unsettled))
         if settled:
             self._context.cluster.announce(Changes(everything=True))
-        return min((left[key] for key in unsettled), default=None)
+        return min([self._next_look - now, *(left[key] for key in unsettled)])
+
+    def _settles_at(self, key: str) -> float:
+        """A new operator gets the time to settle in which to render."""
+        rendered = self._handed_over.get(key, -math.inf) + durations.seconds(self._settings.settle)
+        return max(self._histories[key].settles_at(self._settings), rendered)
+
+    async def _await_handovers(self) -> None:
+        reasons, unsettled = await self._handovers.holds(), self._context.snapshot.unsettled
+        ended = [key for key, at in self._handed_over.items() if at == math.inf and key not in reasons]
+        self._handed_over |= dict.fromkeys(reasons, math.inf) | dict.fromkeys(ended, self._context.clock())
+        reasons |= {key: self._histories[key].reason(self._settings) for key in ended}
+        if not reasons.items() <= unsettled.items():
+            unsettled.update(reasons)
+            self._context.cluster.announce(Changes(everything=True))
 
     def _notice(self, changes: Changes) -> None:
         if changes.everything and changes.kinds:

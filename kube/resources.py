@@ -29,6 +29,7 @@ SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", True)
 CONTROLLER_REVISIONS = Resource("apps/v1", "ControllerRevision", "controllerrevisions", True)
 DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets", True)
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments", True)
+REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets", True)
 
 CRDS = Resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False)
 DISRUPTION_BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", True)

@@ -54,6 +54,10 @@ class Advisor(ABC):
     def values_caveat(self, values: Obj) -> str | None:
         return None
 
+    def installer_wait(self, owner: Obj) -> Advice | None:
+        """What to do if the tool that installed the owner would give up waiting for it during a rollout."""
+        return None
+
 
 def marked(template: Obj, cause: Any) -> Obj:
     """The template with a change that stands for those we cannot spell out."""

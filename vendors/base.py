@@ -103,6 +103,9 @@ class Vendor(ABC):
     """Where the vendor's manuals install its software."""
     presence_labels: tuple[str, ...]
     """Node Feature Discovery's labels for this vendor's GPUs."""
+    operator_selector: str
+    """A label selector for the operator's own pods."""
+    operator_lease: str
     dra_driver: str
     cordons: bool
     """Whether a node is isolated by a cordon. If not, by `taint`."""

@@ -6,6 +6,7 @@ from typing import Literal
 from policy import helm, pending, strategy, templates
 from policy.daemons import Daemon
 from policy.explain import phrases
+from policy.handover import Handover
 from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
@@ -44,13 +45,16 @@ def checkup(findings: Iterable[Finding]) -> Checkup:
     return Checkup(healthy=all(each.level != "problem" for each in found), findings=found)
 
 
-def of_fleet(fleet: Fleet, for_rules: Resources) -> Iterator[Finding]:
+def of_fleet(fleet: Fleet, for_rules: Resources, handovers: Iterable[Handover] = ()) -> Iterator[Finding]:
     """`for_rules` has whole DaemonSets, whose status some rules read."""
     checks = {
         "mode": (_mode(fleet), "gpuguard enforces its rules"),
         "daemonsets": (_daemon_sets(fleet), f"{counted(len(fleet.snapshot.daemons), 'operand DaemonSet')} on OnDelete"),
         "upgraders": ((*_upgraders(fleet), *_kured(fleet)), "no node has two upgraders, and none runs kured"),
-        "rollouts": (_rollouts(fleet), "no rollout is stalled, and no change is left waiting"),
+        "rollouts": (
+            (*_rollouts(fleet), *map(_handover, handovers)),
+            "no rollout is stalled, and no change is left waiting",
+        ),
         "rules": (_rules(fleet, for_rules), "no existing resource breaks a rule"),
     }
     for check, (findings, fine) in checks.items():
@@ -179,6 +183,10 @@ def _rollouts(fleet: Fleet) -> Iterator[Finding]:
     for key in sorted(fleet.snapshot.unsettled):
         command = f"gpuguard why {key}" if key in fleet.snapshot.resources["DaemonSet"] else "gpuguard status"
         yield finding(check, "problem", f"{key} is flapping, so nothing rolls", command)
+
+
+def _handover(handover: Handover) -> Finding:
+    return finding("rollouts", "problem" if handover.is_stalled else "advice", handover.state, handover.command)
 
 
 def _rules(fleet: Fleet, cluster: Resources) -> Iterator[Finding]:

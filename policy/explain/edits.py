@@ -16,7 +16,13 @@ NEWEST = "9999-01-01T00:00:00Z"
 """The creation time of what a plan makes up, so that it sorts after all that exists."""
 MISSHAPEN = (TypeError, AttributeError, KeyError)
 """What reading an edit raises when it has a shape that the API server's schema would refuse."""
+UNFORESEEN = (
+    "This plan is for the chart that is installed. It cannot foresee a new chart's default versions, nor what a new "
+    "operator writes into its DaemonSets: expect those to drain every node once, even if the driver's version stays. "
+    "To see first, set approval: Manual in the policy, upgrade, and plan again"
+)
 
+_CHART = "helm.sh/chart"
 _TYPES = {str: "text, in quotes", bool: "true or false", dict: "a mapping", list: "a list"}
 
 
@@ -48,7 +54,8 @@ def _edits(document: Obj, live: Resources) -> Iterator[Edit]:
             for owner in vendor.owners(live):
                 if spec := ADVISORS[name].from_values(values, owner):
                     new = owner | {"spec": helm.over(owner.get("spec", {}), spec)}
-                    yield Edit(owner, new, ADVISORS[name].values_caveat(values))
+                    caveats = (ADVISORS[name].values_caveat(values), UNFORESEEN)  # Values do not name their chart.
+                    yield Edit(owner, new, ". ".join(filter(None, caveats)))
 
 
 def _applied(document: Obj, live: Resources) -> Edit:
@@ -69,7 +76,9 @@ def _applied(document: Obj, live: Resources) -> Edit:
     if not objects.uid(document):
         spec = helm.over(old.get("spec", {}), diff.merged(_removals(_last_applied(old), spec), spec))
     metadata = old["metadata"] | {"annotations": {**objects.annotations(old), **annotations}}
-    return Edit(old, old | {"metadata": metadata, "spec": spec})
+    chart = objects.dig(document, "metadata", "labels", _CHART)
+    is_other_chart = kind != POLICY and chart not in (None, objects.labels(old).get(_CHART))
+    return Edit(old, old | {"metadata": metadata, "spec": spec}, UNFORESEEN if is_other_chart else None)
 
 
 def _names(document: Obj, obj: Obj) -> bool:

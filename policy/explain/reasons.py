@@ -7,6 +7,7 @@ from typing import Literal
 from policy.authors import Author
 from policy.daemons import Daemon
 from policy.explain.history import Event, in_order
+from policy.handover import Handover
 from policy.model import Model
 from policy.rollout.fleet import Fleet
 from vendors import VENDORS, objects
@@ -24,6 +25,7 @@ Topic = Literal[
     "Unavailable",
     "Outdated",
     "Flapping",
+    "Handover",
     "Held",
     "Operands",
     "Restart",
@@ -68,6 +70,11 @@ class Evidence:
     """Why a dry run of the node's evictions failed just now."""
     budgets: Sequence[Obj] = ()
     ready_since: float | None = None
+    handovers: Sequence[Handover] = ()
+
+    def awaited_operators(self, *vendors: str) -> list[Reason]:
+        awaited = (each for each in self.handovers if each.vendor.name in vendors)
+        return [Reason(topic="Handover", message=each.message) for each in awaited]
 
     @property
     def history(self) -> tuple[Event, ...] | None:

@@ -1,9 +1,8 @@
 """Users' GPU workloads."""
 
-from kube.resources import PODS, Obj, Resource
+from kube.resources import PODS, REPLICA_SETS, Obj, Resource
 from sandbox.sim import objects
 
-REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets", True)
 JOBS = Resource("batch/v1", "Job", "jobs", True)
 
 NAMESPACE = "jobs"

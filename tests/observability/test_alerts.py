@@ -63,7 +63,7 @@ REACHABLE = 'gpuguard_webhook_reachable{pod="a"}'
 EXPIRY = 'gpuguard_certificate_expiry_timestamp_seconds{pod="a",certificate="serving"}'
 PASSES = 'gpuguard_reconciles_total{pod="a",reconciler="Rollouts",outcome="ok"}'
 UNCHECKED = 'gpuguard_admission_reviews_total{route="validate",kind="DeviceConfig",outcome="unchecked"}'
-GAUGES = ("refresh_stopped", "flapping_objects", "pending_nodes", "orphaned_nodes")
+GAUGES = ("refresh_stopped", "flapping_objects", "pending_nodes", "orphaned_nodes", "stalled_handovers")
 
 # Two replicas of each server. Controller `a` leads, and is idle.
 HEALTHY = {
@@ -149,6 +149,7 @@ CASES = {
     "orphan": ({'gpuguard_orphaned_nodes{pod="a"}': flag(60, 200)}, {"NodesOrphaned": (120, 202)}),
     "refresh stopped": ({'gpuguard_refresh_stopped{pod="a"}': flag(60, 120)}, {"RefreshStopped": (75, 122)}),
     "flapping": ({'gpuguard_flapping_objects{pod="a"}': flag(60, 120)}, {"Flapping": (90, 122)}),
+    "operator stuck": ({'gpuguard_stalled_handovers{pod="a"}': flag(60, 120)}, {"HandoverStalled": (75, 122)}),
     "change pending": ({'gpuguard_pending_nodes{pod="a"}': flag(60, END)}, {"ChangePending": (420, END)}),
     "passing trouble": ({f'gpuguard_{gauge}{{pod="a"}}': flag(60, 70) for gauge in GAUGES}, {}),
     "rollouts restart drivers": ({restarts("change"): counting(), restarts("reboot"): counting()}, {}),

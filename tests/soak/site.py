@@ -10,7 +10,7 @@ from sandbox.cluster import Cluster
 from sandbox.install import Installation
 from sandbox.proxy import Proxy
 from sandbox.servers import NAMESPACE
-from sandbox.sim import crds, dra, jobs
+from sandbox.sim import crds, dra
 
 _NOT_CHART = "app.kubernetes.io/component notin (webhook,controller)"
 _CLUSTER_WIDE = (resources.POLICIES, resources.ROLLOUTS, crds.CLUSTER_POLICIES, crds.NVIDIA_DRIVERS)
@@ -19,7 +19,7 @@ _OPERANDS = (resources.DAEMON_SETS, resources.CONTROLLER_REVISIONS)
 _BY_NAMESPACE = {
     "gpu-operator": _OPERANDS,
     "kube-amd-gpu": (crds.DEVICE_CONFIGS, crds.MODULES, *_OPERANDS),
-    "jobs": (jobs.REPLICA_SETS, resources.DISRUPTION_BUDGETS, dra.CLAIM_TEMPLATES),
+    "jobs": (resources.REPLICA_SETS, resources.DISRUPTION_BUDGETS, dra.CLAIM_TEMPLATES),
 }
 
 

@@ -20,7 +20,7 @@ GATEKEEPERS = [
 OWNERS = [
     resources.DAEMON_SETS,
     resources.DEPLOYMENTS,
-    jobs.REPLICA_SETS,
+    resources.REPLICA_SETS,
     Resource("apps/v1", "StatefulSet", "statefulsets", True),
     jobs.JOBS,
 ]

@@ -18,6 +18,8 @@ class Amd(Vendor):
     node_kinds = (names.NODE_MODULES,)
     namespaces = ("kube-amd-gpu", "openshift-amd-gpu")
     presence_labels = names.PRESENCE_LABELS
+    operator_selector = "app.kubernetes.io/component=amd-gpu,control-plane=controller-manager"
+    operator_lease = "gpu.amd.com"
     dra_driver = "gpu.amd.com"
     cordons = False  # KMM unloads the driver from a cordoned node.
     taint = names.UPGRADE_TAINT

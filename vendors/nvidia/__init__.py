@@ -24,6 +24,8 @@ class Nvidia(Vendor):
     owner_kinds = (names.CLUSTER_POLICY, names.NVIDIA_DRIVER, names.GPU_CLUSTER)
     namespaces = ("gpu-operator", "nvidia-gpu-operator", *names.DRA_CHARTS)
     presence_labels = names.PCI_LABELS
+    operator_selector = "app=gpu-operator,app.kubernetes.io/component=gpu-operator"
+    operator_lease = "53822513.nvidia.com"
     dra_driver = "gpu.nvidia.com"
     cordons = True
     taint = {"key": "gpuguard.io/rollout", "value": "true", "effect": "NoSchedule"}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from vendors import nfd, objects, words
 from vendors.advice import Advice, Advisor, Forecast, Host
 from vendors.base import Resources
-from vendors.nvidia import Nvidia, forecast, names, operands
+from vendors.nvidia import Nvidia, forecast, installers, names, operands
 from vendors.objects import Obj
 
 _VENDOR = Nvidia()
@@ -20,12 +20,14 @@ class NvidiaAdvisor(Advisor):
     checks = {
         "pause-labels": "no operand is left paused",
         "driver-manager": "it evicts nothing on nodes that a policy selects",
+        installers.CHECK: "neither Helm nor Flux manages an NVIDIA driver that a policy rolls out",
         "rebuilds": "no NVIDIA driver is compiled at boot",
     }
 
     def advice(self, hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
         yield from _orphaned_pauses(hosts)
         yield from _manager_evictions(hosts, resources)
+        yield from _installer_waits(hosts, resources)
         yield from _rebuilds(hosts)
         yield from _unserved_kernels(hosts, resources)
 
@@ -34,6 +36,15 @@ class NvidiaAdvisor(Advisor):
 
     def from_values(self, values: Obj, owner: Obj) -> Obj:
         return forecast.from_values(values, owner)
+
+    def installer_wait(self, owner: Obj) -> Advice | None:
+        return installers.waiting(owner)
+
+
+def _installer_waits(hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
+    drivers = {objects.uid(driver): driver for host in hosts if host.governed for driver in host.drivers}
+    owners = filter(None, (_VENDOR.owner_of(driver, resources) for driver in drivers.values()))
+    yield from dict.fromkeys(filter(None, map(installers.waiting, owners)))
 
 
 def _orphaned_pauses(hosts: Sequence[Host]) -> Iterator[Advice]:

@@ -163,6 +163,14 @@ rules:
       summary: A GPU operand or vendor resource keeps changing back and forth.
       description: "gpuguard rolls nothing out from it meanwhile. Run: gpuguard status"
 
+  - alert: GpuguardHandoverStalled
+    expr: max(max_over_time(gpuguard_stalled_handovers{namespace="${NAMESPACE}"}[2m])) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: An upgraded GPU operator has not taken over.
+      description: "gpuguard rolls nothing out for that vendor meanwhile. Run: gpuguard status"
+
   - alert: GpuguardUnsafeConfiguration
     expr: |-
       max by (rule, kind, object_namespace, object_name) (

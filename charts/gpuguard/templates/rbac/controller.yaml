@@ -6,6 +6,9 @@
 - {apiGroups: [""], resources: [pods], verbs: [patch, delete]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [apps], resources: [daemonsets], verbs: [patch, delete]}
+# To see a vendor's operator being replaced.
+- {apiGroups: [apps], resources: [replicasets], verbs: [list]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [53822513.nvidia.com, gpu.amd.com], verbs: [get]}
 # To undo a rollout.
 - {apiGroups: [nvidia.com], resources: [clusterpolicies, nvidiadrivers, gpuclusters], verbs: [patch]}
 - {apiGroups: [amd.com], resources: [deviceconfigs], verbs: [patch]}

@@ -12,4 +12,7 @@ rules:
   - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "gpuguard.name" . }}], verbs: [get]}
+  # To see a vendor's operator being replaced.
+  - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [53822513.nvidia.com, gpu.amd.com], verbs: [get]}
   - {apiGroups: [wgpolicyk8s.io], resources: [policyreports, clusterpolicyreports], verbs: [get, list]}
