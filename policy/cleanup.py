@@ -34,7 +34,7 @@ def wait_seconds(grace: float, deletions: int) -> float:
 def _lacks_labels(node: NodeView, daemon: Daemon) -> bool:
     vendor = VENDORS[daemon.operand.vendor]
     has_gpu = vendor in node.vendors or node.allocatable(vendor) > 0
-    labelled = vendor.is_present(node.obj) and all(label in node.labels for label in holds.PLATFORM_LABELS)
+    labelled = vendor.is_present(node.obj) and all(label in node.labels for label in holds.USUALLY_SELECTED)
     return has_gpu and (not labelled or bool(holds.held(node.obj)))
 
 
