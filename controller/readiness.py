@@ -24,6 +24,8 @@ MAX_TASKS = 4  # A driver in a crash loop would otherwise get one for each start
 class _Recovery:
     early: set[readiness.Run] = field(default_factory=set)
     """The operands that ran while the driver was not ready."""
+    present: set[str] | None = None
+    """The UIDs of the operands when we first saw the driver ready."""
     refused: bool = False
 
 
@@ -57,6 +59,7 @@ class Readiness:
             self._recoveries[key] = _Recovery()
         recovery = self._recoveries.get(key)
         if recovery and not driver.pod.ready:
+            recovery.present = None
             recovery.early |= {readiness.run_of(node, operand.pod) for operand in readiness.under_way(node, vendor)}
             if not recovery.refused and self._clearing(node, vendor, self._context.clock()):
                 await self._clear(name, vendor, recovery)
@@ -98,7 +101,9 @@ class Readiness:
             return False
         pod = await self._context.client.get(resources.PODS, driver.pod.name, driver.pod.namespace)
         since = (c.get("lastTransitionTime") for c in pod["status"].get("conditions", ()) if c["type"] == "Ready")
-        ahead = readiness.ahead(node, vendor, objects.seconds(next(since, None)) or 0, recovery.early)
+        if recovery.present is None:
+            recovery.present = {operand.pod.uid for operand in node.operands}
+        ahead = readiness.ahead(node, vendor, objects.seconds(next(since, None)) or 0, recovery.early, recovery.present)
         for operand in ahead:
             if not operand.pod.terminating:
                 await refresh.delete(self._context, node, operand, "OperandRestarted", "it started before the driver")

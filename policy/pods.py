@@ -24,10 +24,8 @@ _GANG_KEYS = (
     "ray.io/cluster",
 )
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
-_ISOLATION = (
-    {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"},
-    *(vendor.taint for vendor in VENDORS.values()),
-)
+CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+_ISOLATION = (CORDON, *(vendor.taint for vendor in VENDORS.values()))
 _STARTING_REASONS = ("ContainerCreating", "PodInitializing")
 
 
@@ -81,6 +79,10 @@ class Pod:
     mirror: bool
     unreadable: bool = False
     """Whether all that we know of it is its name and its node."""
+    tolerated: tuple[str, ...] = ()
+    """The keys of the taints that it tolerates, of those with which a rollout isolates a node."""
+    names_its_node: bool = False
+    """Whether it was created with a `nodeName`, and so went past the scheduler and every taint."""
 
     @property
     def key(self) -> str:
@@ -113,6 +115,7 @@ def of(pod: Obj) -> Pod:
     phase = status.get("phase", "Pending")
     first = next((state for state in mains if state["name"] == spec["containers"][0]["name"]), None)
     gpu_vendors, gpus = _gpu_use(pod)
+    tolerated = tuple(taint["key"] for taint in _ISOLATION if objects.tolerates(spec.get("tolerations", ()), taint))
     return Pod(
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
@@ -140,7 +143,9 @@ def of(pod: Obj) -> Pod:
         switches=_switches(spec) if owner and owner.group_kind == "DaemonSet.apps" else (),
         gang=_gang(metadata["namespace"], {**annotations, **labels}, owner),
         protected=annotations.get(_DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
-        tolerates_isolation=any(objects.tolerates(spec.get("tolerations", ()), taint) for taint in _ISOLATION),
+        tolerates_isolation=bool(tolerated),
+        tolerated=tolerated,
+        names_its_node=_names_its_node(metadata),
         disk_scratch=any(
             "emptyDir" in volume and objects.dig(volume, "emptyDir", "medium", default="") == ""
             for volume in spec.get("volumes", ())
@@ -176,6 +181,12 @@ def _pinned_node(spec: Obj, owner: Owner | None) -> str:
         return ""
     fields = (field for term in selectors.required_terms(spec) for field in term.get("matchFields", ()))
     return next((field["values"][0] for field in fields if field["key"] == "metadata.name"), "")
+
+
+def _names_its_node(metadata: Obj) -> bool:
+    """A scheduler's binding leaves the field without a manager."""
+    entries = metadata.get("managedFields") or ()
+    return any(objects.dig(entry, "fieldsV1", "f:spec", "f:nodeName") is not None for entry in entries)
 
 
 def _running_init(spec: Obj, statuses: list[Obj]) -> str:

@@ -99,12 +99,18 @@ def under_way(node: NodeView, vendor: Vendor) -> list[OperandPod]:
     ]
 
 
-def ahead(node: NodeView, vendor: Vendor, ready_at: float, seen_early: Collection[Run]) -> list[OperandPod]:
-    """The operands to restart next, now that the driver is ready. `seen_early` ran before it was."""
+def ahead(
+    node: NodeView, vendor: Vendor, ready_at: float, seen_early: Collection[Run], present: Collection[str] | None = None
+) -> list[OperandPod]:
+    """The operands to restart next, now that the driver is ready. `seen_early` ran before it was.
+
+    Given the UIDs of those `present` when it was, their replacements never count, even if the clock has stepped back.
+    """
     early = [
         operand
         for operand in under_way(node, vendor)
         if (run_of(node, operand.pod) in seen_early or (operand.pod.started or ready_at) < ready_at)
+        and (present is None or operand.pod.uid in present)
         and not (operand.daemon.operand.is_disruptive and node.gpu_users)
         and node.would_get_back(operand.daemon)
     ]

@@ -16,6 +16,8 @@ from policy.names import Task
 from policy.nodes import NodeView
 from policy.rollout import drain, journal, stages
 from policy.rollout.fleet import Fleet
+from policy.rollout.flight import Flight
+from policy.rollout.last_check import LastCheck
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
 from vendors.base import Role
@@ -96,7 +98,8 @@ class Flights:
             if isinstance(step, Wait):
                 return step
             last_step, last_wait = self._last.get(name, (None, Wait("")))
-            if step and step == last_step and now < (last_wait.until or 0):
+            # A wait that is longer than any we ask for was begun before the clock stepped back.
+            if step and step == last_step and 0 < (last_wait.until or 0) - now <= REPEAT_SECONDS:
                 return last_wait
             node = await self._confirmed(cached, step, decide)
             if node is None:
@@ -157,10 +160,11 @@ class Flights:
         return Wait(reason, min(now + REPEAT_SECONDS, step.until))
 
     async def _run(self, step: Run, node: NodeView, orders: Orders, now: float) -> Wait | None:
-        context, slot = self._context, orders.slot
+        context, slot, found = self._context, orders.slot, journal.read(node)
         assert slot, "only a node with a slot runs tasks"
+        assert found, "only a node in flight runs tasks"
         if step.task == Task.REBOOT:
-            pod = pods.reboot(context, node, slot.boot_id)
+            pod = pods.reboot(context, node, slot.boot_id, LastCheck.of(Flight(node, found, orders, now).departure))
         elif step.task == Task.VERIFY and orders.policy.verify:
             pod = pods.verify(context, node, orders.policy.verify)
         else:

@@ -7,7 +7,7 @@ from functools import cached_property
 from policy import selectors
 from policy.daemons import Daemon
 from policy.nodes import NodeView
-from policy.pods import Pod
+from policy.pods import CORDON, Pod
 from policy.rollout.spec import Drain, Selector
 from vendors import objects, words
 from vendors.base import Role, Vendor
@@ -35,6 +35,7 @@ class Departure:
     rules: Drain
     site: Site
     isolated_at: float | None = None
+    """Pods created from then on came after the isolation."""
 
     @cached_property
     def gpu_users(self) -> list[Pod]:
@@ -87,6 +88,16 @@ class Departure:
         """The taint that keeps an operand without a switch from coming back."""
         return next((v for v in self.vendors if v.name == daemon.operand.vendor), self.vendors[0]).taint
 
+    def came_late(self, pod: Pod) -> bool:
+        return self.isolated_at is not None and pod.created >= int(self.isolated_at)
+
+    def _way_back(self, pod: Pod) -> str | None:
+        """What gets a pod like this one onto the node in spite of the isolation."""
+        if pod.names_its_node:
+            return "it sets nodeName"
+        keys = sorted({(CORDON if vendor.cordons else vendor.taint)["key"] for vendor in self.vendors})
+        return f"it tolerates {' and '.join(keys)}" if keys and set(keys) <= set(pod.tolerated) else None
+
     def _waits_for_the_driver(self, pod: Pod) -> bool:
         """A claim holder cannot finish stopping without the DRA plugin, which comes back only with a driver."""
         if not pod.terminating or not pod.claims:
@@ -97,8 +108,8 @@ class Departure:
     def _goes_before_reboot(self, pod: Pod) -> bool:
         if pod.is_daemon or pod.mirror:
             return False
-        if pod.tolerates_isolation and self.isolated_at is not None and pod.created >= int(self.isolated_at):
-            return False  # It came after the isolation, and would again.
+        if self.came_late(pod) and self._way_back(pod):
+            return False  # It would come again.
         ours = pod.namespace == self.site.own_namespace and pod.labels.get("app.kubernetes.io/name") == "gpuguard"
         if ours and pod.labels.get("app.kubernetes.io/component") == "controller":
             return False  # It would come straight back; the kubelet restarts it after the reboot.
@@ -114,6 +125,11 @@ class Departure:
             return f"{kind} {pod.key} uses a GPU and cannot be evicted; stop it, or set drain.ignore {_EDIT_POLICY}"
         if pod.owner is None and not self.rules.evict_ownerless:
             return f"nothing would recreate pod {pod.key}; delete it, or set drain.evictOwnerless {_EDIT_POLICY}"
+        if pod.owner and pod in self.gpu_users and (way := self._way_back(pod)):
+            return (
+                f"pod {pod.key} would come straight back, as {way}; let it finish, or change that in its template. "
+                f"Run: kubectl describe pod -n {pod.namespace} {pod.name}"
+            )
         if pod.disk_scratch and not self.rules.delete_empty_dir_data:
             return f"pod {pod.key} would lose its emptyDir; delete it, or set drain.deleteEmptyDirData {_EDIT_POLICY}"
         if pod.gang in self.site.spanning_jobs and not self.rules.evict_multi_node_jobs:

@@ -47,7 +47,9 @@ class Flight:
 
     def give_back(self, reason: str, *, passed_over: bool = False) -> Write:
         if self.unloaded:  # There is no way back to the old module.
-            return self.enter(Stage.LOAD, f"Loading the driver at once: {reason}")
+            return self.enter(
+                Stage.LOAD, f"Loading the driver at once: {reason}", self.edit.note(passed_over=passed_over)
+            )
         edit = self.edit.note(reason=reason, passed_over=passed_over)
         return self.enter(Stage.LOAD if self.journal.stopped else Stage.RELEASE, f"Standing down: {reason}", edit)
 

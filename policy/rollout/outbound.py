@@ -108,6 +108,8 @@ def reboot(flight: Flight) -> Step:
         if not flight.will_reboot:
             return flight.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
         return _emptied(flight) or _operands_stopped(flight) or _quiet(flight) or Run(Task.REBOOT)
+    if step := _task_withdrawn(flight, task):
+        return step
     # No sooner, or the new driver's image would be unpacking as the node goes down, and be built twice.
     if (flight.rebooted or not flight.node.ready) and _stale_drivers(flight) and not flight.orders.hold:
         return _emptied(flight) or _replace(flight, _stale_drivers(flight))
@@ -116,6 +118,14 @@ def reboot(flight: Flight) -> Step:
     if task and flight.node.ready and (task.trouble or task.phase == "Failed"):
         return Wait(f"the reboot task is {task.trouble or task.phase}; see {logs(task)}")
     return Wait("waiting for the node to come back" if not flight.node.ready else "waiting for the node to go down")
+
+
+def _task_withdrawn(flight: Flight, task: Pod | None) -> Step | None:
+    """The task does not reboot under a GPU user. It has to go before the node is emptied again, or given back."""
+    if task is None or task.finished or flight.rebooted or not flight.node.ready:
+        return None
+    arrived = any(pod in flight.departure.gpu_users for pod in flight.departure.leaving)
+    return flight.end_tasks([Task.REBOOT]) if arrived or task.terminating else None
 
 
 def _quiet(flight: Flight) -> Step | None:
@@ -130,9 +140,19 @@ def _emptied(flight: Flight, deadline: float | None = None) -> Step | None:
     departure = flight.departure
     if not departure.leaving:
         return None
+    if flight.node.ready and (reason := _why_they_stay(flight)):
+        return flight.give_back(reason, passed_over=True)
     if departure.evictable and not departure.blockers:
         return Evict(tuple(departure.evictable), deadline or flight.deadline or flight.now)
     return Wait(next(iter(departure.blockers), f"waiting for {drain.listed(departure.leaving)} to stop"), deadline)
+
+
+def _why_they_stay(flight: Flight) -> str | None:
+    """Set if the node is not going to be emptied. Failing it for that would let one pod halt the whole rollout."""
+    departure = flight.departure
+    if flight.deadline is not None and flight.now >= flight.deadline:
+        return f"{drain.listed(departure.leaving)} came late, and did not leave in time"
+    return next(iter(departure.blockers), None)
 
 
 def _next_to_stop(flight: Flight) -> tuple[list[tuple[Daemon | None, Pod]], list[str]]:

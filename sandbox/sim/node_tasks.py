@@ -27,7 +27,7 @@ def program(task: str, spec: Obj) -> Program:
 async def _reboot(container: Container) -> None:
     host = container.host
     if _values(container, "--boot-id") == [host.boot_id]:
-        await host.until(lambda: not host.starting)
+        await host.until(lambda: not host.starting and not host.workloads)
         host.reboot(container.pod.name, synced=True)
 
 

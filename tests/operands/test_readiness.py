@@ -73,3 +73,10 @@ def test_operands_that_got_ahead_restart_writers_first_and_never_under_a_workloa
     assert not readiness.ahead(fleet.start(PLUGIN, started=NOW).view(), NVIDIA, NOW, ())
     seen = {readiness.Run("boot-1", objects.uid(fleet.pods[PLUGIN]), NOW)}
     assert named(readiness.ahead(fleet.view(), NVIDIA, NOW, seen)) == [PLUGIN]
+
+
+def test_a_replacement_is_not_ahead_though_the_clock_has_stepped_back_an_hour():
+    fleet = Fleet(DRIVER, VALIDATOR)
+    present = {operand.pod.uid for operand in fleet.view().operands}
+    assert named(readiness.ahead(fleet.view(), NVIDIA, NOW, (), present)) == [VALIDATOR]
+    assert not readiness.ahead(fleet.start(VALIDATOR, started=NOW - 3600).view(), NVIDIA, NOW, (), present)
