@@ -13,7 +13,7 @@ from kube.resources import Obj
 from policy import durations, helm
 from policy.explain import phrases
 from policy.explain.doctor import Finding, finding
-from vendors import objects
+from vendors import messages, objects
 
 # Ours and cert-manager's are both renewed 30 days ahead.
 EXPIRY_WARNING_SECONDS = 14 * rotation.DAY
@@ -26,8 +26,8 @@ async def controller(context: Context) -> Finding:
     trouble = await lookups.controller_trouble(context)
     if trouble is None:
         return finding("controller", "ok", "a controller holds the Lease")
-    message, _, command = trouble.partition(". Run: ")
-    return finding("controller", "problem", message, command)
+    (command,) = messages.commands_of(trouble)
+    return finding("controller", "problem", trouble.removesuffix(messages.run("", command)), command)
 
 
 async def webhook(context: Context) -> Finding:

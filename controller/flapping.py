@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from prometheus_client import Gauge
 
-from controller.cluster import VENDOR_RESOURCES
 from controller.context import Context
 from controller.handover import Handovers
 from kube import resources
@@ -105,6 +104,4 @@ class Flapping:
 
 
 def _note(obj: Obj, reason: str) -> str:
-    writers = f"kubectl get {objects.kubectl_name(obj)} -o yaml --show-managed-fields"
-    command = writers if obj["kind"] in VENDOR_RESOURCES else f"gpuguard why {objects.name(obj)}"
-    return f"{reason[0].upper()}{reason[1:]}. See who writes it: {command}"
+    return f"{reason[0].upper()}{reason[1:]}. See who writes it: {flapping.writers_command(obj)}"

@@ -92,6 +92,13 @@ def past_flap(daemon: Daemon) -> str:
     return _alternation(changes) if changes else ""
 
 
+def writers_command(obj: Obj) -> str:
+    """What shows who keeps writing a DaemonSet or a vendor's resource."""
+    if obj["kind"] == "DaemonSet":
+        return f"gpuguard why {objects.name(obj)}"
+    return f"kubectl get {objects.kubectl_name(obj)} -o yaml --show-managed-fields"
+
+
 def _undo(owner: Obj) -> str:
     return objects.annotations(owner).get(names.UNDO, "")
 

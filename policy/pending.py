@@ -10,7 +10,7 @@ from policy.daemons import Change
 from policy.nodes import NodeView
 from policy.rollout import policies
 from policy.snapshot import POLICY
-from vendors import VENDORS
+from vendors import VENDORS, messages
 from vendors.base import Resources
 from vendors.objects import Obj
 
@@ -38,5 +38,5 @@ def on(node: NodeView, *, refreshing: bool = True) -> Iterator[Pending]:
 def command(resources: Resources) -> str:
     """What starts the rollout. A second policy that selects every node would overlap the first."""
     if existing := resources.get(POLICY):
-        return f"widen a policy's nodeSelector: kubectl edit gpurolloutpolicy {min(existing)}"
-    return f"create a policy: echo '{orjson.dumps(policies.DEFAULT).decode()}' | kubectl create -f -"
+        return messages.offer("widen a policy's nodeSelector", f"kubectl edit gpurolloutpolicy {min(existing)}")
+    return messages.offer("create a policy", f"echo '{orjson.dumps(policies.DEFAULT).decode()}' | kubectl create -f -")

@@ -17,6 +17,7 @@ from policy.rollout import schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rollout.spec import Gates
+from vendors import messages
 
 TIMEOUT_SECONDS = 10  # For all of a gate's queries together, since the nodes in flight wait meanwhile.
 MAX_ANSWER_BYTES = 1 << 20
@@ -63,7 +64,7 @@ class Gatekeeper:
 
 async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
     """Why no node may start, or None."""
-    where = f"See {gates.prometheus}, or run: kubectl edit gpurolloutpolicy"
+    where = messages.offer(f"See {gates.prometheus}, or run", "kubectl edit gpurolloutpolicy")
     try:
         secret = await secrets.read_text(client, namespace, gates.token_secret) if gates.token_secret else {}
         if gates.token_secret and not any(map(secret.get, _KEYS)):
@@ -73,15 +74,15 @@ async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
     except (errors.ApiError, ValueError) as error:
         _FAILED.inc()
         look = f"kubectl describe secret -n {namespace} {gates.token_secret}"
-        return f"the gate's Secret {gates.token_secret} cannot be used: {error}. Run: {look}"
+        return messages.run(f"the gate's Secret {gates.token_secret} cannot be used: {error}", look)
     try:
         async with asyncio.timeout(TIMEOUT_SECONDS):
             objection = await _objection(gates, secret)
     except (_Unusable, httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
         _FAILED.inc()
-        return f"Prometheus gave no usable answer ({_cause(error)}), so the gate is closed. {where}"
+        return f"Prometheus gave no usable answer ({_cause(error)}), so the gate is closed. " + where
     (_CLOSED if objection else _OPEN).inc()
-    return objection and f"{objection}. {where}"
+    return objection and f"{objection}. " + where
 
 
 async def _objection(gates: Gates, secret: dict[str, str]) -> str | None:

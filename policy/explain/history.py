@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 from policy import durations
+from policy import flapping as flapping_policy
 from policy.explain import phrases
 from policy.model import Model
 from policy.rollout import needs
 from policy.rollout.fleet import Fleet
 from policy.snapshot import Snapshot
-from vendors import VENDORS, objects, words
+from vendors import VENDORS, messages, objects, words
 from vendors.objects import Obj
 
 CLOCK_SKEW_SECONDS = 30  # The Lease has the controller's time, and we have the user's.
@@ -94,7 +95,8 @@ def _last_settled(fleet: Fleet) -> dict[str, str]:
 def _brief(flap: Obj) -> str:
     """Its first changed field is enough to recognise a flap."""
     note = event(flap).message.removeprefix("It is flapping: ")
-    return re.sub(r"(\([^;]*); .*(\); nothing rolls)", r"\1; ...\2", note)
+    brief = re.sub(r"(\([^;]*); .*(\); nothing rolls)", r"\1; ...\2", note)
+    return messages.Message(brief, [flapping_policy.writers_command(_subject(flap))])
 
 
 def controller_trouble(lease: Obj | None, snapshot: Snapshot, now: float) -> str | None:
@@ -108,4 +110,6 @@ def controller_trouble(lease: Obj | None, snapshot: Snapshot, now: float) -> str
     else:
         return None
     pods = phrases.pods_of("controller", snapshot.namespace)
-    return f"{cause}, so nothing moves and rollouts' records are out of date. Run: kubectl describe pods {pods}"
+    return messages.run(
+        f"{cause}, so nothing moves and rollouts' records are out of date", f"kubectl describe pods {pods}"
+    )

@@ -3,10 +3,12 @@
 import re
 
 from policy import durations, names
-from vendors import VENDORS, objects
+from vendors import VENDORS, messages, objects
 from vendors.objects import Obj
 
-LEFT_TO_THE_VENDOR = "the change is left to the vendor's own upgrader. To see what gpuguard would do: gpuguard plan"
+LEFT_TO_THE_VENDOR = messages.offer(
+    "the change is left to the vendor's own upgrader. To see what gpuguard would do", "gpuguard plan"
+)
 
 
 def ago(moment: float, now: float) -> str:

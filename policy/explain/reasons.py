@@ -10,6 +10,7 @@ from policy.explain.history import Event, in_order
 from policy.handover import Handover
 from policy.model import Model
 from policy.rollout.fleet import Fleet
+from policy.told import Told
 from vendors import VENDORS, objects
 from vendors.objects import Obj
 
@@ -41,7 +42,7 @@ class Writer(Model):
     at: str
 
 
-class Reason(Model):
+class Reason(Told):
     topic: Topic
     message: str
     changes: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from policy.rollout import canary, journal, progress, schedule, windows
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.policies import Policy
 from policy.rollout.record import Rollout, Slot, Stage
-from vendors import objects
+from vendors import messages, objects
 
 # Each choice looks at every node, so choosing one node at a time for thousands would take minutes.
 MAX_NODE_VISITS = 40_000
@@ -116,7 +116,7 @@ class _Replay:
             node, is_own = self._fleet.snapshot.node(name), rollout.name == self._rollout.name
             if slot.stage == Stage.FAILED and not slot.inherited:
                 if is_own:
-                    failed[name] = f"it failed: {slot.message}. Run: gpuguard rollout retry"
+                    failed[name] = messages.run("it failed: " + slot.message, "gpuguard rollout retry")
             elif node and is_own:
                 own.append(node)
                 started = self._now if slot.inherited else objects.seconds(slot.started_at) or 0

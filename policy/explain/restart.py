@@ -10,7 +10,7 @@ from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from vendors import objects
+from vendors import messages, objects
 from vendors.base import Module, Role
 from vendors.words import counted
 
@@ -44,7 +44,7 @@ def _from_event(
     latest = max(((pod.started or 0) if pod.restarts else pod.created for _, pod in drivers), default=0)
     if not at or at <= latest - _EVENT_SKEW_SECONDS:
         return None
-    story = told[-1].message.removesuffix(f". See: gpuguard why {node.name}")
+    story = told[-1].message.removesuffix(messages.offer(". See", f"gpuguard why {node.name}"))
     message = f"{phrases.ago(at, now)}, {story[:1].lower()}{story[1:]}"
     for daemon, pod in drivers:
         if f"{daemon.name} changed (" in story and daemon.is_met_by(pod):
@@ -59,7 +59,7 @@ def _restarted_in_place(pod: Pod, evidence: Evidence, now: float) -> Reason:
     node_came_back = (evidence.ready_since or 0) > pod.created
     if node_came_back and pod.started and _follows(pod.started, evidence.ready_since):
         return _restart(f"{restarted}, just as the node became ready again: most likely a reboot")
-    return _restart(f"{restarted}. Run: kubectl logs -n {pod.namespace} {pod.name} --all-containers --previous")
+    return _restart(messages.run(restarted, f"kubectl logs -n {pod.namespace} {pod.name} --all-containers --previous"))
 
 
 def _replaced(fleet: Fleet, node: NodeView, daemon: Daemon, pod: Pod, evidence: Evidence, now: float) -> Reason:

@@ -10,13 +10,14 @@ from policy.nodes import NodeView
 from policy.rollout import journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
-from vendors import objects
+from policy.told import Told
+from vendors import messages, objects
 
 BLOCKED = "Blocked"
 UNAVAILABLE = "Unavailable"
 
 
-class RolloutSummary(Model):
+class RolloutSummary(Told):
     name: str
     type: str
     policy: str
@@ -40,7 +41,7 @@ class DriverCount(drivers.Driver):
     nodes: int
 
 
-class NodeState(Model):
+class NodeState(Told):
     name: str
     stage: str
     """A rollout's stage, `Blocked` if it cannot start, or `Unavailable` if it is out for someone else's reason."""
@@ -83,6 +84,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         name=rollout.name,
         **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version", "changes"}),
         **status.model_dump(include={"phase", "message", "total", "updated", "failed", "started_at", "finished_at"}),
+        message=status.message,
         in_flight=len(status.in_flight) - status.failed if status.in_flight else 0,
         blocked=status.blocked_count,
         seconds_remaining=pace.remaining(fleet, rollout, now) if moving else None,
@@ -96,7 +98,9 @@ def in_flight(fleet: Fleet, node: NodeView) -> NodeState | None:
     try:
         found = journal.read(node)
     except journal.Unusable as error:
-        message = f"{error}, so gpuguard leaves it alone. Check it, then run: gpuguard release --node {node.name}"
+        message = messages.offer(
+            f"{error}, so gpuguard leaves it alone. Check it, then run", f"gpuguard release --node {node.name}"
+        )
         return NodeState(name=node.name, stage=Stage.FAILED, rollout=name, message=message)
     if found:
         message = slot.message if slot and slot.stage == found.stage else found.reason

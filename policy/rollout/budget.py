@@ -7,7 +7,7 @@ from typing import NamedTuple
 from policy.nodes import NodeView
 from policy.rollout import spec
 from policy.rollout.fleet import Fleet
-from vendors import words
+from vendors import messages, words
 
 
 class Limit(NamedTuple):
@@ -88,11 +88,11 @@ class Budget:
         scope = f"maxUnavailable of {allowed}" + (f" for {limit.domain}" if limit.domain else "")
         edit = f"kubectl edit gpurolloutpolicy {limit.policy}"
         if wanted > allowed:
-            return f"{wanted} nodes must go together, over the {scope}. Run: {edit}"
+            return messages.run(f"{wanted} nodes must go together, over the {scope}", edit)
         # Nodes in flight first: one that is only out may be waiting for them, to be repaired in its turn.
         ordered = sorted(out, key=lambda name: name not in self._held[limit])
         users = words.some([f"{name} ({out[name]})" for name in ordered], 1)
-        return f"the {scope} is used up by {users}. Bring that back, or run: {edit}"
+        return messages.offer(f"the {scope} is used up by {users}. Bring that back, or run", edit)
 
 
 def _limits(name: str, policy: spec.PolicySpec, node: NodeView) -> Iterator[Limit]:

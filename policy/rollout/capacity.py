@@ -9,6 +9,7 @@ import orjson
 
 from policy.nodes import NodeView
 from policy.rollout.record import Rollout, RolloutStatus, Stage, Waiting, digest
+from vendors import messages
 
 MAX_BYTES = 1_000_000  # The rest of the MiB is for what the API server adds.
 MAX_NODE_BYTES = 800_000  # For the spec and the lists of nodes. Canaries, and messages about the whole, come on top.
@@ -59,11 +60,11 @@ def fitted(rollout: Rollout) -> Rollout:
 
 def _with_messages(status: RolloutStatus, allowed: int) -> RolloutStatus:
     """Failed nodes are the last to lose their message."""
-    said = sum(size(slot.message) - size("") for slot in status.in_flight)
+    said = sum(_wording(slot.message) - size("") for slot in status.in_flight)
     left, slots = allowed - (size(status.as_json()) - said), {}
     for slot in sorted(status.in_flight, key=lambda slot: slot.stage != Stage.FAILED):
         message = _shortened(slot.message)
-        left -= size(message)
+        left -= _wording(message)
         message = message if left >= 0 else ""
         slots[slot.node] = slot if message == slot.message else slot.but(message=message)
     return status.but(in_flight=tuple(slots[slot.node] for slot in status.in_flight))
@@ -78,4 +79,10 @@ def _shortened(message: str) -> str:
     short, kept = message, MAX_MESSAGE_BYTES // 2 - 10
     while size(short) > MAX_MESSAGE_BYTES:
         short, kept = f"{message[:kept]} ... {message[-kept:]}", kept // 2
-    return short
+    return message if short is message else messages.edited(message, short)
+
+
+def _wording(message: str) -> int:
+    """The bytes of a message, and of the commands that are stored beside it."""
+    commands = messages.commands_of(message)
+    return size(message) + (len(',"commands":') + size(commands) if commands else 0)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rollout import drain
+from vendors import messages
 from vendors.base import Role, Vendor
 
 
@@ -25,7 +26,7 @@ def early_validators(node: NodeView) -> list[Pod]:
 
 
 def cordoned_out(node: NodeView) -> str:
-    return f"it is cordoned, which keeps its kernel module from loading. Run: kubectl uncordon {node.name}"
+    return messages.run("it is cordoned, which keeps its kernel module from loading", f"kubectl uncordon {node.name}")
 
 
 def trouble(node: NodeView, vendors: Sequence[Vendor], known_fault: str = "") -> str | None:
@@ -50,7 +51,9 @@ def _operand_trouble(node: NodeView, vendor: Vendor) -> str | None:
             return f"{daemon.name} has no pod there yet"
         if not pod.ready:
             state = f" ({pod.trouble})" if pod.trouble else ""
-            return f"pod {pod.key} is not ready{state}; see kubectl describe pod -n {pod.namespace} {pod.name}"
+            return messages.see(
+                f"pod {pod.key} is not ready{state}", f"kubectl describe pod -n {pod.namespace} {pod.name}"
+            )
         if daemon.operand.role == Role.DEVICE_PLUGIN and not node.allocatable(vendor):
             return "no GPU is allocatable"
         # Before 1.34 the slices have another API version, which we do not read.

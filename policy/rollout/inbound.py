@@ -6,7 +6,7 @@ from policy.rollout import drain, health, steps
 from policy.rollout.flight import Flight, isolated, logs, workers
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Run, Step, Wait, Write
-from vendors import nfd
+from vendors import messages, nfd
 from vendors.base import Role
 
 MAX_DRIVER_RESTARTS = 5
@@ -22,10 +22,10 @@ def load(flight: Flight) -> Step:
         if not module.is_loaded and (flight.rebooted or not module.is_outdated):
             if node.cordoned and not flight.journal.cordoned:
                 return Wait(health.cordoned_out(node))
-            return Wait(f"waiting for driver {module.requested} to load; see {workers(module)}")
+            return Wait(messages.see(f"waiting for driver {module.requested} to load", workers(module)))
     for pod in health.driver_pods(node):
         if not pod.ready and pod.restarts - flight.journal.drivers.get(pod.uid, 0) >= MAX_DRIVER_RESTARTS:
-            return flight.fail(f"driver pod {pod.key} keeps crashing; see {logs(pod)} --all-containers")
+            return flight.fail(messages.see(f"driver pod {pod.key} keeps crashing", f"{logs(pod)} --all-containers"))
     return _driver_awaited(flight) or flight.enter(Stage.START_OPERANDS, "The driver is ready")
 
 
@@ -34,9 +34,11 @@ def _driver_awaited(flight: Flight) -> Step | None:
     if flight.rebooted and node.labels.get(nfd.KERNEL, node.kernel) != node.kernel and flight.journal.drivers:
         return Wait(f"waiting for Node Feature Discovery to label kernel {node.kernel}")
     if flight.journal.drivers and not any(daemon.operand.role == Role.DRIVER for daemon in node.wanted):
-        return Wait(f"waiting for a driver DaemonSet for kernel {node.kernel}; see kubectl get daemonsets -A")
+        return Wait(
+            messages.see(f"waiting for a driver DaemonSet for kernel {node.kernel}", "kubectl get daemonsets -A")
+        )
     if node.driver_trouble and (flight.journal.drivers or drivers):
-        return Wait(node.driver_trouble + (f"; see {logs(drivers[0])} --all-containers" if drivers else ""))
+        return Wait(node.driver_trouble + (messages.see("", f"{logs(drivers[0])} --all-containers") if drivers else ""))
     # Until the kubelet reports again, a pod that outlived the reboot still looks ready.
     outlived = flight.journal.drivers if flight.journal.was_ready and node.boot_id != flight.journal.boot_id else {}
     unreported = [pod for pod in drivers if outlived.get(pod.uid) == pod.restarts]
@@ -63,9 +65,9 @@ def verify(flight: Flight) -> Step:
         if task is None:
             return Run(Task.VERIFY) if kept_out == flight.edit else Write(kept_out.patch())
         if task.phase == "Failed":
-            return flight.fail(f"the verify pod failed; see {logs(task)}")
+            return flight.fail(messages.see("the verify pod failed", logs(task)))
         if not task.finished:
-            return Wait(f"the verify pod is {task.trouble or task.phase}; see {logs(task)}")
+            return Wait(messages.see(f"the verify pod is {task.trouble or task.phase}", logs(task)))
     return flight.enter(Stage.RELEASE)
 
 

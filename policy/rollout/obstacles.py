@@ -4,7 +4,7 @@ from policy.nodes import NodeView
 from policy.rollout import health, journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Stage
-from vendors import objects
+from vendors import messages, objects
 
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
@@ -12,16 +12,16 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     describe = f"kubectl describe node {node.name}"
     other, _ = fleet.slots.get(node.name, (rollout, None))
     if other.name != rollout.name:
-        return f"GPURollout {other.name} has it. Run: gpuguard status"
+        return messages.run(f"GPURollout {other.name} has it", "gpuguard status")
     if node.in_flight and not ((found := journal.peek(node)) and found.stage == Stage.FAILED):
-        return f"it has a journal from no known rollout. Run: gpuguard why {node.name}"
+        return messages.run("it has a journal from no known rollout", f"gpuguard why {node.name}")
     if not node.ready:
-        return f"it is not ready. Run: {describe}"
+        return messages.run("it is not ready", describe)
     if node.activity:
-        return f"{node.activity}. Run: {describe}"
+        return messages.run(node.activity, describe)
     departure = fleet.departure(rollout, node)
     if (reason := rollout.why_passed_over(node.name)) and (departure.leaving or departure.awaited):
-        return f"{reason}. Run: gpuguard rollout retry {rollout.name}"
+        return messages.run(reason, f"gpuguard rollout retry {rollout.name}")
     if departure.reboot and not fleet.snapshot.settings.host_tasks.enabled:
         return (
             "it needs a reboot, and host tasks are off. Set hostTasks.enabled in Helm, or reboot: Never in the policy"
@@ -29,7 +29,7 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     starting = (pod for pod in node.workloads if departure.reboot and pod.starting and not pod.terminating)
     if pod := next((pod for pod in starting if pod not in departure.leaving), None):
         describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
-        return f"pod {pod.key} is still starting, and a reboot has to wait for that. Run: {describe}"
+        return messages.run(f"pod {pod.key} is still starting, and a reboot has to wait for that", describe)
     return _module_obstacle(fleet, rollout, node, departure.reboot) or next(iter(departure.blockers), None)
 
 
@@ -52,10 +52,10 @@ def _module_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: boo
                 return f"after a reboot, driver {module.requested} would not load again. Roll out {module.target} first"
         elif module.image is None:
             where = objects.kubectl_name(module.owner)
-            return (
-                f"the operator has no image of {module.target} for kernel {node.kernel}. Run: kubectl describe {where}"
+            return messages.run(
+                f"the operator has no image of {module.target} for kernel {node.kernel}", f"kubectl describe {where}"
             )
         elif image := unproven_image(fleet, rollout, node):
             probes = f"kubectl describe pods -n {fleet.snapshot.namespace} -l gpuguard.io/task=probe-image"
-            return f"image {image} is not known to exist yet. Run: {probes}"
+            return messages.run(f"image {image} is not known to exist yet", probes)
     return None

@@ -153,7 +153,7 @@ def _soaked(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
             if node is None:
                 continue  # It was removed, so another has to be tried.
             if relapse := canary.relapse(each, node):
-                halt = f"canary {each.node} did not stay healthy: {relapse}"
+                halt = f"canary {each.node} did not stay healthy: " + relapse
             elif now >= (canary.soak_ends(wanted, each) or now):
                 each = each.but(soaked=True)
         canaries.append(each)
@@ -167,8 +167,8 @@ def _halted(fleet: Fleet, rollout: Rollout) -> Rollout:
     canaries = [slot for slot in failed if slot.node in watched]
     if status.halt or not (canaries or len(failed) >= fleet.spec_of(rollout).failures.limit):
         return rollout
-    return rollout.with_status(halt=f"canary {failure(canaries[0])}" if canaries else failure(failed[-1]))
+    return rollout.with_status(halt="canary " + failure(canaries[0]) if canaries else failure(failed[-1]))
 
 
 def failure(slot: Slot) -> str:
-    return f"{slot.node} failed: {slot.message}"
+    return f"{slot.node} failed: " + slot.message
