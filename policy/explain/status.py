@@ -83,7 +83,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
     return RolloutSummary(
         name=rollout.name,
         **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version", "changes"}),
-        **status.model_dump(include={"phase", "message", "total", "updated", "failed", "started_at", "finished_at"}),
+        **status.model_dump(include={"phase", "total", "updated", "failed", "started_at", "finished_at"}),
         message=status.message,
         in_flight=len(status.in_flight) - status.failed if status.in_flight else 0,
         blocked=status.blocked_count,
