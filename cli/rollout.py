@@ -64,9 +64,12 @@ async def _resume(context: Context, name: str | None) -> None:
 @_command
 async def _approve(context: Context, name: str | None) -> None:
     """Let a rollout that awaits approval begin."""
-    waiting = [r for r in Fleet(context.snapshot).active if r.spec.type == "Driver" and not r.spec.approved]
+    fleet = Fleet(context.snapshot)
+    waiting = [r for r in fleet.active if r.spec.type == "Driver" and (not r.spec.approved or fleet.failure_against(r))]
     rollout = _one([r for r in waiting if name or r.status.phase == Phase.AWAITING_APPROVAL], name, "awaits approval")
-    await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": {"approved": True}})
+    failed = fleet.failure_against(rollout)
+    overruled = {"repeats": failed.name} if failed and not failed.is_active else {}
+    await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": {"approved": True} | overruled})
     common.say(f"gpurollout/{rollout.name} approved", *(f"  {change}" for change in rollout.spec.changes))
 
 
@@ -81,9 +84,25 @@ async def _retry(context: Context, name: str | None) -> None:
     common.say(f"gpurollout/{rollout.name} retried. Follow it: gpuguard status --watch")
 
 
-@_command
-async def _undo(context: Context, name: str | None) -> None:
+@app.command("undo")
+def _undo_command(
+    name: Name = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even to a driver that has failed, or under another operator release.")
+    ] = False,
+    namespace: installed.Namespace = None,
+    kubeconfig: common.Kubeconfig = None,
+    context: common.KubeContext = None,
+) -> None:
     """Write the previous driver settings back to the vendor's resource. Only nodes that had changed are touched."""
+
+    async def connected(client: Client) -> None:
+        await _undo(await installed.context(client, namespace), name, force=force)
+
+    common.with_cluster(connected, kubeconfig, context)
+
+
+async def _undo(context: Context, name: str | None, *, force: bool) -> None:
     fleet = Fleet(context.snapshot)
     rollout = _to_undo(fleet, name)
     if rollout.spec.undo:
@@ -91,7 +110,7 @@ async def _undo(context: Context, name: str | None) -> None:
         common.say(f"gpurollout/{rollout.name} is already undone")
     else:
         try:
-            written = await undo.write(context, rollout)
+            written = await undo.write(context, rollout, force=force)
         except CannotUndo as refusal:
             common.fail(str(refusal))
         back = f": back to {rollout.spec.from_version}" if rollout.spec.from_version else ""

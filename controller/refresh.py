@@ -10,7 +10,7 @@ from kube import resources
 from policy import diff, durations, names, refresh
 from policy.nodes import NodeView, OperandPod
 from policy.refresh import Laggard, Standing, Step
-from policy.snapshot import ROLLOUT, Changes
+from policy.snapshot import POLICY, ROLLOUT, Changes
 from vendors import objects
 
 OUTDATED = Gauge("gpuguard_refresh_outdated_nodes", "Nodes with operand pods that are still to be replaced.")
@@ -37,6 +37,7 @@ class Refresh:
         self._rolling: collections.Counter[str] = collections.Counter()
         self._due: dict[str, Step] = {}  # By node, the steps that have something to replace.
         self._repairs: set[str] = set()
+        self._pinnable: set[str] = set()  # The nodes whose outdated pods may be waiting for a policy's pins.
         self._lagging: dict[str, tuple[float, tuple[Laggard, ...]]] = {}
         self._deleted: dict[str, set[str]] = {}  # By node, the UIDs of pods that the cache may still show as live.
         self._reboots: set[tuple[str, str]] = set()
@@ -49,6 +50,8 @@ class Refresh:
         if changes.everything or ROLLOUT in changes.kinds:
             known, self._reboots = self._reboots, refresh.queued_reboots(self._context.snapshot)
             changes.nodes |= {name for name, _ in known ^ self._reboots}
+        if POLICY in changes.kinds:
+            changes.nodes |= self._pinnable
         for name in scope.nodes(self._context.snapshot, changes, [*self._outdated, *self._lagging]):
             with self._context.cluster.faults.contained(name):
                 node = self._review(name)
@@ -95,6 +98,7 @@ class Refresh:
         else:
             self._due.pop(name, None)
         scope.include(self._repairs, name, step.is_repair)
+        scope.include(self._pinnable, name, any(each.daemon.operand.is_disruptive for each in step.outdated))
 
     def _standing(self) -> Standing:
         lagging = self._lagging if self._outdated else {}

@@ -68,6 +68,15 @@ class Daemon:
     def fingerprints(self) -> Mapping[str, str]:
         return {hash_: self._fingerprint(self.template_at(hash_)) for hash_ in self.revisions}
 
+    def newest_with(self, fingerprint: str | None) -> str | None:
+        """Of the revisions that differ only cosmetically, the one that stands for them all."""
+        return self._newest.get(fingerprint or "")
+
+    @cached_property
+    def _newest(self) -> Mapping[str, str]:
+        oldest_first = sorted(self.revisions, key=lambda hash_: self.revisions[hash_]["revision"])
+        return {self.fingerprints[hash_]: hash_ for hash_ in oldest_first}
+
     def template_at(self, revision: str) -> Obj:
         return templates.of_revision(self.revisions[revision])
 

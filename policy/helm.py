@@ -19,8 +19,7 @@ def upgrade_gpuguard(namespace: str, setting: str | None = None) -> str:
 
 def upgrade_operator(owner: Obj, values: Obj) -> str | None:
     """For the release that made a vendor's resource, if one did. A cluster does not record the chart's repository."""
-    annotations = objects.annotations(owner)
-    release, namespace = annotations.get("meta.helm.sh/release-name"), annotations.get("meta.helm.sh/release-namespace")
+    release, namespace = _release(owner)
     if not release or not namespace:
         return None
     chart = _CHART_LABEL.fullmatch(objects.labels(owner).get("helm.sh/chart", ""))
@@ -28,6 +27,16 @@ def upgrade_operator(owner: Obj, values: Obj) -> str | None:
     # Without a version, Helm would upgrade the operator too. A label has `_` where the version has `+`.
     words = [release, f"REPO/{name}", "-n", namespace, "--version", version.replace("_", "+"), "--reuse-values"]
     return f"helm upgrade {shlex.join(words)} {flags(values)}"
+
+
+def roll_back_operator(owner: Obj) -> str:
+    release, namespace = _release(owner)
+    return shlex.join(["helm", "rollback", release or "RELEASE", "-n", namespace or "NAMESPACE"])
+
+
+def _release(owner: Obj) -> tuple[str | None, str | None]:
+    annotations = objects.annotations(owner)
+    return annotations.get("meta.helm.sh/release-name"), annotations.get("meta.helm.sh/release-namespace")
 
 
 def flags(values: Obj) -> str:

@@ -10,6 +10,7 @@ JOURNAL = "gpuguard.io/journal"
 SKIP = "gpuguard.io/skip"
 HELD_LABELS = "gpuguard.io/held-labels"
 BUILD_CACHE = "gpuguard.io/build-cache"
+WITHHELD = "gpuguard.io/withheld-driver"  # The failed module version that a joining node was not given.
 STEERING_TAINT = {"key": "gpuguard.io/upgrade-pending", "effect": "PreferNoSchedule"}
 
 # On vendor objects.

@@ -7,7 +7,7 @@ from policy import refreshable, strategy
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
-from policy.rollout import policies
+from policy.rollout import pins, policies
 from policy.rollout.fleet import Fleet
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
@@ -66,7 +66,7 @@ def step(
     due = [operand for operand in outdated if node.would_get_back(operand.daemon)]
     if outdated and not due:
         return Step(outdated, laggards=laggards, wait="a taint would keep the new pods away")
-    due = [operand for operand in due if _has_settled(operand, node, unsettled)]
+    due = [each for each in due if _has_settled(each, node, unsettled) and not pins.keeps_back(node, each.daemon)]
     if down := _down_already(due):
         return Step(outdated, _first_wave(down), is_repair=True, laggards=laggards)
     replace = _first_wave(due)

@@ -21,6 +21,11 @@ class LabelHold(Model):
     """How long a dropped label is kept. It then goes as soon as no GPU workload runs on the node."""
 
 
+class Pin(Model):
+    enabled: bool = True
+    """Give a recreated driver pod, and a joining node, the revision that the node's rollout has reached."""
+
+
 class Refresh(Model):
     enabled: bool = True
     """Replace outdated operand pods. With this off, OnDelete leaves that to you."""
@@ -98,6 +103,7 @@ class Settings(Model):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe log lines that are written."""
     label_hold: LabelHold = LabelHold()
+    pin: Pin = Pin()
     refresh: Refresh = Refresh()
     cleanup: Cleanup = Cleanup()
     flapping: Flapping = Flapping()

@@ -195,6 +195,14 @@ class Vendor(ABC):
         """The version that the owner asks for, if its driver is a `Module`."""
         return None
 
+    def module_label(self, owner: Obj) -> str:
+        """The node label that chooses the version of the owner's `Module`."""
+        return ""
+
+    def operator_release(self, owner: Obj) -> str:
+        """The release of the operator that makes driver pods from the owner's settings, where the owner tells it."""
+        return ""
+
     def wants_reboot(self, owner: Obj) -> bool:
         return False
 

@@ -11,11 +11,12 @@ from policy.rules.verdicts import Verdict
 from policy.settings import Settings
 from vendors import objects
 from vendors.objects import Obj
+from webhook.pins import Pins
 from webhook.reports import Report, Reporter
 from webhook.reviews import Answer, Review
 from webhook.state import State
 
-KINDS = frozenset({"DaemonSet", "Node", *(kind.kind for kind in catalogue.KINDS)})
+KINDS = frozenset({"DaemonSet", "Node", "Pod", *(kind.kind for kind in catalogue.KINDS)})
 
 VIOLATIONS = Counter("gpuguard_admission_violations_total", "Rule violations in writes.", ["rule", "action"])
 RESTARTS_AVOIDED = Counter(
@@ -47,13 +48,17 @@ class Admission:
         self._reporter = reporter
         self._state = state
         self._clock = clock
+        self._pins = Pins(settings, reporter, state) if state and settings.pin.enabled else None
 
     async def mutate(self, review: Review) -> Answer:
         if _is_checked(review) and review.operation != "DELETE":
             if review.kind == "DaemonSet":
                 return await self._mutate_daemon_set(review)
-            if review.kind == "Node" and review.old and self._settings.label_hold.enabled:
-                return self._hold_labels(review)
+            if review.kind == "Node" and review.old:
+                withheld = self._pins and self._pins.node(review)
+                return withheld or self._hold_labels(review)
+            if review.kind == "Pod" and review.operation == "CREATE" and self._pins:
+                return await self._pins.pod(review)
         return Answer()
 
     async def validate(self, review: Review) -> Answer:
@@ -78,8 +83,10 @@ class Admission:
         result = mutation.mutate(new, old, operand, settings, earlier=earlier, by_operator=by_operator)
         if result.news:
             note = f"{'; '.join(result.news)}. See: gpuguard why {objects.name(new)}"
-            self._report_mutation(review, "Mutated", note, _SPARED_PODS, result.spared_pods)
-        return Answer(patch=patches.between(new, result.daemon_set) if settings.enforcing else ())
+            if self._reporter.mutation(review, "Mutated", note, enforcing=settings.enforcing):
+                _SPARED_PODS.inc(result.spared_pods)
+        mutated = await self._pins.with_history(result.daemon_set, old) if self._pins and old else result.daemon_set
+        return Answer(patch=patches.between(new, mutated) if settings.enforcing else ())
 
     async def _earlier_template(self, new: Obj, old: Obj) -> Obj | None:
         if self._state and (alike := self._state.revisions_like(new["spec"]["template"], old)):
@@ -92,7 +99,7 @@ class Admission:
         known = self._state.resources().get("DaemonSet") if self._state else None
         guarded = None if known is None else [each for each in known.values() if not operands.is_ignored(each)]
         node, kept = holds.hold(review.new, review.old, guarded, self._clock())
-        if not kept:
+        if not kept or not self._settings.label_hold.enabled:
             return Answer()
         remedy = f"kubectl annotate node {objects.name(node)} {names.IGNORE}=true"
         note = (
@@ -100,17 +107,12 @@ class Admission:
             f"Unless Node Feature Discovery asserts them again, they go after {self._settings.label_hold.grace}, "
             f"once no GPU workload runs here. To remove them sooner, first run: {remedy}"
         )
-        self._report_mutation(review, "LabelsHeld", note, _SPARED_NODES, 1)
+        if self._reporter.mutation(review, "LabelsHeld", note, enforcing=self._settings.enforcing):
+            _SPARED_NODES.inc()
         if not self._settings.enforcing:
             return Answer()
         warning = f"gpuguard holds this node's GPU labels for now. To remove them at once, first run: {remedy}"
         return Answer(patch=patches.between(review.new, node), warnings=[warning])
-
-    def _report_mutation(self, review: Review, reason: str, note: str, spared: Counter, count: int) -> None:
-        if not self._settings.enforcing:
-            self._reporter.report(review, [Report("WouldMutate", f"In audit mode. Otherwise would have {note}")])
-        elif self._reporter.report(review, [Report(reason, note[0].upper() + note[1:])]):
-            spared.inc(count)
 
     def _guard_deletion(self, review: Review) -> Answer:
         daemon_set, settings = review.old, self._settings

@@ -52,6 +52,13 @@ class Reporter:
         self._tell(subject, review.username, reports)
         return True
 
+    def mutation(self, review: Review, reason: str, note: str, *, enforcing: bool) -> bool:
+        """Report a change, or in audit mode that none is made. Returns whether it is made, and is news."""
+        if enforcing:
+            return self.report(review, [Report(reason, note[0].upper() + note[1:])])
+        self.report(review, [Report("WouldMutate", f"In audit mode. Otherwise would have {note}")])
+        return False
+
     def created(self, obj: Obj) -> None:
         """The cache has seen this object for the first time."""
         if awaited := self._awaited.pop((obj["kind"], objects.key(obj)), None):

@@ -38,7 +38,7 @@ class State:
     def __init__(
         self, client: Client, settings: Settings, on_created: Callable[[Obj], None], namespace: str = "gpuguard"
     ) -> None:
-        self._client = client
+        self.client = client
         self._settings = settings
         self._on_created = on_created
         self._revisions: dict[tuple[tuple[str, str], int], set[bytes]] = {}
@@ -91,7 +91,7 @@ class State:
                 for revision in revisions:
                     selector = f"{REVISION_LABEL}={objects.labels(revision)[REVISION_LABEL]}"
                     path = resources.PODS.path(objects.namespace(revision))
-                    pods = await self._client.request("GET", path, {"labelSelector": selector, "limit": 1})
+                    pods = await self.client.request("GET", path, {"labelSelector": selector, "limit": 1})
                     if pods.get("items"):
                         return revision
         except (errors.KubeError, TimeoutError) as error:

@@ -33,6 +33,10 @@ labelHold:
   # How long a dropped label is kept. It then goes as soon as no GPU workload runs on the node.
   grace: 10m
 
+pin:
+  # Give a recreated driver pod, and a joining node, the revision that the node's rollout has reached.
+  enabled: true
+
 refresh:
   # Replace outdated operand pods. With this off, OnDelete leaves that to you.
   enabled: true

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from controller.context import Context
-from controller.rollout import gates, images, metrics, taints, undo
+from controller.rollout import ahead, gates, images, metrics, taints, undo
 from controller.rollout.flights import Flights, Report
 from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
 from policy import names
 from policy.nodes import NodeView
-from policy.rollout import canary, progress, schedule, steering, summary, windows
+from policy.rollout import canary, containment, progress, schedule, steering, summary, windows
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Stage
 from policy.rollout.schedule import Choice, Findings
@@ -55,6 +55,8 @@ class Rollouts:
         fleet = self._fleet()
         await taints.taint_only(context, fleet, {node for each in upkeep for node in each.steered})
         await images.end_probes(context, fleet, {probe for each in upkeep for probe in each.probes})
+        await ahead.end_withholding(context, fleet)
+        ahead.report(context, fleet)
         await self._records.tidy(fleet)
         metrics.publish(fleet)
         self._busy = bool(fleet.active or report.messages or retry_at)
@@ -77,6 +79,8 @@ class Rollouts:
             if policies != self._selection.get(name, ()):
                 return True
             if node and (node.in_flight or node.has_taint(names.STEERING_TAINT) or (policies and fleet.needs(node))):
+                return True
+            if node and containment.is_off_record(fleet, node):
                 return True
         return False
 

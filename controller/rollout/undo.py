@@ -41,7 +41,7 @@ class Undoer:
         self._dealt_with.add(undo.mark(rollout))
 
 
-async def write(context: Context, rollout: Rollout) -> Obj:
+async def write(context: Context, rollout: Rollout, *, force: bool = False) -> Obj:
     """Return the patch made to the spec of the vendor's resource, masked."""
     reference, client = rollout.spec.owner, context.client
     if reference is None:
@@ -51,10 +51,13 @@ async def write(context: Context, rollout: Rollout) -> Obj:
     if undo.is_written(rollout, owner):  # An earlier try got this far.
         await _disown(client, resource, context.cluster.observe(owner))
         return dict(json.loads(rollout.spec.undo_patch or "{}"))
+    fleet = Fleet(context.snapshot)
+    if not (force or rollout.spec.undo) and (objection := undo.objection(fleet, rollout, owner)):
+        raise undo.CannotUndo(objection)
     settings = undo.settings_patch(rollout, owner, context.snapshot)
     # The record first: it stops further nodes, and lets the controller finish an undo that was cut short.
     if not rollout.spec.undo:
-        spec = {"undo": True, "undoPatch": json.dumps(diff.mask(settings))}
+        spec = {"undo": True, "undoPatch": json.dumps(diff.mask(settings)), "targets": undo.brought(rollout, fleet)}
         context.cluster.observe(await client.patch(resources.ROLLOUTS, rollout.name, {"spec": spec}))
     metadata = {
         "annotations": {names.UNDO: undo.mark(rollout)},

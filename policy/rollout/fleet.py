@@ -1,24 +1,27 @@
 """Every policy, rollout and GPU node at one moment, and how they relate."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 import pydantic
 
 from policy import durations, helm, names
 from policy.nodes import NodeView
-from policy.rollout import drain, journal, needs, windows
+from policy.rollout import drain, failures, journal, needs, order, policies, windows
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
 from policy.rollout.record import Phase, Rollout, Slot
 from policy.rollout.spec import PolicySpec
 from policy.rollout.steps import Orders
-from policy.snapshot import POLICY, ROLLOUT, Snapshot
+from policy.snapshot import ROLLOUT, Snapshot
 from vendors import VENDORS, objects
 from vendors.base import Vendor
 from vendors.objects import Obj
+
+T = TypeVar("T")
 
 SETTLE_MARGIN_SECONDS = 5  # For another reconciler to notice that the time is up.
 
@@ -37,17 +40,30 @@ class Fleet:
     def __init__(self, snapshot: Snapshot, unsaved: Rollout | None = None) -> None:
         self.snapshot = snapshot
         self._unsaved = unsaved
+        self._derived: dict[object, Any] = {}
+
+    def derived(self, work_out: Callable[..., T], *names: str) -> T:
+        """`work_out(self, *names)`, worked out once."""
+        if (work_out, *names) not in self._derived:
+            self._derived[work_out, *names] = work_out(self, *names)
+        result: T = self._derived[work_out, *names]
+        return result
 
     @cached_property
     def policies(self) -> Mapping[str, Policy]:
         """Oldest first."""
-        return {objects.name(obj): Policy.of(obj) for obj in sorted(self.snapshot.resources[POLICY].values(), key=_age)}
+        found = {policy.name: policy for policy in policies.stored(self.snapshot.resources)}
+        after = {name: policy.spec.after for name, policy in found.items()}
+        faults = ((name, order.problem(name, after)) for name in found)
+        return found | {
+            name: replace(found[name], problem=f"spec.after is invalid: {why}") for name, why in faults if why
+        }
 
     @cached_property
     def rollouts(self) -> list[Rollout]:
         """Oldest first."""
         found, unsaved = [], self._unsaved
-        for obj in sorted(self.snapshot.resources[ROLLOUT].values(), key=_age):
+        for obj in sorted(self.snapshot.resources[ROLLOUT].values(), key=policies.age):
             try:
                 found.append(unsaved if unsaved and unsaved.name == objects.name(obj) else Rollout.of(obj))
             except pydantic.ValidationError:
@@ -96,10 +112,16 @@ class Fleet:
         return needs.of(node, refreshing=self.snapshot.settings.refresh.enabled)
 
     def need_for(self, rollout: Rollout, node: NodeView) -> Need | None:
-        owner = self.owner_of(rollout)
-        return next(
-            (need for need in self.needs(node) if owner and objects.uid(need.owner) == objects.uid(owner)), None
-        )
+        owner, undone = self.owner_of(rollout), rollout.spec.undone_targets
+        own = (need for need in self.needs(node) if owner and objects.uid(need.owner) == objects.uid(owner))
+        return next((need for need in own if undone is None or need.runs in undone or node.in_flight), None)
+
+    def failure_against(self, rollout: Rollout) -> Rollout | None:
+        """Another rollout in which this change failed or was undone, unless a person has chosen to go on."""
+        others = [each for each in self.rollouts if each.name != rollout.name]
+        failed = None if rollout.spec.undoes else failures.against(rollout.spec, others)
+        is_overruled = failed and not failed.is_active and rollout.spec.approved and rollout.spec.repeats == failed.name
+        return None if is_overruled else failed
 
     def pending(self, rollout: Rollout) -> list[NodeView]:
         """The nodes that the rollout has still to start."""
@@ -148,6 +170,9 @@ class Fleet:
         return drain.Site(self.snapshot.namespace, len(self.snapshot.resources["Node"]) == 1, spanning)
 
     def hold(self, rollout: Rollout) -> Hold | None:
+        return self._own_hold(rollout) or self._turn_awaited(rollout)
+
+    def _own_hold(self, rollout: Rollout) -> Hold | None:
         policy, name = self.policies.get(rollout.spec.policy), rollout.name
         if policy is None:
             return Hold(Phase.BLOCKED, f"its policy {rollout.spec.policy} was deleted")
@@ -159,7 +184,7 @@ class Fleet:
         if rollout.spec.undo:
             return Hold(Phase.HALTED, f"it is being undone. To go on with it instead: gpuguard rollout retry {name}")
         if rollout.status.halt:
-            return Hold(Phase.HALTED, f"{rollout.status.halt}. Run: gpuguard rollout retry, or gpuguard rollout undo")
+            return Hold(Phase.HALTED, f"{rollout.status.halt}. Run: {self.ways_on(rollout)}")
         if policy.spec.paused:
             return Hold(Phase.PAUSED, f"policy {policy.name} is paused. Run: gpuguard rollout resume {policy.name}")
         if rollout.spec.type == "Reboot":
@@ -171,19 +196,33 @@ class Fleet:
         owner, vendor = self.owner_of(rollout), VENDORS.get(rollout.spec.vendor)
         if owner is None or vendor is None:
             return Hold(Phase.BLOCKED, "the vendor's resource was deleted")
+        if (failed := self.failure_against(rollout)) and failed.is_active:
+            cause = f"the same change {failures.fate(failed)} in {failed.name}, under policy {failed.spec.policy}"
+            return Hold(Phase.BLOCKED, f"{cause}. To go on with it: gpuguard rollout retry {failed.name}")
         if reason := needs.unsettled(owner, self.snapshot):
             return Hold(Phase.WAITING, reason)
         if not needs.same_targets(rollout.spec.targets, needs.targets(vendor, owner, self.snapshot)):
             return Hold(Phase.WAITING, "the target has changed")
         if rollout.spec.to_version and (command := vendor.upgrader_off_command(owner, self.snapshot.resources)):
             return Hold(Phase.BLOCKED, f"{vendor.title}'s own upgrader is on. To hand over to gpuguard: {command}")
-        manual = policy.spec.approval == "Manual" and not rollout.spec.undoes
-        if (manual or rollout.spec.repeats) and not rollout.spec.approved:
-            why = (
-                f"it repeats {rollout.spec.repeats}, which was undone" if rollout.spec.repeats else "approval is Manual"
-            )
-            return Hold(Phase.AWAITING_APPROVAL, f"{why}. Run: gpuguard rollout approve {rollout.name}")
+        why = f"it repeats {failed.name}, which {failures.fate(failed)}" if failed else _unapproved(rollout, policy)
+        return Hold(Phase.AWAITING_APPROVAL, f"{why}. Run: gpuguard rollout approve {rollout.name}") if why else None
+
+    def _turn_awaited(self, rollout: Rollout) -> Hold | None:
+        status = rollout.status
+        if rollout.spec.undoes or status.updated or any(not slot.inherited for slot in status.in_flight):
+            return None
+        after = {name: policy.spec.after for name, policy in self.policies.items()}
+        for earlier in filter(self.policies.__contains__, order.predecessors(rollout.spec.policy, after)):
+            if self.derived(_has_work, earlier, rollout.spec.type):
+                return Hold(Phase.WAITING, f"it goes after policy {earlier}, which is not done. Run: gpuguard status")
         return None
+
+    def ways_on(self, rollout: Rollout) -> str:
+        """The commands that end a failure. An undo is none if it would be refused."""
+        retry, undo = (f"gpuguard rollout {verb} {rollout.name}" for verb in ("retry", "undo"))
+        can_undo = rollout.spec.type == "Driver" and not failures.of_earlier_driver(rollout, self.rollouts)
+        return f"{retry}, or {undo}" if can_undo else retry
 
     def orders(self, node: NodeView, now: float, awake_since: float) -> Orders:
         rollout, slot = self.slots.get(node.name, (None, None))
@@ -205,10 +244,23 @@ class Fleet:
         return None if needed else "it no longer needs the change"
 
 
+def _unapproved(rollout: Rollout, policy: Policy) -> str | None:
+    spec = rollout.spec
+    if spec.approved or spec.undoes:
+        return None
+    if spec.repeats:
+        return f"it repeats {spec.repeats}, which failed or was undone"
+    if spec.left_by:
+        return f"the undo {spec.left_by} spared these nodes, which had not changed, but their template has"
+    return "approval is Manual" if policy.spec.approval == "Manual" else None
+
+
+def _has_work(fleet: Fleet, policy: str, rollout_type: str) -> bool:
+    """Outdated nodes count too: their rollout may have yet to open."""
+    if any((each.spec.policy, each.spec.type) == (policy, rollout_type) for each in fleet.active):
+        return True
+    return rollout_type == "Driver" and any(fleet.needs(node) for node in fleet.governed[policy] if not node.skipped)
+
+
 def _departures(node: NodeView) -> list[drain.Departure]:
     return []
-
-
-def _age(obj: Obj) -> tuple[str, int, str]:
-    name = objects.name(obj)  # Within one second, `default-10` comes after `default-9`.
-    return objects.dig(obj, "metadata", "creationTimestamp", default=""), len(name), name

@@ -37,6 +37,8 @@ class Journal(Model):
     """When this stage began."""
     attempt: int
     target: str = ""
+    revisions: dict[str, str] | None = None
+    """By the UID of a DaemonSet or of a module's owner, what this attempt brings the node to."""
     boot_id: str = Field(default="", alias="bootID")
     vendors: tuple[str, ...]
     cordoned: bool = False

@@ -61,6 +61,13 @@ def targets(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> dict[str, str]:
     return {daemon.key: daemon.fingerprint for daemon in daemons_of(owner, snapshot)}
 
 
+def version(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> str:
+    """The driver version that the owner asks for. Empty if it has no driver."""
+    drivers = (each for each in daemons_of(owner, snapshot) if each.operand.role == Role.DRIVER)
+    versions = (vendor.driver_version(each.template) for each in drivers)
+    return vendor.module_version(owner, snapshot.resources) or next(versions, "")
+
+
 def same_targets(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     """DaemonSets come and go with the fleet's kernels, so only those in both count."""
     shared = one.keys() & other.keys()

@@ -1,7 +1,7 @@
 """A policy's status."""
 
 from policy import diff
-from policy.rollout import needs, summary
+from policy.rollout import containment, needs, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
 from policy.rollout.record import KnownSettings, OwnerRef, Phase, PolicyStatus
@@ -39,6 +39,7 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
         outdated=len(outdated),
         message=message,
         history=_history(fleet, policy),
+        pins=containment.pins_of(fleet, policy),
         observed_generation=generation,
         conditions=summary.conditions(policy.status.conditions, facts, generation, now),
     )
@@ -66,7 +67,8 @@ def _history(fleet: Fleet, policy: Policy) -> tuple[KnownSettings, ...]:
             if targets and not needs.unsettled(owner, fleet.snapshot):
                 # The first settings seen for a target stay: later ones may be waiting for the operator to act.
                 settings = same[-1].settings if same else diff.mask(vendor.driver_settings(owner))
-                latest = KnownSettings(owner=reference, targets=targets, settings=settings)
+                operator = vendor.operator_release(owner)
+                latest = KnownSettings(owner=reference, targets=targets, settings=settings, operator=operator)
                 known = [*(each for each in known if each not in same), latest]
             history += known[-HISTORY_PER_OWNER:]
     return tuple(history)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import orjson
+import pydantic
 
 from policy import names, selectors
 from policy.nodes import NodeView
@@ -13,6 +14,7 @@ from policy.rollout.record import PolicyStatus
 from policy.rollout.spec import PolicySpec
 from policy.snapshot import POLICY
 from vendors import objects
+from vendors.base import Resources
 from vendors.objects import Obj
 
 DEFAULT: Obj = {"apiVersion": names.API_VERSION, "kind": POLICY, "metadata": {"name": "default"}, "spec": {}}
@@ -24,7 +26,7 @@ class Policy:
     obj: Obj
     spec: PolicySpec
     problem: str | None = None
-    """Why it is invalid. It then selects nothing."""
+    """Why it is invalid. It then rolls nothing, but keeps its nodes if its selector can be read."""
 
     @classmethod
     def of(cls, obj: Obj) -> "Policy":
@@ -39,16 +41,54 @@ class Policy:
         return PolicyStatus.model_validate(self.obj.get("status", {}))
 
     def selects(self, node: NodeView) -> bool:
-        return not self.problem and selectors.matches(self._selector, node.labels)
+        return self._selector is not None and selectors.matches(self._selector, node.labels)
 
     @cached_property
-    def _selector(self) -> Obj:
-        return self.spec.node_selector.as_json()
+    def _selector(self) -> Obj | None:
+        if not self.problem:
+            return self.spec.node_selector.as_json()
+        try:
+            return spec.Selector.model_validate(objects.dig(self.obj, "spec", "nodeSelector", default={})).as_json()
+        except pydantic.ValidationError:
+            return None
+
+
+def stored(resources: Resources) -> list[Policy]:
+    """Oldest first."""
+    return [_policy(_Same(obj)) for obj in sorted(resources.get(POLICY, {}).values(), key=age)]
 
 
 def selecting(node: NodeView) -> list[Policy]:
-    stored = map(Policy.of, node.resources.get(POLICY, {}).values())
-    return [policy for policy in stored if policy.selects(node)]
+    return [policy for policy in stored(node.resources) if policy.selects(node)]
+
+
+def governing(node: NodeView) -> Policy | None:
+    """A node that several policies select follows the oldest."""
+    return next(iter(selecting(node)), None)
+
+
+def age(obj: Obj) -> tuple[str, int, str]:
+    name = objects.name(obj)  # Within one second, `default-10` comes after `default-9`.
+    return objects.dig(obj, "metadata", "creationTimestamp", default=""), len(name), name
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """A cache key for this very object. The snapshot replaces its objects, and never changes one."""
+
+    obj: Obj
+
+    def __hash__(self) -> int:
+        return id(self.obj)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.obj is self.obj
+
+
+@functools.lru_cache(maxsize=256)
+def _policy(same: _Same) -> Policy:
+    """Every node asks, and a status with pins is large."""
+    return Policy.of(same.obj)
 
 
 @functools.lru_cache(maxsize=256)

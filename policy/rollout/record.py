@@ -98,10 +98,16 @@ class RolloutSpec(Model):
     """The driver settings that an undo writes back. Secret-looking values are masked."""
     reboots: tuple[Boot, ...] = ()
     """The nodes of a Reboot."""
+    previous_operator: str = ""
+    """The operator release that made their pod templates, where that is known."""
     supersedes: str = ""
     undoes: str = ""
+    undone_targets: tuple[str, ...] | None = None
+    """What the undone rollout brought. An undo takes only the nodes that run one of these."""
+    left_by: str = ""
+    """An undo that spared these nodes. Changing them after all needs approval."""
     repeats: str = ""
-    """An undone rollout to this same target. Such a repeat always needs approval."""
+    """A rollout of this same change that failed or was undone. Such a repeat always needs approval."""
     approved: bool = False
     """Set by `gpuguard rollout approve`."""
     retries: int = 0
@@ -156,6 +162,8 @@ class RolloutStatus(Model):
     total: int = 0
     updated: int = 0
     failed: int = 0
+    ahead: int = 0
+    """The nodes that got the change by themselves, and not from this rollout."""
     started_at: str = ""
     finished_at: str = ""
     seconds_per_node: int = 0
@@ -185,6 +193,30 @@ class KnownSettings(Model):
     owner: OwnerRef
     targets: dict[str, str]
     settings: dict[str, Any]
+    operator: str = ""
+    """The operator's release, where the resource tells it."""
+
+
+class Pin(Model):
+    """The revisions of one DaemonSet, or the versions of one kernel module, that a policy's nodes should run.
+
+    A list of nodes has the first twelve digits of the SHA-256 of each one's UID, with spaces between.
+    """
+
+    source: str
+    uid: str
+    proven: str
+    """The last revision that no open rollout has yet to prove."""
+    joining: str
+    """What every node that is not listed gets."""
+    nodes: dict[str, str] = {}
+    """By revision, the nodes that stay on another."""
+    ahead: str = ""
+    """The nodes that got the newest revision without a rollout."""
+    label: str = ""
+    """The node label that chooses a kernel module's version."""
+    withheld: str = ""
+    """A module version that has failed, and is kept off joining nodes."""
 
 
 class PolicyStatus(Model):
@@ -193,6 +225,7 @@ class PolicyStatus(Model):
     outdated: int = 0
     message: str = ""
     history: tuple[KnownSettings, ...] = ()
+    pins: tuple[Pin, ...] = ()
     observed_generation: int = 0
     conditions: tuple[Condition, ...] = ()
 

@@ -66,6 +66,7 @@ def _pod_template(template: Obj) -> Obj:
 LabelKey = Annotated[str, _matching(f"({_DOMAIN}/)?{_NAME}", "write a label key such as topology.kubernetes.io/zone")]
 LabelValue = Annotated[str, _matching(f"({_NAME})?", "write at most 63 letters, digits, '-', '_' or '.'")]
 SecretName = Annotated[str, _matching(_DOMAIN, "name a Secret in gpuguard's namespace")]
+PolicyName = Annotated[str, _matching(_DOMAIN, "name a GPURolloutPolicy")]
 TimeOfDay = Annotated[str, _matching(r"([01][0-9]|2[0-3]):[0-5][0-9]|24:00", 'write a quoted time such as "22:00"')]
 Budget = Annotated[int | str, BeforeValidator(_budget), WithJsonSchema({"x-kubernetes-int-or-string": True})]
 
@@ -218,6 +219,8 @@ class PolicySpec(Section):
     """Start no node, and evict nothing more."""
     approval: Literal["Automatic", "Manual"] = "Automatic"
     """With Manual, a driver rollout waits for `gpuguard rollout approve`."""
+    after: tuple[PolicyName, ...] = ()
+    """Policies whose nodes go first. A rollout begins here once they have none to finish. An undo does not wait."""
     image_check: bool = True
     """Pull a kernel module's new image before unloading the old module, where the vendor cannot reload the old."""
     drain: Drain = Drain()

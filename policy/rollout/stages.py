@@ -12,6 +12,7 @@ from policy.rollout.flight import Flight, isolated
 from policy.rollout.journal import Edit, Journal, read
 from policy.rollout.record import Rollout, Slot, Stage
 from policy.rollout.steps import Delete, Orders, Step, Wait, Write
+from vendors import objects
 from vendors.base import Vendor
 
 _STAGES: dict[Stage, Callable[[Flight], Step]] = {
@@ -70,6 +71,7 @@ def begin(
         since=round(now, 3),
         attempt=slot.attempt,
         target=rollout.spec.to_version,
+        revisions=_revisions(node, rollout),
         boot_id=node.boot_id,
         vendors=tuple(dict.fromkeys([*(vendor.name for vendor in vendors), *(earlier.vendors if earlier else ())])),
         drivers={pod.uid: pod.restarts for pod in health.driver_pods(node)},
@@ -82,6 +84,14 @@ def begin(
     purpose = f"driver {rollout.spec.to_version}" if rollout.spec.type == "Driver" else "a reboot"
     note = f"Isolated for {purpose} by GPURollout {rollout.name}, attempt {slot.attempt}. Follow it: gpuguard status"
     return Write(edit.patch(), Stage.ISOLATE, note)
+
+
+def _revisions(node: NodeView, rollout: Rollout) -> dict[str, str]:
+    """For other kernels' DaemonSets too: a reboot may move the node to one."""
+    targets = rollout.spec.targets
+    daemons = {uid: each.newest_with(targets.get(each.key)) for uid, each in node.daemons.items()}
+    modules = {objects.uid(each.owner): targets.get(objects.key(each.owner)) for each in node.modules.values()}
+    return {uid: revision for uid, revision in (daemons | modules).items() if revision}
 
 
 def _within_timeout(flight: Flight, step: Step) -> Step:

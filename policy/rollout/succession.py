@@ -1,20 +1,22 @@
 """When a rollout is opened, when a new target replaces it, and when its record is dropped."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from policy import diff
-from policy.rollout import needs
+from policy.rollout import failures, needs, undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
 from policy.rollout.record import OwnerRef, Phase, Rollout, RolloutSpec
 from vendors import VENDORS, objects
-from vendors.base import Role, Vendor
+from vendors.base import Vendor
 from vendors.objects import Obj
 
 MAX_CHANGES = 20
+MAX_VERDICTS = 50
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,13 @@ def inherit(successor: Rollout, predecessor: Rollout) -> Rollout:
 
 
 def expired(fleet: Fleet) -> Iterator[Rollout]:
+    """The record of a failure is what keeps its change from coming back, so the latest of those stay as well."""
+    verdicts = {each.name for each in itertools.islice(failures.standing(fleet.rollouts), MAX_VERDICTS)}
     kept: Counter[str] = Counter()
     for rollout in reversed(fleet.rollouts):
         kept[rollout.spec.policy] += not rollout.is_active
-        if not rollout.is_active and kept[rollout.spec.policy] > fleet.snapshot.settings.rollouts.history:
+        is_old = kept[rollout.spec.policy] > fleet.snapshot.settings.rollouts.history
+        if is_old and not rollout.is_active and rollout.name not in verdicts:
             yield rollout
 
 
@@ -73,7 +78,12 @@ def _move(fleet: Fleet, policy: Policy, vendor: Vendor, owner: Obj) -> Open | Cl
     ]
     if targets and (found or (active and active[0].status.in_flight)):
         spec = RolloutSpec(policy=policy.name, vendor=vendor.name, owner=reference, targets=targets)
-        return Open(_next_name(fleet, policy), _described(fleet, policy, owner, found, _related(spec, line)))
+        spec = _related(fleet, owner, spec, line)
+        changed = [need for need in found if spec.undone_targets is None or need.runs in spec.undone_targets]
+        spec = _described(fleet, policy, owner, changed, spec)
+        failed = None if spec.undoes else failures.against(spec, fleet.rollouts)
+        repeats = failed.name if failed and not failed.is_active else ""  # An open one is retried instead.
+        return Open(_next_name(fleet, policy), spec.but(repeats=repeats))
     return _close(active[0], None) if active else None
 
 
@@ -89,22 +99,26 @@ def _next_name(fleet: Fleet, policy: Policy) -> str:
     return f"{prefix}{max((int(number) for number in numbers if number.isdecimal()), default=0) + 1}"
 
 
-def _related(spec: RolloutSpec, line: list[Rollout]) -> RolloutSpec:
+def _related(fleet: Fleet, owner: Obj, spec: RolloutSpec, line: list[Rollout]) -> RolloutSpec:
+    """`line` has the earlier rollouts for this policy and owner."""
     last = line[-1] if line else None
-    undoes = last.name if last and last.spec.undo and last.spec.previous_target in spec.targets.values() else ""
-    same = [each for each in line if needs.same_targets(each.spec.targets, spec.targets)]
-    # Otherwise a GitOps tool that reverts our undo would have the bad driver tried again and again.
-    repeats = same[-1].name if same and same[-1].spec.undo and not undoes else ""
-    return spec.but(supersedes=last.name if last and last.is_active else "", undoes=undoes, repeats=repeats)
+    spec = spec.but(supersedes=last.name if last and last.is_active else "")
+    if last and last.spec.undoes and needs.same_targets(last.spec.targets, spec.targets):
+        return spec.but(left_by=last.name)
+    # One undo takes back the nodes of every policy that shares the vendor's resource.
+    own = (each for each in reversed(fleet.rollouts) if each.spec.owner == spec.owner and each.spec.undo)
+    undone = next((each for each in own if last and needs.same_targets(each.spec.targets, last.spec.targets)), None)
+    may_have_changed_nodes = last and (last.is_active or last.status.updated or last.spec.undo)
+    if undone and may_have_changed_nodes and undo.has_led_to(undone, owner, spec.targets):
+        return spec.but(undoes=undone.name, undone_targets=tuple(undone.spec.targets.values()))
+    return spec
 
 
 def _described(fleet: Fleet, policy: Policy, owner: Obj, found: list[Need], spec: RolloutSpec) -> RolloutSpec:
     vendor = VENDORS[spec.vendor]
-    drivers = [d for d in needs.daemons_of(owner, fleet.snapshot) if d.operand.role == Role.DRIVER]
     found = [need for need in found if need.is_driver] or found
     if not found:  # It exists only to finish the nodes in flight.
-        version = vendor.driver_version(drivers[0].template) if drivers else next(iter(spec.targets.values()))
-        return spec.but(to_version=version)
+        return spec.but(to_version=needs.version(vendor, owner, fleet.snapshot) or next(iter(spec.targets.values())))
     commonest = Counter(need.runs for need in found).most_common(1)[0][0]
     need = next(need for need in found if need.runs == commonest)
     if need.daemon:
@@ -115,7 +129,8 @@ def _described(fleet: Fleet, policy: Policy, owner: Obj, found: list[Need], spec
         old, new = need.runs, spec.targets[objects.key(owner)]
         changes = diff.between(vendor.settings_for(owner, old), vendor.settings_for(owner, new))
     known = (each for each in reversed(policy.status.history) if each.owner == spec.owner)
-    previous = next((each.settings for each in known if need.runs in each.targets.values()), None)
+    earlier = next((each for each in known if need.runs in each.targets.values()), None)
+    previous = earlier.settings if earlier else None
     if previous is None and old != new and (by_version := vendor.settings_for(owner, old)):
         previous = diff.mask(diff.merged(vendor.driver_settings(owner), by_version))
     return spec.but(
@@ -124,4 +139,5 @@ def _described(fleet: Fleet, policy: Policy, owner: Obj, found: list[Need], spec
         changes=tuple(map(str, changes[:MAX_CHANGES])),
         previous_target=need.runs,
         previous_settings=previous,
+        previous_operator=earlier.operator if earlier else "",
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from policy.rollout import capacity, progress
+from policy.rollout import capacity, containment, progress
 from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Condition, Phase, Rollout, Stage, Waiting
@@ -14,10 +14,12 @@ def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
     status = rollout.status
     failed = sum(slot.stage == Stage.FAILED for slot in status.in_flight)
     to_come = len(choice.pending) - len(choice.start)
-    total = status.updated + len(status.in_flight) + to_come
+    ahead = len(containment.ahead_of(fleet, rollout))
+    total = status.updated + len(status.in_flight) + to_come + ahead
     rollout = rollout.with_status(
         total=total,
         failed=failed,
+        ahead=ahead,
         progress=f"{status.updated}/{total}",
         blocked=tuple(Waiting(node=n, reason=reason) for n, reason in sorted(choice.blocked.items())[:MAX_LISTED]),
         blocked_count=len(choice.blocked),
@@ -71,7 +73,9 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Ho
     orphaned = rollout.spec.policy not in fleet.policies or (rollout.spec.owner and not fleet.owner_of(rollout))
     if hold and orphaned and not working:
         return Hold(Phase.CANCELLED, hold.reason)
-    if hold and (to_come or status.in_flight or hold.phase in (Phase.WAITING, Phase.HALTED)):
+    policy = fleet.policies.get(rollout.spec.policy)
+    may_have_nodes = to_come or status.in_flight or (policy and policy.problem)
+    if hold and (may_have_nodes or hold.phase in (Phase.WAITING, Phase.HALTED)):
         return hold
     if working:
         return Hold(Phase.PROGRESSING, words.some([f"{slot.node}: {slot.stage}" for slot in working], 3))
@@ -86,4 +90,5 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Ho
             Phase.BLOCKED, f"{progress.failure(status.in_flight[0])}. Run: gpuguard rollout retry {rollout.name}"
         )
     done = "rebooted" if rollout.spec.type == "Reboot" else "updated"
-    return Hold(Phase.COMPLETE, f"{words.counted(status.updated, 'node')} {done}")
+    ahead = f", and {status.ahead:,} got ahead of it" if status.ahead else ""
+    return Hold(Phase.COMPLETE, f"{words.counted(status.updated, 'node')} {done}{ahead}")

@@ -1,10 +1,10 @@
 """The write that takes a vendor's resource back to the driver settings before a rollout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from policy import diff, names
-from policy.rollout import needs
+from policy import diff, helm, names
+from policy.rollout import failures, needs
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.snapshot import Snapshot
@@ -35,6 +35,35 @@ def is_written(rollout: Rollout, owner: Obj) -> bool:
     return objects.annotations(owner).get(names.UNDO) == mark(rollout)
 
 
+def brought(rollout: Rollout, fleet: Fleet) -> dict[str, str]:
+    """Its targets, with those of DaemonSets that were made for new kernels since it opened."""
+    owner, targets = fleet.owner_of(rollout), rollout.spec.targets
+    current = needs.targets(VENDORS[rollout.spec.vendor], owner, fleet.snapshot) if owner else {}
+    return current | targets if needs.same_targets(targets, current) else targets
+
+
+def has_led_to(rollout: Rollout, owner: Obj, targets: Mapping[str, str]) -> bool:
+    """Whether these targets come of undoing it. A newer operator makes other templates of the same settings."""
+    settings = diff.mask(VENDORS[rollout.spec.vendor].driver_settings(owner))
+    is_back = rollout.spec.previous_target in targets.values() or settings == rollout.spec.previous_settings
+    return is_back and not needs.same_targets(rollout.spec.targets, targets)
+
+
+def objection(fleet: Fleet, rollout: Rollout, owner: Obj) -> str | None:
+    """Why an undo would not do what it says, so that it has to be forced."""
+    spec, force = rollout.spec, f"gpuguard rollout undo {rollout.name} --force"
+    if failed := failures.of_earlier_driver(rollout, fleet.rollouts):
+        earlier = f"driver {spec.from_version}" if spec.from_version else "settings"
+        return f"undoing {rollout.name} would bring back the {earlier} that failed in {failed.name}. To insist: {force}"
+    operator = VENDORS[spec.vendor].operator_release(owner)
+    if spec.previous_operator and operator != spec.previous_operator:
+        return (
+            f"the operator went from {spec.previous_operator} to {operator}, and would not make the earlier pods "
+            f"from the earlier settings. Roll it back, which spares unchanged nodes: {helm.roll_back_operator(owner)}"
+        )
+    return None
+
+
 def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
     """A merge patch for the owner's spec."""
     previous = rollout.spec.previous_settings
@@ -57,7 +86,7 @@ def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
             f"the earlier value of {missing.args[0][0]} is a secret that was not kept. {by_hand}"
         ) from None
     if not patch:
-        cause = "the change came from elsewhere, such as a new operator version. Roll that back: helm rollback"
+        cause = f"the change came from elsewhere, such as a new operator. Run: {helm.roll_back_operator(owner)}"
         raise CannotUndo(f"{objects.kubectl_name(owner)} already has the earlier settings; {cause}")
     return patch
 

@@ -8,8 +8,9 @@ import random
 from dataclasses import dataclass, field
 
 from policy import names
-from policy.rollout import journal, progress, schedule, stages, steering, succession, summary
+from policy.rollout import journal, overview, pins, progress, schedule, stages, steering, succession, summary
 from policy.rollout.fleet import Fleet
+from policy.rollout.record import Boot, RolloutSpec
 from policy.rollout.steps import Delete, Evict, Run, Write
 from policy.settings import Settings
 from policy.snapshot import Snapshot
@@ -52,6 +53,7 @@ class Model:
         self.snapshot = Snapshot(Settings(host_tasks={"enabled": True}), "gpuguard")
         self.hosts, self.jobs, self.queue, self.version = {}, {}, [], None
         self.evictions, self.gpu_seconds_lost = 0, 0
+        self.bad, self.pinning = set(), True  # The versions that never load, and whether admission is up.
         self.on_start = self.on_reboot = self.on_driver_stop = lambda host: None
         self._kept, self._serial = {}, itertools.count(1)
         self.snapshot.put(builders.cluster_policy())
@@ -65,10 +67,16 @@ class Model:
     def add_policy(self, spec, name="default"):
         self.snapshot.put(builders.policy(name, **spec))
 
+    def request_reboot(self, host, policy="default"):
+        boot = Boot(node=host.name, boot_id=self.snapshot.node(host.name).boot_id)
+        self.snapshot.put(
+            builders.rollout(f"reboot-{host.name}", RolloutSpec(type="Reboot", policy=policy, reboots=[boot]))
+        )
+
     def add_node(self, name, **details):
         host = self.hosts[name] = Host(name, builders.node(name, **details))
         self.patch(host, {})
-        self._put(host, builders.operand_pod(builders.DRIVER, name, self.version, created=self.now))
+        self._put(host, builders.operand_pod(builders.DRIVER, name, self._admitted(host), created=self.now))
         self._put(host, builders.operand_pod(builders.VALIDATOR, name, "v1", created=self.now))
         return host
 
@@ -127,6 +135,9 @@ class Model:
                 rollout = progress.open_slots(fleet, rollout, choice, self.now)
                 self._save(summary.summarised(fleet, rollout, choice, self.now))
                 self._steer({node.name for node in steering.wanted(fleet, rollout, choice)})
+        fleet = Fleet(self.snapshot)
+        for policy in fleet.policies.values():
+            self.snapshot.put(policy.obj | {"status": overview.status(fleet, policy, self.now).as_json()})
 
     def tick(self):
         """Time passes: hosts boot, pods start, and queued jobs find room."""
@@ -194,9 +205,10 @@ class Model:
         driver, serial = self.driver_of(host), next(self._serial)
         if driver is None:
             host.driver_ready_at = self.now + self.build - self.step
-            driver = builders.operand_pod(builders.DRIVER, host.name, self.version, self.now, False, serial)
+            driver = builders.operand_pod(builders.DRIVER, host.name, self._admitted(host), self.now, False, serial)
             self._put(host, driver)
-        if not objects.is_ready(driver) and self.now >= host.driver_ready_at and not host.broken:
+        loads = not host.broken and self.version_of(host) not in self.bad
+        if not objects.is_ready(driver) and self.now >= host.driver_ready_at and loads:
             self._put(host, builders.patched(driver, {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}))
         validator = next((name for name in host.pods if name.startswith(builders.VALIDATOR)), None)
         wanted = objects.labels(host.obj)[builders.switch(builders.VALIDATOR)] == "true"
@@ -204,6 +216,10 @@ class Model:
             self.remove(host, validator)
         elif wanted and not validator:
             self._put(host, builders.operand_pod(builders.VALIDATOR, host.name, "v1", self.now, True, serial))
+
+    def _admitted(self, host):
+        pinned = pins.for_new_pod(self.snapshot.node(host.name), f"uid-{builders.DRIVER}") if self.pinning else None
+        return pinned or self.version
 
     def _schedule(self, job):
         """As kube-scheduler scores: away from PreferNoSchedule taints, then to the emptiest node."""
@@ -221,7 +237,8 @@ class Model:
                 self.patch(host, {"spec": {"taints": [names.STEERING_TAINT] if host.name in wanted else None}})
 
     def _install(self, name, version):
-        self.snapshot.put(builders.daemon_set(name, version))
+        on_delete = {"spec": {"updateStrategy": {"type": "OnDelete"}}}
+        self.snapshot.put(builders.patched(builders.daemon_set(name, version), on_delete))
         self.snapshot.put(builders.revision(name, version, next(self._serial)))
 
     def _put(self, host, pod):

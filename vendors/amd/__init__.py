@@ -93,6 +93,9 @@ class Amd(Vendor):
     def module_version(self, owner: Obj, resources: Resources) -> str | None:
         return kmm.version(owner, resources)
 
+    def module_label(self, owner: Obj) -> str:
+        return names.VERSION.format(namespace=objects.namespace(owner), name=objects.name(owner))
+
     def wants_reboot(self, owner: Obj) -> bool:
         return bool(objects.dig(owner, "spec", "driver", "upgradePolicy", "rebootRequired", default=True))
 

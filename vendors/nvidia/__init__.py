@@ -115,6 +115,9 @@ class Nvidia(Vendor):
     def driver_version(self, template: Obj) -> str:
         return _TAG_SUFFIX.sub("", super().driver_version(template))
 
+    def operator_release(self, owner: Obj) -> str:
+        return objects.labels(owner).get("app.kubernetes.io/version", "")
+
     def still_wants(self, owner: Obj, daemon_set: Obj) -> bool:
         if objects.is_deleting(owner):
             return False

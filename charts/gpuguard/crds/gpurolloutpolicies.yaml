@@ -105,6 +105,12 @@ spec:
                 enum:
                 - Automatic
                 - Manual
+              after:
+                description: Policies whose nodes go first. A rollout begins here once they have none to finish. An undo does
+                  not wait.
+                type: array
+                items:
+                  type: string
               imageCheck:
                 description: Pull a kernel module's new image before unloading the old module, where the vendor cannot reload
                   the old.
@@ -374,6 +380,46 @@ spec:
                     settings:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    operator:
+                      description: The operator's release, where the resource tells it.
+                      type: string
+              pins:
+                type: array
+                items:
+                  description: The revisions of one DaemonSet, or the versions of one kernel module, that a policy's nodes
+                    should run. A list of nodes has the first twelve digits of the SHA-256 of each one's UID, with spaces
+                    between.
+                  type: object
+                  required:
+                  - source
+                  - uid
+                  - proven
+                  - joining
+                  properties:
+                    source:
+                      type: string
+                    uid:
+                      type: string
+                    proven:
+                      description: The last revision that no open rollout has yet to prove.
+                      type: string
+                    joining:
+                      description: What every node that is not listed gets.
+                      type: string
+                    nodes:
+                      description: By revision, the nodes that stay on another.
+                      type: object
+                      additionalProperties:
+                        type: string
+                    ahead:
+                      description: The nodes that got the newest revision without a rollout.
+                      type: string
+                    label:
+                      description: The node label that chooses a kernel module's version.
+                      type: string
+                    withheld:
+                      description: A module version that has failed, and is kept off joining nodes.
+                      type: string
               observedGeneration:
                 type: integer
               conditions:

@@ -112,12 +112,23 @@ spec:
                       type: string
                     bootID:
                       type: string
+              previousOperator:
+                description: The operator release that made their pod templates, where that is known.
+                type: string
               supersedes:
                 type: string
               undoes:
                 type: string
+              undoneTargets:
+                description: What the undone rollout brought. An undo takes only the nodes that run one of these.
+                type: array
+                items:
+                  type: string
+              leftBy:
+                description: An undo that spared these nodes. Changing them after all needs approval.
+                type: string
               repeats:
-                description: An undone rollout to this same target. Such a repeat always needs approval.
+                description: A rollout of this same change that failed or was undone. Such a repeat always needs approval.
                 type: string
               approved:
                 description: Set by `gpuguard rollout approve`.
@@ -158,6 +169,9 @@ spec:
               updated:
                 type: integer
               failed:
+                type: integer
+              ahead:
+                description: The nodes that got the change by themselves, and not from this rollout.
                 type: integer
               startedAt:
                 type: string

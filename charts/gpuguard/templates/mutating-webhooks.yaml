@@ -37,3 +37,34 @@ webhooks:
           oldObject.metadata.?labels.orValue({}).exists(key,
             key.startsWith('feature.node.kubernetes.io/') && !object.metadata.?labels[?key].hasValue())
   {{- end }}
+  {{- if .Values.pin.enabled }}
+  - name: pods.gpuguard.io
+    {{- include "gpuguard.hook" (list . "/mutate") | nindent 4 }}
+    # Always: a node must be able to get its driver.
+    failurePolicy: Ignore
+    reinvocationPolicy: Never
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+    objectSelector:
+      matchExpressions: [{key: pod-template-generation, operator: Exists}]
+    matchConditions:
+      - name: made-by-kubernetes
+        expression: |-
+          request.userInfo.username in ['system:serviceaccount:kube-system:daemon-set-controller', 'system:kube-controller-manager']
+      - name: driver-or-device-manager
+        expression: |-
+          object.metadata.?generateName.orValue('').startsWith('nvidia-') &&
+          object.spec.?nodeSelector.orValue({}).exists(key, key == 'nvidia.com/mps.capable' ||
+            key.matches('^nvidia.com/gpu.deploy.(driver|(vgpu|vgpu-device|vfio|cc)-manager)$'))
+  - name: modules.gpuguard.io
+    {{- include "gpuguard.hook" (list . "/mutate") | nindent 4 }}
+    failurePolicy: Ignore
+    reinvocationPolicy: Never
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE], scope: Cluster}
+    matchConditions:
+      - name: gets-its-first-module
+        expression: |-
+          object.metadata.?labels.orValue({}).exists(key,
+            key.startsWith('kmm.node.kubernetes.io/version-module.') && !oldObject.metadata.?labels[?key].hasValue())
+  {{- end }}

@@ -1,0 +1,281 @@
+"""Keeps a policy's pins: what each node should run, what a joining node gets, and which nodes got ahead anyway."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from policy import adoption, strategy
+from policy.daemons import Daemon
+from policy.nodes import NodeView
+from policy.rollout import failures, needs, pins
+from policy.rollout.fleet import Fleet
+from policy.rollout.policies import Policy
+from policy.rollout.record import OwnerRef, Phase, Pin, Rollout, RolloutSpec
+from vendors import VENDORS, objects
+from vendors.base import Role, Vendor
+from vendors.objects import Obj
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What a node takes a revision of: a DaemonSet, or a vendor's resource whose revisions are module versions."""
+
+    vendor: Vendor
+    owner: Obj
+    daemon: Daemon | None
+    current: str | None
+
+    @property
+    def obj(self) -> Obj:
+        return self.daemon.obj if self.daemon else self.owner
+
+    @cached_property
+    def uid(self) -> str:
+        return objects.uid(self.obj)
+
+    def revision_for(self, target: str | None) -> str | None:
+        """The newest revision with a rollout's target."""
+        return self.daemon.newest_with(target) if self.daemon else target
+
+    def newest_like(self, revision: str) -> str | None:
+        """Revisions that differ only cosmetically count as one."""
+        return self.revision_for(self.daemon.fingerprints.get(revision) if self.daemon else revision)
+
+    def on(self, node: NodeView) -> str | None:
+        if self.daemon:
+            pod = node.pod_of(self.daemon)
+            return self.newest_like(pod.revision) if pod else None
+        module = node.modules.get(self.vendor.name)
+        return module.requested or None if module and objects.uid(module.owner) == self.uid else None
+
+
+class Standing(NamedTuple):
+    should_run: str
+    is_ahead: bool = False
+
+
+class Ahead(NamedTuple):
+    """A node that runs the newest revision, though no rollout took it there."""
+
+    node: NodeView
+    source: Source
+
+    @property
+    def story(self) -> str:
+        source = self.source.obj
+        return f"it runs the latest change to {source['kind']} {objects.name(source)}"
+
+
+def pins_of(fleet: Fleet, policy: Policy) -> tuple[Pin, ...]:
+    if policy.problem and not fleet.selected[policy.name]:  # Its nodes are not known, so nothing is forgotten.
+        return policy.status.pins
+    return tuple(each.pin for each in _surveys(fleet, policy.name))
+
+
+def ahead(fleet: Fleet, policy: str) -> list[Ahead]:
+    return [
+        Ahead(node, survey.source)
+        for survey in _surveys(fleet, policy)
+        for node, standing in survey.standings.items()
+        if standing.is_ahead and survey.source.on(node) == survey.source.current
+    ]
+
+
+def ahead_of(fleet: Fleet, rollout: Rollout) -> set[str]:
+    """The nodes that have a rollout's change without it, and need nothing more from it."""
+    found = (
+        each.node for each in ahead(fleet, rollout.spec.policy) if OwnerRef.of(each.source.owner) == rollout.spec.owner
+    )
+    return {node.name for node in found if node.name not in fleet.slots and not fleet.need_for(rollout, node)}
+
+
+def is_off_record(fleet: Fleet, node: NodeView) -> bool:
+    """Whether this node's change calls for new pins. It looks at no other node."""
+    policy = fleet.policy_of(node)
+    surveys = _surveys(fleet, policy.name) if policy else ()
+    return any(each.known and each.source.on(node) and each.is_off_record(node) for each in surveys)
+
+
+def may_have_its_module(fleet: Fleet, node: NodeView) -> bool:
+    """Whether the reason for withholding a driver is gone."""
+    policy, owners = fleet.policy_of(node), {objects.uid(module.owner) for module in node.modules.values()}
+    own = (each for each in _surveys(fleet, policy.name) if each.source.uid in owners) if policy else ()
+    return all(each.is_settled and not each.pin.withheld for each in own)
+
+
+def is_proven(rollout: Rollout) -> bool:
+    status = rollout.status
+    if status.halt or rollout.spec.undo:
+        return False
+    tried = all(each.soaked for each in status.canaries) and status.updated > 0
+    return tried or bool(rollout.spec.undoes)
+
+
+def _surveys(fleet: Fleet, policy: str) -> list["_Survey"]:
+    return fleet.derived(_new_surveys, policy)
+
+
+def _new_surveys(fleet: Fleet, name: str) -> list["_Survey"]:
+    policy = fleet.policies.get(name)
+    return [_Survey(fleet, policy, source) for source in _sources(fleet)] if policy else []
+
+
+def _sources(fleet: Fleet) -> Iterator[Source]:
+    """A vendor's upgrader, or RollingUpdate, would delete a pinned pod for ever."""
+    resources = fleet.snapshot.resources
+    for vendor in VENDORS.values():
+        for owner in vendor.owners(resources):
+            version = vendor.module_version(owner, resources)
+            if version and not vendor.upgrader_off_command(owner, resources):
+                yield Source(vendor, owner, None, version)
+            for daemon in needs.daemons_of(owner, fleet.snapshot):
+                is_ours = strategy.is_on_delete(daemon.obj) and not adoption.wakes_upgrader(daemon, resources)
+                if is_ours and not daemon.ignored and daemon.revisions:
+                    yield Source(vendor, owner, daemon, daemon.current)
+
+
+class _Survey:
+    """One source on one policy's nodes."""
+
+    def __init__(self, fleet: Fleet, policy: Policy, source: Source) -> None:
+        self._fleet, self._policy, self.source = fleet, policy, source
+        self.known = next((pin for pin in policy.status.pins if pin.uid == source.uid), None)
+        self._change = RolloutSpec(
+            policy=policy.name,
+            vendor=source.vendor.name,
+            owner=OwnerRef.of(source.owner),
+            targets=needs.targets(source.vendor, source.owner, fleet.snapshot),
+            to_version=needs.version(source.vendor, source.owner, fleet.snapshot),
+        )
+        line = [each for each in fleet.rollouts if each.spec.policy == policy.name]
+        self._line = [each for each in line if each.spec.owner == self._change.owner]
+        self._active = next((each for each in reversed(self._line) if each.is_active), None)
+
+    @cached_property
+    def pin(self) -> Pin:
+        source, revisions = self.source, {node: each.should_run for node, each in self.standings.items()}
+        is_module = source.daemon is None
+        return Pin(
+            source=objects.key(source.obj),
+            uid=source.uid,
+            proven=self._proven,
+            joining=self._joining,
+            nodes=pins.listing(revisions, self._joining),
+            ahead=pins.joined(node for node, each in self.standings.items() if each.is_ahead),
+            label=source.vendor.module_label(source.owner) if is_module else "",
+            withheld=source.current or "" if is_module and self._has_failed else "",
+        )
+
+    @cached_property
+    def standings(self) -> dict[NodeView, Standing]:
+        nodes = filter(self._concerns, self._fleet.governed[self._policy.name])
+        return {node: self._standing(node) for node in nodes}
+
+    def is_off_record(self, node: NodeView) -> bool:
+        assert self.known
+        should_run = self.source.newest_like(pins.recorded(self.known, node))
+        return should_run != self.source.on(node) or self._is_left_to_the_refresh(node, should_run)
+
+    def _concerns(self, node: NodeView) -> bool:
+        daemon, remembered = self.source.daemon, self.known and pins.is_listed(self.known, node)
+        return bool(remembered or daemon in node.wanted or self.source.on(node) or (daemon and node.in_flight))
+
+    def _standing(self, node: NodeView) -> Standing:
+        runs, current = self.source.on(node), self.source.current
+        if self.known is None:
+            return Standing(runs or self._proven, runs is not None and self._is_newer_than_the_rollout)
+        noted = pins.recorded(self.known, node)
+        should_run, was_ahead = self.source.newest_like(noted) or runs or noted, pins.is_ahead(self.known, node)
+        taken = pins.taken_for(node)
+        if taken is None or self.source.uid in taken:
+            return Standing(runs or should_run)
+        if current and self._is_left_to_the_refresh(node, runs):
+            return Standing(current)
+        if runs in (None, should_run):
+            has_no_history = self._is_newer_than_the_rollout and runs == current
+            return Standing(should_run, has_no_history or (was_ahead and self._active is not None))
+        assert runs
+        if runs != current and not was_ahead:
+            return Standing(runs)
+        # Until its revision is proven, deleting the pod takes the node back.
+        return Standing(runs if runs == self._joining else should_run, is_ahead=True)
+
+    def _is_left_to_the_refresh(self, node: NodeView, runs: str | None) -> bool:
+        """A device manager on an idle node needs no rollout. The refresh deletes its pod, once the pin lets it."""
+        daemon = self.source.daemon
+        if daemon is None or daemon.operand.role == Role.DRIVER or not self._fleet.snapshot.settings.refresh.enabled:
+            return False
+        is_free = not (node.gpu_users or node.skipped or node.in_flight)
+        return is_free and runs not in (None, self.source.current) and self.is_settled and not self._has_failed
+
+    @cached_property
+    def _joining(self) -> str:
+        return (self._active and self._is_open and self._revision_of(self._active)) or self._proven
+
+    @cached_property
+    def _proven(self) -> str:
+        source, known = self.source, self.known
+        if source.current and self._is_done:
+            return source.current
+        if known is None or not (proven := source.newest_like(known.proven)):
+            return self._commonest_earlier_revision()
+        ended = [each for each in self._line if not each.is_active]
+        brought = {self._revision_of(each): each for each in ended}
+        if (joining := source.newest_like(known.joining)) in brought and is_proven(brought[joining]):
+            proven = joining
+        is_undone = proven in brought and brought[proven].spec.undo
+        return source.current or proven if is_undone else proven
+
+    @cached_property
+    def _is_open(self) -> bool:
+        """Whether joining nodes may have the open rollout's target."""
+        hold = self._active and self._fleet.hold(self._active)
+        return self._active is not None and is_proven(self._active) and (not hold or hold.phase == Phase.WAITING)
+
+    @cached_property
+    def _is_done(self) -> bool:
+        """Whether the policy's nodes all work with the newest revision, however they came by it."""
+        if self._active or not self.is_settled or self._has_failed:
+            return False
+        nodes = [node for node in self._fleet.governed[self._policy.name] if not node.skipped]
+        owner = objects.uid(self.source.owner)
+        if any(objects.uid(need.owner) == owner for node in nodes for need in needs.of(node, refreshing=False)):
+            return False
+        siblings = [each.source for each in _surveys(self._fleet, self._policy.name)]
+        own = [source for source in siblings if objects.uid(source.owner) == owner]
+        return any(source.on(node) and not node.outage for node in nodes for source in own)
+
+    @cached_property
+    def _is_newer_than_the_rollout(self) -> bool:
+        """A DaemonSet made in mid-rollout, as for a new kernel, has no earlier revision to give."""
+        active, key = self._active, objects.key(self.source.obj)
+        return active is not None and key not in active.spec.targets and not self._is_open
+
+    @cached_property
+    def is_settled(self) -> bool:
+        return not needs.unsettled(self.source.owner, self._fleet.snapshot)
+
+    @cached_property
+    def _has_failed(self) -> bool:
+        active = self._active
+        is_tried_again = active and needs.same_targets(active.spec.targets, self._change.targets)
+        if active and is_tried_again:
+            return bool(active.status.halt or active.spec.undo or self._fleet.failure_against(active))
+        is_new = self.known is not None and self.source.newest_like(self.known.proven) != self.source.current
+        return is_new and failures.against(self._change, self._fleet.rollouts) is not None
+
+    def _revision_of(self, rollout: Rollout) -> str:
+        target = rollout.spec.targets.get(objects.key(self.source.obj))
+        return self.source.revision_for(target) or (self._newest if target is None and rollout.is_active else "")
+
+    def _commonest_earlier_revision(self) -> str:
+        running = Counter(map(self.source.on, self._fleet.governed[self._policy.name]))
+        earlier = (revision for revision, _ in running.most_common() if revision and revision != self.source.current)
+        return next(earlier, self._newest)
+
+    @property
+    def _newest(self) -> str:
+        revisions = self.source.daemon.revisions if self.source.daemon else {}
+        return self.source.current or max(revisions, key=lambda each: revisions[each]["revision"])
