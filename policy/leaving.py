@@ -1,6 +1,6 @@
 """How a node is handed back when gpuguard leaves, and when it is safer left as it is."""
 
-from policy import diff, holds, names
+from policy import diff, holds, names, pinning
 from policy.names import Task
 from policy.nodes import NodeView
 from policy.rollout import health, journal
@@ -57,7 +57,7 @@ def unwinding_patch(node: NodeView) -> Obj | None:
 
 
 def is_marked(node: NodeView) -> bool:
-    annotated = objects.annotations(node.obj).keys() & {names.HELD_LABELS, names.BUILD_CACHE}
+    annotated = objects.annotations(node.obj).keys() & {names.HELD_LABELS, names.BUILD_CACHE, names.WITHHELD}
     return bool(annotated) or any(map(_is_ours, objects.taints(node.obj)))
 
 
@@ -66,6 +66,8 @@ def farewell_patch(node: NodeView) -> Obj | None:
     patch = holds.release_patch(node.obj) or {}
     if names.BUILD_CACHE in objects.annotations(node.obj):
         patch = diff.merged(patch, {"metadata": {"annotations": {names.BUILD_CACHE: None}}})
+    if pinning.is_withheld(node):
+        patch = diff.merged(patch, pinning.granting_patch(node))
     others = [taint for taint in objects.taints(node.obj) if not _is_ours(taint)]
     if others != objects.taints(node.obj):
         patch = patch | {"spec": {"taints": others or None}}

@@ -53,6 +53,7 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
     bar = page.bar(min(max(page.width - 46, 10), 40), rollout.total, *shares)
     page.line(*bar, f"  {rollout.updated:,}/{rollout.total:,} done{_time(rollout, now)}", indent=2)
     counts = {"in flight": rollout.in_flight, "failed": rollout.failed, "blocked": rollout.blocked}
+    counts["ahead"] = rollout.ahead
     counts["to come"] = rollout.total - rollout.updated - sum(counts.values())
     if not rollout.phase.is_final:
         page.line(", ".join(f"{count:,} {state}" for state, count in counts.items() if count > 0), indent=2)

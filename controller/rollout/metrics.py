@@ -19,7 +19,7 @@ STAGE_SECONDS = Histogram(
 PHASE = Gauge("gpuguard_rollout_phase", "1 for the phase of each unfinished rollout.", ["policy", "rollout", "phase"])
 NODES = Gauge(
     "gpuguard_rollout_nodes",
-    "The nodes of each unfinished rollout, by state: updated, in-flight, failed, blocked or pending.",
+    "The nodes of each unfinished rollout, by state: updated, in-flight, failed, blocked, ahead or pending.",
     ["policy", "rollout", "state"],
 )
 STALLED_SINCE = Gauge(
@@ -50,8 +50,9 @@ def publish(fleet: Fleet) -> None:
             "in-flight": len(status.in_flight) - status.failed,
             "failed": status.failed,
             "blocked": status.blocked_count,
-            "pending": status.total - status.updated - len(status.in_flight) - status.blocked_count,
+            "ahead": status.ahead,
         }
+        counts["pending"] = status.total - sum(counts.values())
         for state, count in counts.items():
             NODES.labels(*identity, state).set(count)
         for condition in status.conditions:

@@ -22,7 +22,7 @@ def remaining(fleet: Fleet, rollout: Rollout, now: float) -> int | None:
     """Seconds of work left on the nodes that are not blocked. Time outside windows is not counted."""
     status, guide = rollout.status, measured(fleet, rollout)
     working = [slot for slot in status.in_flight if slot.stage != Stage.FAILED]
-    to_come = max(status.total - status.updated - len(status.in_flight) - status.blocked_count, 0)
+    to_come = max(status.total - status.updated - len(status.in_flight) - status.blocked_count - status.ahead, 0)
     if guide is None or not (working or to_come):
         return None
     per_node, lanes = guide.status.seconds_per_node, _lanes(fleet, rollout)

@@ -24,6 +24,7 @@ Topic = Literal[
     "Pending",
     "Skipped",
     "Unavailable",
+    "Ahead",
     "Outdated",
     "Flapping",
     "Handover",

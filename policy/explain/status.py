@@ -32,6 +32,7 @@ class RolloutSummary(Told):
     in_flight: int
     failed: int
     blocked: int
+    ahead: int = 0
     started_at: str
     finished_at: str
     seconds_remaining: int | None
@@ -87,6 +88,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         message=status.message,
         in_flight=len(status.in_flight) - status.failed if status.in_flight else 0,
         blocked=status.blocked_count,
+        ahead=status.ahead,
         seconds_remaining=pace.remaining(fleet, rollout, now) if moving else None,
     )
 

@@ -55,7 +55,7 @@ class Flight:
 
     def fail(self, reason: str) -> Write:
         edit = isolated(self.edit, tainted=True).note(reason=reason, passed_over=False).enter(Stage.FAILED, self.now)
-        note = f"{reason}. The node stays isolated. Next: gpuguard rollout retry, or gpuguard rollout undo"
+        note = f"{reason}. The node stays isolated. For the ways on: gpuguard why {self.node.name}"
         return Write(edit.patch(), Stage.FAILED, note)
 
     def enter(self, stage: Stage, note: str = "", edit: Edit | None = None) -> Write:
