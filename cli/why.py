@@ -19,7 +19,7 @@ from kube.client import Client
 from kube.resources import Obj
 from policy import operands
 from policy.daemons import Daemon
-from policy.explain import daemon_set, node, reasons
+from policy.explain import daemon_set, look_alikes, node, reasons
 from policy.explain.reasons import Evidence, Why
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
@@ -82,6 +82,11 @@ def find(snapshot: Snapshot, wanted: str, namespace: str | None = None) -> NodeV
 
 
 def _unknown(snapshot: Snapshot, wanted: str, name: str) -> NoReturn:
+    for namespace, found in look_alikes.of(snapshot).items():
+        if any(objects.name(each) == name for each in found):
+            common.fail(
+                f"{namespace}/{name} is not guarded, as nothing vouches for its namespace. Run: gpuguard doctor"
+            )
     names = [*snapshot.resources["Node"], *(each.name for each in snapshot.daemons.values())]
     close = [each for each in names if name and name in each] or difflib.get_close_matches(name, names)
     hint = f"Did you mean {' or '.join(close[:3])}?" if close else "Run: gpuguard status"

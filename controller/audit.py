@@ -41,8 +41,9 @@ class Audit:
         now = self._context.clock()
         # A node's change alone waits for the interval: judging costs a walk over every node.
         if now >= self._due or changes.everything or changes.kinds.intersection(_KINDS):
-            cluster = self._context.snapshot.resources
-            found = [obj for kind in _KINDS for obj in cluster[kind].values() if not objects.is_deleting(obj)]
+            cluster, outside = self._context.snapshot.resources, self._context.snapshot.outside
+            everywhere = (obj for kind in _KINDS for obj in (cluster[kind] | outside[kind]).values())
+            found = [obj for obj in everywhere if not objects.is_deleting(obj)]
             judged = []
             for obj in found:
                 with self._context.cluster.faults.contained(obj):

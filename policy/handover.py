@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from policy import authors, durations
 from policy.snapshot import Snapshot
-from vendors import VENDORS, objects
+from vendors import VENDORS, messages, objects
 from vendors.base import Vendor
 from vendors.objects import Obj
 
@@ -26,7 +26,7 @@ class Handover:
 
     @property
     def message(self) -> str:
-        return f"{self.state}. Run: {self.command}"
+        return messages.run(self.state, self.command)
 
     @property
     def state(self) -> str:

@@ -48,7 +48,7 @@ async def serve(
         log.warning("%s", problem)
     recorder = events.Recorder(client, "webhook") if client else None
     reporter = Reporter(recorder)
-    state = State(client, settings, reporter.created) if client else None
+    state = State(client, settings, reporter.created, namespace) if client else None
     await certificate.start()
 
     config = uvicorn.Config(

@@ -46,8 +46,9 @@ async def run(
             if own_uid and not any(pod.uid == own_uid and not pod.terminating for pod in here):
                 say("not rebooting: this task was withdrawn")
                 return
-            # Our own status may lag behind the fact that we run.
-            others = [pod for pod in here if pod.task != Task.REBOOT]
+            # Our own status may lag behind the fact that we run. In another namespace, the label means nothing.
+            home = next((pod.namespace for pod in here if pod.uid == own_uid), None)
+            others = [pod for pod in here if pod.task != Task.REBOOT or home not in (None, pod.namespace)]
             starting = sorted(pod.key for pod in others if pod.starting)
             if not starting and not users:
                 # A sync can take minutes. If a pod came up meanwhile, its image may not be on disk yet.

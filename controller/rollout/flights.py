@@ -20,6 +20,7 @@ from policy.rollout.flight import Flight
 from policy.rollout.last_check import LastCheck
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
+from vendors import messages, words
 from vendors.base import Role
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 MAX_CONCURRENT = 16
 MAX_STEPS_PER_PASS = 8
 RETRY_SECONDS = 0.5
+MAX_CAUSE = 400  # A refusal can quote whatever a team wrote in its pod or budget.
 REPEAT_SECONDS = 5  # As kubectl drain repeats an eviction.
 
 # Leaving these is safe only while no reboot task, or no driver manager, runs. The cache may not have seen one yet.
@@ -72,7 +74,11 @@ class Flights:
             pause = 0.05 if isinstance(error, errors.Conflict) else RETRY_SECONDS * 2
             wait = Wait(str(error) if refused else "", self._context.clock() + pause)
         except journal.Unusable as error:
-            wait = Wait(f"{error}, so gpuguard leaves it alone. Check it, then run: gpuguard release --node {name}")
+            wait = Wait(
+                messages.offer(
+                    f"{error}, so gpuguard leaves it alone. Check it, then run", f"gpuguard release --node {name}"
+                )
+            )
             if self._unusable.get(name) != wait.reason and (node := self._context.snapshot.node(name)):
                 self._unusable[name] = wait.reason
                 self._context.events.emit(node.obj, "JournalUnusable", wait.reason, warning=True)
@@ -83,7 +89,7 @@ class Flights:
         report.wake_at += [wait.until] if wait.until is not None else []
 
     def _after_a_bug(self, name: str) -> Wait:
-        reason = f"{stand_ins.SET_ASIDE}. Run: kubectl describe node {name}"
+        reason = messages.run(stand_ins.SET_ASIDE, f"kubectl describe node {name}")
         return Wait(reason, self._context.clock() + faults.RETRY_SECONDS)
 
     async def _until_waiting(self, fleet: Fleet, name: str) -> Wait | None:
@@ -175,7 +181,7 @@ class Flights:
             if error.code not in (403, 422):
                 raise
             refusal = f"the {step.task} pod was refused: {error}"
-            context.events.emit(node.obj, "TaskRefused", f"{refusal}. Run: gpuguard doctor", warning=True)
+            context.events.emit(node.obj, "TaskRefused", messages.run(refusal, "gpuguard doctor"), warning=True)
             if step.otherwise is None:
                 return Wait(refusal, now + REPEAT_SECONDS)
             with contextlib.suppress(errors.Conflict):
@@ -194,4 +200,6 @@ def _may_end_work(node: NodeView, step: Step | None) -> bool:
 def eviction_refusal(pod: str, namespace: str, error: errors.ApiError) -> str:
     cause = next((each["message"] for each in error.causes if each.get("reason") == "DisruptionBudget"), str(error))
     culprits = "validatingwebhookconfigurations" if "webhook" in str(error) else f"pdb -n {namespace}"
-    return f"pod {pod} cannot be evicted: {cause.rstrip('.')}. Run: kubectl get {culprits}"
+    return messages.run(
+        f"pod {pod} cannot be evicted: {words.clipped(cause.rstrip('.'), MAX_CAUSE)}", f"kubectl get {culprits}"
+    )

@@ -13,6 +13,7 @@ from policy.names import Task
 from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
+from vendors import messages
 
 MAX_CONCURRENT = 8
 TRIES = 3
@@ -28,7 +29,7 @@ async def refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeVi
     trials |= {Task.VERIFY: pods.verify(context, node, test)} if test else {}
     for task, trial in trials.items() if with_tasks else ():
         if error := await _refused(partial(tasks.start, context, trial, tasks.name(task, node), node, dry_run=True)):
-            return f"the {task} pod would be refused: {error}. Run: gpuguard doctor"
+            return messages.run(f"the {task} pod would be refused: {error}", "gpuguard doctor")
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from policy import helm, pending, strategy, templates
 from policy.daemons import Daemon
-from policy.explain import phrases
+from policy.explain import look_alikes, phrases
 from policy.handover import Handover
 from policy.model import Model
 from policy.nodes import NodeView
@@ -73,12 +73,24 @@ def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
     if not snapshot.daemons:
         yield finding(check, "advice", "no GPU operator's DaemonSet is here to protect", "kubectl get daemonsets -A")
     guarded = [daemon for daemon in snapshot.daemons.values() if not daemon.ignored]
+    yield from _untrusted(snapshot)
     yield from _not_on_delete(snapshot, guarded)
     yield from _without_tolerations(snapshot, guarded)
     if ignored := [daemon for daemon in snapshot.daemons.values() if daemon.ignored]:
         commands = [phrases.opt_in_command(daemon.obj) for daemon in ignored]
         message = "these opt out, so nothing protects them"
         yield finding(check, "advice", message, *commands, items=(daemon.key for daemon in ignored))
+
+
+def _untrusted(snapshot: Snapshot) -> Iterator[Finding]:
+    """Only advice: as a problem, it would let any team fail the check."""
+    for namespace, found in look_alikes.of(snapshot).items():
+        message = (
+            f"these look like GPU software, but nothing vouches for namespace {namespace}, so they are not guarded. "
+            "If they are yours, and no team can write there, trust it"
+        )
+        command = look_alikes.trust_command(snapshot, namespace)
+        yield finding("daemonsets", "advice", message, command, items=map(objects.identity, found))
 
 
 def _not_on_delete(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[Finding]:
@@ -137,7 +149,8 @@ def _driver_owners(node: NodeView, vendor: Vendor) -> Iterator[Obj]:
 
 
 def _kured(fleet: Fleet) -> Iterator[Finding]:
-    for daemon_set in fleet.snapshot.resources["DaemonSet"].values():
+    snapshot = fleet.snapshot
+    for daemon_set in (snapshot.resources["DaemonSet"] | snapshot.outside["DaemonSet"]).values():
         spec, uid = daemon_set["spec"]["template"]["spec"], objects.uid(daemon_set)
         if not any("/kured" in f"/{container.get('image')}" for container in spec["containers"]):
             continue
@@ -146,8 +159,9 @@ def _kured(fleet: Fleet) -> Iterator[Finding]:
                 "kured drains and reboots these GPU nodes, outside any policy's budget and even in mid-rollout. "
                 "Keep it off them, and reboot them with gpuguard reboot"
             )
+            level: Level = "problem" if snapshot.trust.covers(daemon_set) else "advice"  # Any team can name an image.
             yield finding(
-                "upgraders", "problem", message, _keep_off(daemon_set, nodes), items=(node.name for node in nodes)
+                "upgraders", level, message, _keep_off(daemon_set, nodes), items=(node.name for node in nodes)
             )
 
 

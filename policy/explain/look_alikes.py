@@ -10,12 +10,16 @@ from vendors import objects
 from vendors.objects import Obj
 
 
-def of(snapshot: Snapshot) -> list[Obj]:
+def of(snapshot: Snapshot) -> dict[str, list[Obj]]:
+    """By namespace."""
     owners = [owner for kind in trust.OWNER_KINDS for owner in snapshot.outside[kind].values()]
     daemon_sets = [
         each for each in snapshot.outside["DaemonSet"].values() if operands.identify(each, snapshot.settings)
     ]
-    return sorted([*owners, *daemon_sets], key=objects.key)
+    found: dict[str, list[Obj]] = {}
+    for obj in sorted([*owners, *daemon_sets], key=objects.key):
+        found.setdefault(objects.namespace(obj), []).append(obj)
+    return found
 
 
 def once_guarded(snapshot: Snapshot) -> list[Daemon]:

@@ -9,7 +9,7 @@ from policy.daemons import Daemon
 from policy.nodes import NodeView
 from policy.pods import CORDON, Pod
 from policy.rollout.spec import Drain, Selector
-from vendors import objects, words
+from vendors import messages, objects, words
 from vendors.base import Role, Vendor
 from vendors.objects import Obj
 
@@ -151,7 +151,7 @@ class Departure:
             if daemon.operand.vendor in concerned and (taint := repelling_taint(daemon, self.node, self.vendors)):
                 yield (
                     f"{daemon.name} would not come back past the taint {taint}; "
-                    f"tolerate it, or run: kubectl taint node {self.node.name} {taint}-"
+                    "tolerate it, or run: " + messages.command(f"kubectl taint node {self.node.name} {taint}-")
                 )
 
 

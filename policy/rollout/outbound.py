@@ -8,6 +8,7 @@ from policy.rollout import drain, health
 from policy.rollout.flight import Flight, logs, workers
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write
+from vendors import messages
 from vendors.base import Module, Role
 
 CLEAR_FILES_SECONDS = 120  # The task is a precaution, so the node does not wait long for it.
@@ -67,7 +68,7 @@ def unload(flight: Flight) -> Step:
             return remaining
         return _unload_module(flight, modules[0]) if modules else _replace(flight, stale)
     if busy := [m for m in flight.modules if m.label in flight.journal.labels and not m.unloaded]:
-        return Wait(f"waiting for the kernel module to unload; see {workers(busy[0])}")
+        return Wait(messages.see("waiting for the kernel module to unload", workers(busy[0])))
     if flight.will_reboot:
         return flight.enter(Stage.REBOOT, "Rebooting once no pod is starting")
     if leaving := [pod for pod in health.driver_pods(flight.node) if pod.terminating]:
@@ -116,7 +117,7 @@ def reboot(flight: Flight) -> Step:
     if flight.rebooted and flight.node.ready:
         return flight.enter(Stage.LOAD, f"Back on kernel {flight.node.kernel}; waiting for the driver")
     if task and flight.node.ready and (task.trouble or task.phase == "Failed"):
-        return Wait(f"the reboot task is {task.trouble or task.phase}; see {logs(task)}")
+        return Wait(messages.see(f"the reboot task is {task.trouble or task.phase}", logs(task)))
     return Wait("waiting for the node to come back" if not flight.node.ready else "waiting for the node to go down")
 
 

@@ -13,7 +13,7 @@ from policy.rollout.drain import Departure
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Phase, Rollout, Stage
 from policy.rollout.spec import Gates
-from vendors import objects, words
+from vendors import messages, objects, words
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,9 @@ def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> H
     if not windows.is_open(policy.windows, now):
         opening = objects.timestamp(windows.next_opening(policy.windows, now) or now)
         edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"
-        return Hold(Phase.WAITING, f"the next maintenance window opens at {opening}. To change that: {edit}")
+        return Hold(
+            Phase.WAITING, messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)
+        )
     return Hold(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
 
 
@@ -113,7 +115,7 @@ class _Picker:
         keys = [topology.key for topology in fleet.spec_of(rollout).topology if topology.together]
         for unit in _units(choice.pending, keys):
             if stuck := next((node.name for node in unit if node.name in choice.blocked), None):
-                reason = f"it goes together with {stuck}: {choice.blocked[stuck]}"
+                reason = f"it goes together with {stuck}: " + choice.blocked[stuck]
                 choice.blocked |= {node.name: reason for node in unit if node.name not in choice.blocked}
             else:
                 self._startable |= dict.fromkeys(unit, unit)
@@ -142,7 +144,9 @@ class _Picker:
             end = max(canary.soak_ends(wanted, each) or self._now for each in soaking)
             names = ", ".join(each.node for each in soaking[:3])
             until = f" until {objects.timestamp(end)}" if all(each.finished_at for each in soaking) else ""
-            self._choice.hold = Hold(Phase.WAITING, f"canary {names} must stay healthy{until}. Run: gpuguard status")
+            self._choice.hold = Hold(
+                Phase.WAITING, messages.run(f"canary {names} must stay healthy{until}", "gpuguard status")
+            )
         return bool(soaking or self._choice.start)
 
     def _try_with_its_jobs(self, unit: list[NodeView]) -> None:
@@ -191,7 +195,7 @@ class _Picker:
         if self._choice.hold is None:
             full = (
                 f"its record has no room for {words.counted(len(nodes), 'more node')} at once. "
-                f"Run: kubectl edit gpurolloutpolicy {self._rollout.spec.policy}"
+                "Run: " + messages.command(f"kubectl edit gpurolloutpolicy {self._rollout.spec.policy}")
             )
             self._choice.hold = Hold(Phase.BLOCKED, self._budget.refusal(nodes) or full)
         return False

@@ -116,7 +116,7 @@ async def test_promise_10_look_alikes_are_left_alone_and_steer_nothing(cluster, 
     assert not any(map(strategy.is_on_delete, await cluster.client.list(resources.DAEMON_SETS, TEAM)))
 
 
-async def _later_is_guarded_or_doctor_says_what_to_set(cluster):
+async def test_an_installation_anywhere_is_guarded_or_doctor_says_what_to_set(cluster):
     await crds.install(cluster.client)
     gpuguard = await cluster.install()
 
