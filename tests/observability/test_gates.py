@@ -64,7 +64,7 @@ async def test_a_rollout_waits_at_each_kind_of_closed_gate_and_goes_on_once_it_o
     await driving.rollout(cluster, "Complete")
 
 
-async def test_the_secrets_token_and_ca_are_used_and_never_shown(prometheus, serve, put_secret, ask, tmp_path):
+async def test_the_secrets_token_and_ca_are_used_and_never_shown(cluster, prometheus, serve, put_secret, ask, tmp_path):
     async def authenticating_proxy(request):
         if request.headers.get("Authorization") != "Bearer swordfish":
             return web.Response(status=401)
@@ -80,7 +80,8 @@ async def test_the_secrets_token_and_ca_are_used_and_never_shown(prometheus, ser
     url, ca = f"{await serve(authenticating_proxy, tls)}/tenant/", authority.certificate.decode()
     await prometheus.ready()
 
-    assert "not found. Run: kubectl describe secret" in await ask(url, queries=["nothing"], token_secret=SECRET)
+    with_token = Gates(prometheus=url, queries=["nothing"], token_secret=SECRET)
+    assert "not found. Run: kubectl describe secret" in await gates.closed(with_token, cluster.client, "gpuguard")
     for data, problem in [
         ({"password": "swordfish"}, "neither `token` nor `ca.crt`"),
         ({"token": "swordfish"}, "CERTIFICATE_VERIFY_FAILED"),

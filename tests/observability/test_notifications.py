@@ -14,7 +14,7 @@ from tests.rollout import driving
 from tests.rollout.driving import NEW, OLD
 from tests.support import eventually
 
-SECRET, PATH = "gpuguard-notifications", "/services/swordfish"
+SECRET, PATH = "chat", "/services/swordfish"
 
 
 async def test_a_hanging_or_failing_receiver_delays_nothing_and_its_url_is_never_shown(
@@ -34,9 +34,9 @@ async def test_a_hanging_or_failing_receiver_delays_nothing_and_its_url_is_never
     url = await serve(slack) + PATH
     await sim.add_nodes(1)
     await sim.install_nvidia(OLD)
-    clock = await driving.start(cluster)
+    clock = await driving.start(cluster, {"controller": {"readableSecrets": [SECRET]}})
     await put_secret(SECRET, {"url": url})
-    await driving.policy(cluster, notifications={})
+    await driving.policy(cluster, notifications={"secret": SECRET})
 
     await sim.nvidia.set_driver(version=NEW)
     rollout = Rollout.of(await driving.rollout(cluster, "Complete"))  # While the first request is still unanswered.
@@ -47,7 +47,7 @@ async def test_a_hanging_or_failing_receiver_delays_nothing_and_its_url_is_never
     await eventually(lambda: received == [start, start, finish])
 
     notifier = notifications.Notifier(clock.context)
-    notifier.post(Notifications(), rollout, "<!channel> & more")
+    notifier.post(Notifications(secret=SECRET), rollout, "<!channel> & more")
     await eventually(lambda: received[-1] == {"text": "&lt;!channel&gt; &amp; more"})
 
     async def fails(data, problem):
@@ -55,7 +55,7 @@ async def test_a_hanging_or_failing_receiver_delays_nothing_and_its_url_is_never
             assert any(problem in event["note"] for event in await driving.events(cluster, "NotificationFailed"))
 
         await put_secret(SECRET, data)
-        notifier.post(Notifications(), rollout, "news")
+        notifier.post(Notifications(secret=SECRET), rollout, "news")
         await eventually(reported)
 
     statuses += [404, 404]

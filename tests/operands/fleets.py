@@ -123,12 +123,15 @@ class Fleet:
     def ignore(self, name):
         self.daemon_sets[name]["metadata"]["annotations"] = {"gpuguard.io/ignore": "true"}
 
-    def snapshot(self):
+    def objects(self):
         loaded = [{"namespace": "gpu", "name": "default", "config": {"containerImage": self.module_image}}]
         modules = _object(amd.NODE_MODULES.api_version, amd.NODE_MODULES.kind, "n1", None)
         modules["status"] = {"modules": loaded if self.module_image else []}
         items = [self.owner, self.node, modules, *self.daemon_sets.values(), *self.revisions, *self.pods.values()]
-        return Snapshot.of(copy.deepcopy(items + self.extra))
+        return copy.deepcopy(items + self.extra)
+
+    def snapshot(self):
+        return Snapshot.of(self.objects())
 
     def view(self):
         return self.snapshot().node("n1")
