@@ -13,6 +13,7 @@ from rich.live import Live
 from cli import common, installed, lookups, output
 from cli.output import Format
 from cli.views import status as view
+from controller import handover
 from controller.context import Context
 from kube import errors
 from kube.client import Client
@@ -64,7 +65,8 @@ async def reports(context: Context) -> AsyncGenerator[status.Status, None]:
     try:
         while True:
             stalled = Notice(kind="Connection", message="this view is out of date: a watch is failing")
-            notices = also if also or context.cluster.is_current else [stalled]
+            is_explained = any(each.kind in ("Connection", "Controller") for each in also)
+            notices = also if is_explained or context.cluster.is_current else [stalled, *also]
             yield status.of(Fleet(context.snapshot), context.clock(), notices)
             ended, _ = await asyncio.wait(tasks, timeout=FRAME_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             for task in ended:
@@ -77,10 +79,11 @@ async def reports(context: Context) -> AsyncGenerator[status.Status, None]:
 
 async def _look_around(context: Context) -> list[Notice]:
     await lookups.recall_flapping(context)
+    notices = [Notice(kind="Handover", message=each.message) for each in await handover.read(context)]
     with contextlib.suppress(errors.Forbidden):
         if trouble := await lookups.controller_trouble(context):
-            return [Notice(kind="Controller", message=trouble)]
-    return []
+            notices.append(Notice(kind="Controller", message=trouble))
+    return notices
 
 
 async def _watch(context: Context, format_: Format) -> None:

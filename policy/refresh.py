@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from policy import refreshable, strategy
+from policy import adoption, refreshable, strategy
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView, OperandPod
 from policy.pods import Pod
@@ -19,6 +19,9 @@ _WAVES = {Role.TOOLKIT: 0, Role.DRA_PLUGIN: 1, Role.DEVICE_MANAGER: 2, Role.VALI
 _OTHERS = 3
 
 SWITCHED_OFF = "refresh.enabled is off, so deleting them is left to you"
+# Between an old operator's rendering and a new one's lie an image pull and a Lease that has to run out.
+TOGETHER_SECONDS = 300
+
 _KURED_REBOOTING = "weave.works/kured-reboot-in-progress"
 
 
@@ -69,7 +72,9 @@ def step(
     due = [each for each in due if _has_settled(each, node, unsettled) and not pins.keeps_back(node, each.daemon)]
     if down := _down_already(due):
         return Step(outdated, _first_wave(down), is_repair=True, laggards=laggards)
-    replace = _first_wave(due)
+    if due and all(_came_with_driver(operand, node) for operand in due):
+        return Step(outdated, laggards=laggards, wait="they changed with the driver, whose drain will replace them")
+    replace = _first_wave([operand for operand in due if not _came_with_driver(operand, node)])
     if any(operand.role == Role.DRA_PLUGIN for operand in replace) and (pod := _claim_in_motion(node)):
         return Step(outdated, laggards=laggards, wait=f"pod {pod.key} needs the DRA plugin to start or stop")
     return Step(outdated, replace, laggards=laggards)
@@ -160,6 +165,20 @@ def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str 
     if (always and node.outdated) or (node.name, node.boot_id) in reboots:
         return "a rollout has yet to reboot it"
     return None
+
+
+def _came_with_driver(operand: OperandPod, node: NodeView) -> bool:
+    """As in an operator upgrade. They are one change, which reaches a node when a rollout takes it."""
+    drivers = (each.daemon for each in node.outdated if each.role == Role.DRIVER and each.vendor == operand.vendor)
+    driver = next(drivers, None)
+    if driver is None or adoption.wakes_upgrader(driver, node.resources) or not policies.selecting(node):
+        return False
+    own, drivers_own = _changed_at(operand.daemon), _changed_at(driver)
+    return own is not None and drivers_own is not None and abs(own - drivers_own) <= TOGETHER_SECONDS
+
+
+def _changed_at(daemon: Daemon) -> float | None:
+    return objects.seconds(objects.dig(daemon.revisions.get(daemon.current or ""), "metadata", "creationTimestamp"))
 
 
 def _laggards(node: NodeView) -> Iterator[Laggard]:

@@ -32,6 +32,7 @@ def why(fleet: Fleet, daemon: Daemon, evidence: Evidence, now: float) -> Why:
         summary=f"{what}, {counted(len(pods), 'pod')}, {len(outdated) or 'none'} outdated",
         reasons=(
             *_standing(fleet, daemon, evidence),
+            *evidence.awaited_operators(daemon.operand.vendor),
             *_who_rolls(fleet, daemon, outdated),
             *_unready(pods),
             *_changes(fleet, daemon, behind, evidence),

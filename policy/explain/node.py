@@ -27,6 +27,7 @@ def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
             *_standing(fleet, node, evidence, now),
             *_budgets(fleet, node, evidence),
             *_flapping(fleet, node),
+            *evidence.awaited_operators(*(vendor.name for vendor in node.vendors)),
             *_outdated(fleet, node, evidence),
             *_held(fleet, node, now),
             *_operands(fleet, node),

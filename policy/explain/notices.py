@@ -12,7 +12,17 @@ from policy.rollout.fleet import Fleet
 from vendors import VENDORS, objects
 
 Kind = Literal[
-    "Connection", "Controller", "AuditMode", "Policy", "Flapping", "Pending", "Upgrader", "Operands", "Held", "Skipped"
+    "Connection",
+    "Controller",
+    "AuditMode",
+    "Policy",
+    "Flapping",
+    "Handover",
+    "Pending",
+    "Upgrader",
+    "Operands",
+    "Held",
+    "Skipped",
 ]
 
 

@@ -14,7 +14,7 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rules.verdicts import Verdict
 from policy.snapshot import ROLLOUT, Snapshot
-from vendors import objects
+from vendors import ADVISORS, objects
 from vendors.words import counted
 
 # Until a rollout has been timed: a drain, a driver build and validation; and a GPU server's boot.
@@ -211,6 +211,8 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
             yield f"Image {image} is taken to exist; the rollout checks first"
         if wanted := canary.rules(fleet, rollout):
             yield f"Canaries must stay healthy for {durations.describe(durations.seconds(wanted.soak))}"
+        if (owner := fleet.owner_of(rollout)) and (advice := ADVISORS[rollout.spec.vendor].installer_wait(owner)):
+            yield f"{advice.message}. Run: {'. Then: '.join(advice.commands)}"
         if policy.gates:
             yield f"The gates at {policy.gates.prometheus} are taken to be open"
     if any(node.waits_for for rollout in planned for wave in rollout.waves for node in wave.nodes):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from policy import handover
+from policy import handover, refresh
 from policy.explain import doctor
 from policy.rollout.fleet import Fleet
 from tests.operands import fleets
@@ -80,3 +80,28 @@ def test_an_operator_is_looked_for_only_beside_its_daemon_sets(vendor):
     snapshot = fleets.Fleet(fleets.PLUGIN, vendor=vendor).snapshot()
 
     assert list(handover.places(snapshot)) == [(VENDORS[vendor], "gpu")]
+
+
+@pytest.mark.parametrize(
+    ("later", "governed", "upgrader", "ready", "replaced"),
+    [
+        (-30, True, False, True, False),
+        (300, True, False, True, False),
+        (301, True, False, True, True),
+        (0, False, False, True, True),
+        (0, True, True, True, True),
+        (0, True, False, False, True),
+    ],
+)
+def test_a_working_operand_that_changed_with_the_driver_is_left_to_the_drain(
+    later, governed, upgrader, ready, replaced
+):
+    fleet = fleets.Fleet(fleets.DRIVER, fleets.PLUGIN, upgrader=upgrader).set(fleets.PLUGIN, ready=ready)
+    for name, at in ((fleets.DRIVER, NOW), (fleets.PLUGIN, NOW + later)):
+        fleet.revise(name, image="2").revisions[-1]["metadata"]["creationTimestamp"] = objects.timestamp(at)
+    if governed:
+        fleet.add_policy()
+
+    step = refresh.step(fleet.view(), ())
+
+    assert (bool(step.replace), bool(step.wait)) == (replaced, not replaced)
