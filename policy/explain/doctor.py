@@ -180,7 +180,7 @@ def _rollouts(fleet: Fleet) -> Iterator[Finding]:
     for name, policy in fleet.policies.items():
         edit = f"kubectl edit gpurolloutpolicy {name}"
         if policy.problem:
-            yield finding(check, "problem", f"policy {name} selects nothing, because {policy.problem}", edit)
+            yield finding(check, "problem", f"policy {name} rolls nothing, because {policy.problem}", edit)
         elif shared := len(fleet.selected[name]) - len(fleet.governed[name]):
             yield finding(check, "advice", f"{counted(shared, 'node')} of policy {name} follow an older policy", edit)
         elif fleet.nodes and not fleet.selected[name]:

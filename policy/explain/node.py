@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from policy import durations, holds, names, pending, refresh, selectors
+from policy import durations, holds, names, pending, pinning, refresh, selectors
 from policy.explain import drivers, phrases, reasons, restart, status
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
-from policy.rollout import drain, journal, obstacles, schedule
+from policy.rollout import containment, drain, journal, obstacles, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
 from vendors import VENDORS, objects
@@ -28,6 +28,7 @@ def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
             *_budgets(fleet, node, evidence),
             *_flapping(fleet, node),
             *evidence.awaited_operators(*(vendor.name for vendor in node.vendors)),
+            *_containment(fleet, node),
             *_outdated(fleet, node, evidence),
             *_held(fleet, node, now),
             *_operands(fleet, node),
@@ -94,8 +95,11 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
         return Reason(topic="InFlight", message=f"{who} has had it in stage {state.stage} for {age or '0s'}{doing}")
     if not age:  # Its journal is unusable.
         return Reason(topic="Failed", message=state.message)
-    retry, undo = (f"gpuguard rollout {verb} {state.rollout}" for verb in ("retry", "undo"))
-    ways = f"{retry}, or {undo}" if rollout else f"gpuguard release --node {state.name}"
+    hold = fleet.hold(rollout) if rollout else None
+    if rollout and hold and hold.phase != Phase.HALTED:  # Such as the approval of the revert that is to repair it.
+        waits = f"It stays isolated while {rollout.name} waits: {hold.reason}"
+        return Reason(topic="Failed", message=f"{age} ago, {state.message}. {waits}")
+    ways = fleet.ways_on(rollout) if rollout else f"gpuguard release --node {state.name}"
     return Reason(topic="Failed", message=f"{age} ago, {state.message}. It stays isolated until you run: {ways}")
 
 
@@ -147,6 +151,16 @@ def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     for key in dict.fromkeys(map(objects.identity, concerned)):
         if flap := fleet.snapshot.unsettled.get(key):
             yield Reason(topic="Flapping", message=f"{key}: {flap}")
+
+
+def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+    policy = fleet.policy_of(node)
+    for each in containment.ahead(fleet, policy.name) if policy else ():
+        if each.node is node:
+            cause = "the pin was off or the webhook down, or there was no earlier driver to give"
+            yield Reason(topic="Ahead", message=f"no rollout took it, but {each.story}: {cause}. Run: gpuguard status")
+    if pinning.is_withheld(node):
+        yield Reason(topic="Pending", message=f"{phrases.WITHHELD}. Run: gpuguard status")
 
 
 def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
-from policy import adoption, holds, pending, refresh
+from policy import adoption, holds, pending, pinning, refresh
 from policy.explain import phrases
 from policy.model import Model
 from policy.nodes import NodeView
+from policy.rollout import containment
 from policy.rollout.fleet import Fleet
 from vendors import VENDORS, objects
 
@@ -23,6 +24,7 @@ Kind = Literal[
     "Operands",
     "Held",
     "Skipped",
+    "Ahead",
 ]
 
 
@@ -37,6 +39,8 @@ def of(fleet: Fleet) -> list[Notice]:
     for node in sorted(fleet.nodes, key=lambda node: (len(node.name), node.name)):
         for key in dict.fromkeys(_about_node(fleet, node)):
             about[key].append(node.name)
+    for each in (each for name in fleet.policies for each in containment.ahead(fleet, name)):
+        about["Ahead", f"no rollout took it, but {each.story}. Run: gpuguard why NODE"].append(each.node.name)
     grouped = (Notice(kind=kind, message=message, nodes=tuple(nodes)) for (kind, message), nodes in about.items())
     return [*_general(fleet), *grouped]
 
@@ -74,6 +78,8 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
     if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
         yield "Operands", f"outdated operand pods {state}. Run: gpuguard why NODE"
+    if pinning.is_withheld(node):
+        yield "Pending", f"{phrases.WITHHELD}. Run: gpuguard why NODE"
     if held := holds.held(node.obj):
         dropped = f"Node Feature Discovery dropped {holds.listed(sorted(held))}"
         yield "Held", f"{dropped}, which gpuguard keeps so that the driver stays. Run: gpuguard why NODE"
