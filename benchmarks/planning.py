@@ -76,7 +76,7 @@ class Server:
     async def find(self, resource, name, namespace=None):
         return self.stored.get((resource.kind, name))
 
-    async def list(self, resource, fields="", **_):
+    async def list(self, resource, namespace=None, *, fields="", **_):
         return self.pods.get(fields.removeprefix("spec.nodeName="), [])
 
     async def evict(self, *_, **__):
@@ -129,8 +129,8 @@ async def timed(work):
 
 async def measure(nodes, shape):
     """Seconds for `plan`, the pass that chooses a wave, and a pass while that wave is out; its nodes; the kB."""
-    planned = await timed(plan.report(filled(nodes, shape)))
     context, choosing = filled(nodes, shape), []
+    planned = await timed(plan.report(context))  # On a copy of the cache.
     for _ in range(ROUNDS + 1):  # The first also works out each node's view, which is then kept.
         for record in list(context.snapshot.resources["GPURollout"].values()):
             context.cluster.apply("DELETED", context.client.store(record))
@@ -153,4 +153,5 @@ async def main(wanted):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(10_000)  # As the `gpuguard` command does.
     asyncio.run(main(sys.argv[1:]))
