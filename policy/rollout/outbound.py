@@ -118,7 +118,11 @@ def reboot(flight: Flight) -> Step:
         return flight.enter(Stage.LOAD, f"Back on kernel {flight.node.kernel}; waiting for the driver")
     if task and flight.node.ready and (task.trouble or task.phase == "Failed"):
         return Wait(messages.see(f"the reboot task is {task.trouble or task.phase}", logs(task)))
-    return Wait("waiting for the node to come back" if not flight.node.ready else "waiting for the node to go down")
+    if not flight.node.ready:
+        return Wait("waiting for the node to come back")
+    # The task waits for these too.
+    starting = [pod for pod in flight.node.workloads if pod.starting and task and not task.finished]
+    return _wait_for(flight, starting, "to finish starting") if starting else Wait("waiting for the node to go down")
 
 
 def _task_withdrawn(flight: Flight, task: Pod | None) -> Step | None:
@@ -133,7 +137,12 @@ def _quiet(flight: Flight) -> Step | None:
     if not flight.node.ready:
         return Wait("waiting for the node to be ready")
     starting = [pod for pod in flight.node.pods if pod.starting and not pod.terminating]
-    return Wait(f"waiting for {drain.listed(starting)} to finish starting") if starting else None
+    return _wait_for(flight, starting, "to finish starting") if starting else None
+
+
+def _wait_for(flight: Flight, pods: list[Pod], what: str) -> Wait:
+    for_workloads = all(pod in flight.node.workloads for pod in pods)
+    return Wait(f"waiting for {drain.listed(pods)} {what}", for_workloads=for_workloads)
 
 
 def _emptied(flight: Flight, deadline: float | None = None) -> Step | None:
@@ -145,7 +154,8 @@ def _emptied(flight: Flight, deadline: float | None = None) -> Step | None:
         return flight.give_back(reason, passed_over=True)
     if departure.evictable and not departure.blockers:
         return Evict(tuple(departure.evictable), deadline or flight.deadline or flight.now)
-    return Wait(next(iter(departure.blockers), f"waiting for {drain.listed(departure.leaving)} to stop"), deadline)
+    reason = next(iter(departure.blockers), f"waiting for {drain.listed(departure.leaving)} to stop")
+    return Wait(reason, deadline, for_workloads=True)
 
 
 def _why_they_stay(flight: Flight) -> str | None:
@@ -183,7 +193,7 @@ def _operands_stopped(flight: Flight) -> Step | None:
         return Write(edit.patch(), destructive=True)
     if doomed := tuple(pod for _, pod in unswitched if not pod.terminating):
         return Delete(doomed, "operands stop before the driver does")
-    return Wait(f"waiting for {drain.listed([pod for _, pod in running])} to stop")
+    return _wait_for(flight, [pod for _, pod in running], "to stop")
 
 
 def _replace(flight: Flight, drivers: list[Pod]) -> Delete:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from policy.model import Model
+from policy.told import Told
 from vendors import objects
 from vendors.objects import Obj
 
@@ -118,7 +119,7 @@ class RolloutSpec(Model):
     """The merge patch that the undo made to the vendor's spec, as JSON. Secret-looking values are masked."""
 
 
-class Slot(Model):
+class Slot(Told):
     """A node's place in the budget, and the authority for what is done to it.
 
     A node can write its own annotations, so its journal alone never justifies an eviction or a reboot.
@@ -139,7 +140,7 @@ class Slot(Model):
     message: str = ""
 
 
-class Waiting(Model):
+class Waiting(Told):
     node: str
     reason: str
 
@@ -154,7 +155,7 @@ class CanaryNode(Model):
     soaked: bool = False
 
 
-class RolloutStatus(Model):
+class RolloutStatus(Told):
     phase: Phase = Phase.PENDING
     message: str = ""
     """What it is doing or waiting for, and the command to run."""

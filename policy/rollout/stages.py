@@ -11,7 +11,7 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.flight import Flight, isolated
 from policy.rollout.journal import Edit, Journal, read
 from policy.rollout.record import Rollout, Slot, Stage
-from policy.rollout.steps import Delete, Orders, Step, Wait, Write
+from policy.rollout.steps import Delete, Evict, Orders, Step, Wait, Write
 from vendors import objects
 from vendors.base import Vendor
 
@@ -98,7 +98,9 @@ def _within_timeout(flight: Flight, step: Step) -> Step:
     if flight.deadline is None or isinstance(step, Write):
         return step
     if flight.now >= flight.deadline:
-        return flight.fail(f"{flight.journal.stage} timed out: {_unfinished(step)}")
+        reason = f"{flight.journal.stage} timed out: " + _unfinished(step)
+        is_held_up = flight.node.ready and (isinstance(step, Evict) or (isinstance(step, Wait) and step.for_workloads))
+        return flight.give_back(reason, passed_over=True) if is_held_up else flight.fail(reason)
     return Wait(step.reason, min(step.until or flight.deadline, flight.deadline)) if isinstance(step, Wait) else step
 
 

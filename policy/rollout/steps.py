@@ -34,6 +34,8 @@ class Orders:
 class Wait:
     reason: str
     until: float | None = None
+    for_workloads: bool = False
+    """Whether only teams' pods are awaited. Then a timeout is no fault of the node or of the driver."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Condition, Phase, Rollout, Stage, Waiting
 from policy.rollout.schedule import Choice
-from vendors import objects, words
+from vendors import messages, objects, words
 
 
 def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
@@ -84,10 +84,10 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Ho
     if choice.blocked:
         first = status.blocked[0]
         more = f" (and {len(choice.blocked) - 1} more)" if len(choice.blocked) > 1 else ""
-        return Hold(Phase.BLOCKED, f"{first.node}{more}: {first.reason}")
+        return Hold(Phase.BLOCKED, f"{first.node}{more}: " + first.reason)
     if status.in_flight:
         return Hold(
-            Phase.BLOCKED, f"{progress.failure(status.in_flight[0])}. Run: gpuguard rollout retry {rollout.name}"
+            Phase.BLOCKED, messages.run(progress.failure(status.in_flight[0]), f"gpuguard rollout retry {rollout.name}")
         )
     done = "rebooted" if rollout.spec.type == "Reboot" else "updated"
     ahead = f", and {status.ahead:,} got ahead of it" if status.ahead else ""

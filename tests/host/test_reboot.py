@@ -71,7 +71,11 @@ async def test_promise_5_it_waits_for_starting_pods_then_syncs_then_reboots(clus
     await eventually(lambda: any("still starting: default/unpacking;" in line for line in said))
     assert host.actions == []
 
+    forged = pods.reboot(Settings(), await cluster.namespace("team"), "gpu", "this-boot")
+    await cluster.client.create(PODS, forged | {"metadata": forged["metadata"] | {"name": "forged"}})
     await set_status(cluster, "unpacking", "Running", {"running": {}})
+    await eventually(lambda: any("still starting: team/forged;" in line for line in said))
+    await cluster.client.patch(PODS, "forged", {"status": {"phase": "Failed"}}, "team", subresource="status")
     await task
     assert host.actions == ["sync", "reboot"]
 

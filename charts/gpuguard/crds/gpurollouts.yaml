@@ -145,6 +145,12 @@ spec:
           status:
             type: object
             properties:
+              commands:
+                description: 'The commands that its message suggests. Take them from here: the message may quote what others
+                  wrote.'
+                type: array
+                items:
+                  type: string
               phase:
                 type: string
                 enum:
@@ -191,6 +197,12 @@ spec:
                   - uid
                   - startedAt
                   properties:
+                    commands:
+                      description: 'The commands that its message suggests. Take them from here: the message may quote what
+                        others wrote.'
+                      type: array
+                      items:
+                        type: string
                     node:
                       type: string
                     uid:
@@ -236,6 +248,12 @@ spec:
                   - node
                   - reason
                   properties:
+                    commands:
+                      description: 'The commands that its message suggests. Take them from here: the message may quote what
+                        others wrote.'
+                      type: array
+                      items:
+                        type: string
                     node:
                       type: string
                     reason:
@@ -251,6 +269,12 @@ spec:
                   - node
                   - reason
                   properties:
+                    commands:
+                      description: 'The commands that its message suggests. Take them from here: the message may quote what
+                        others wrote.'
+                      type: array
+                      items:
+                        type: string
                     node:
                       type: string
                     reason:
