@@ -10,7 +10,7 @@ from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.rollout.fleet import Fleet
-from vendors import VENDORS, objects
+from vendors import VENDORS, messages, objects
 from vendors.words import counted, some
 
 MAX_REVISIONS = 3
@@ -46,9 +46,12 @@ def _standing(fleet: Fleet, daemon: Daemon, evidence: Evidence) -> Iterator[Reas
         yield Reason(topic="Controller", message=evidence.controller_trouble)
     if daemon.ignored:
         command = phrases.opt_in_command(daemon.obj)
-        yield Reason(topic="Unprotected", message=f"it opts out, so gpuguard leaves it alone. To end that: {command}")
+        yield Reason(
+            topic="Unprotected",
+            message=messages.offer("it opts out, so gpuguard leaves it alone. To end that", command),
+        )
     elif not strategy.is_on_delete(daemon.obj):
-        message = "it is on RollingUpdate, so any change restarts its pods at once. Run: gpuguard doctor"
+        message = messages.run("it is on RollingUpdate, so any change restarts its pods at once", "gpuguard doctor")
         yield Reason(topic="Unprotected", message=message)
     for obj in reasons.sources(fleet, daemon):
         if flap := fleet.snapshot.unsettled.get(objects.identity(obj)):
@@ -64,26 +67,30 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
     for rollout in fleet.active:
         if daemon.key in rollout.spec.targets and outdated:
             message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
-            yield Reason(topic="Queued", message=f"{message}. Run: gpuguard status")
+            yield Reason(topic="Queued", message=messages.run(message, "gpuguard status"))
     on = fleet.snapshot.settings.refresh.enabled
     waiting = ((node, each) for node in outdated for each in pending.on(node, refreshing=on))
     if stranded := [node.name for node, each in waiting if each.source is daemon.obj]:
         message = f"nobody will roll the change out on {some(stranded)}"
-        yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(fleet.snapshot.resources)}")
+        yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(fleet.snapshot.resources))
     if skipped := [node.name for node in outdated if node.skipped]:
         command = phrases.unskip_command(skipped[0])
-        yield Reason(topic="Skipped", message=f"{names.SKIP} keeps it from {some(skipped)}. Run: {command}")
+        yield Reason(topic="Skipped", message=messages.run(f"{names.SKIP} keeps it from {some(skipped)}", command))
     ungoverned = [node for node in outdated if not fleet.policy_of(node)]
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
         yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
     if outdated and not daemon.operand.is_disruptive:
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
-        yield Reason(topic="Operands", message=f"{how}. If one stays: gpuguard why {outdated[0].name}")
+        yield Reason(
+            topic="Operands", message=messages.offer(f"{how}. If one stays", f"gpuguard why {outdated[0].name}")
+        )
 
 
 def _unready(pods: list[tuple[NodeView, Pod]]) -> Iterator[Reason]:
     if nodes := [node.name for node, pod in pods if not pod.ready and not node.in_flight]:
-        yield Reason(topic="Unavailable", message=f"not ready on {some(nodes)}. Run: gpuguard why {nodes[0]}")
+        yield Reason(
+            topic="Unavailable", message=messages.run(f"not ready on {some(nodes)}", f"gpuguard why {nodes[0]}")
+        )
 
 
 def _changes(fleet: Fleet, daemon: Daemon, behind: dict[str, list[NodeView]], evidence: Evidence) -> Iterator[Reason]:

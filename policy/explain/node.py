@@ -10,7 +10,7 @@ from policy.pods import Pod
 from policy.rollout import containment, drain, journal, obstacles, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
-from vendors import VENDORS, objects
+from vendors import VENDORS, messages, objects
 from vendors.base import Role
 from vendors.objects import Obj
 from vendors.words import counted
@@ -70,17 +70,17 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
         yield _in_flight(fleet, state, rollout, now)
         return
     if node.outage:
-        yield Reason(topic="Unavailable", message=f"{node.outage}. Run: kubectl describe node {node.name}")
+        yield Reason(topic="Unavailable", message=messages.run(node.outage, f"kubectl describe node {node.name}"))
     if rollout:
         yield _awaiting_turn(fleet, rollout, node, evidence, now)
     elif node.skipped and fleet.needs(node):
         command = phrases.unskip_command(node.name)
-        yield Reason(topic="Skipped", message=f"its label {names.SKIP} keeps rollouts away. Run: {command}")
+        yield Reason(topic="Skipped", message=messages.run(f"its label {names.SKIP} keeps rollouts away", command))
     elif any(pending.on(node, refreshing=fleet.snapshot.settings.refresh.enabled)):
         message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
-        yield Reason(topic="Pending", message=f"{message}. To start, {pending.command(node.resources)}")
+        yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(node.resources))
     elif fleet.needs(node) and fleet.policy_of(node):
-        message = "a rollout opens once the change has settled. Run: gpuguard status --watch"
+        message = messages.run("a rollout opens once the change has settled", "gpuguard status --watch")
         yield Reason(topic="Queued", message=message)
     elif fleet.needs(node):
         yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
@@ -91,8 +91,8 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
     age = "" if since is None else durations.describe(now - since)
     if state.stage != Stage.FAILED:
         who = f"rollout {rollout.name}" if rollout else "a rollout that no longer exists"
-        doing = f": {state.message}" if state.message else ""
-        return Reason(topic="InFlight", message=f"{who} has had it in stage {state.stage} for {age or '0s'}{doing}")
+        doing = ": " + state.message if state.message else ""
+        return Reason(topic="InFlight", message=f"{who} has had it in stage {state.stage} for {age or '0s'}" + doing)
     if not age:  # Its journal is unusable.
         return Reason(topic="Failed", message=state.message)
     hold = fleet.hold(rollout) if rollout else None
@@ -106,20 +106,20 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
 def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Reason:
     recorded = {each.node: each.reason for each in rollout.status.blocked}
     if blocker := obstacles.first(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
-        return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: {blocker}")
+        return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: " + blocker)
     choice = schedule.choose(fleet, rollout, schedule.Findings(recorded), now)
     wait = _what_it_waits_for(fleet, rollout, node, choice)
-    return Reason(topic="Queued", message=f"rollout {rollout.name} has yet to start it: {wait}")
+    return Reason(topic="Queued", message=f"rollout {rollout.name} has yet to start it: " + wait)
 
 
 def _what_it_waits_for(fleet: Fleet, rollout: Rollout, node: NodeView, choice: schedule.Choice) -> str:
     if node in choice.start:
         at_a_gate = rollout.status.phase == Phase.WAITING  # Only the controller asks the gates.
-        return rollout.status.message if at_a_gate else "it is next. Run: gpuguard status --watch"
+        return rollout.status.message if at_a_gate else messages.run("it is next", "gpuguard status --watch")
     nothing_moves = not choice.start and not rollout.status.in_flight
     if choice.hold and (nothing_moves or fleet.hold(rollout) or choice.hold.phase == Phase.WAITING):
         return choice.hold.reason
-    return "other nodes go first. For the order: gpuguard plan"
+    return messages.offer("other nodes go first. For the order", "gpuguard plan")
 
 
 def _budgets(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
@@ -134,7 +134,7 @@ def _budgets(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reaso
                 message=f"PodDisruptionBudget {objects.key(budget)}{limit} protects {drain.listed(covered)}: "
                 f"{healthy}, and it wants {state.get('desiredHealthy', 0)}. gpuguard never forces it, and goes on "
                 "by itself once it allows an eviction. Add a replica elsewhere, let the pod finish, or relax it: "
-                f"kubectl edit pdb {objects.name(budget)} -n {namespace}",
+                + messages.command(f"kubectl edit pdb {objects.name(budget)} -n {namespace}"),
             )
 
 
@@ -150,7 +150,7 @@ def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     concerned += [module.owner for module in node.modules.values()]
     for key in dict.fromkeys(map(objects.identity, concerned)):
         if flap := fleet.snapshot.unsettled.get(key):
-            yield Reason(topic="Flapping", message=f"{key}: {flap}")
+            yield Reason(topic="Flapping", message=f"{key}: " + flap)
 
 
 def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
@@ -158,9 +158,11 @@ def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     for each in containment.ahead(fleet, policy.name) if policy else ():
         if each.node is node:
             cause = "the pin was off or the webhook down, or there was no earlier driver to give"
-            yield Reason(topic="Ahead", message=f"no rollout took it, but {each.story}: {cause}. Run: gpuguard status")
+            yield Reason(
+                topic="Ahead", message=messages.run(f"no rollout took it, but {each.story}: {cause}", "gpuguard status")
+            )
     if pinning.is_withheld(node):
-        yield Reason(topic="Pending", message=f"{phrases.WITHHELD}. Run: gpuguard status")
+        yield Reason(topic="Pending", message=messages.run(phrases.WITHHELD, "gpuguard status"))
 
 
 def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
@@ -188,7 +190,7 @@ def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:
             topic="Held",
             message=f"Node Feature Discovery dropped {holds.listed(sorted(held))} {age} ago. Losing that would stop "
             f"the driver, so gpuguard keeps it for {grace}, and after that while a GPU workload runs. Look for "
-            f"NFD's worker: kubectl get pods -A --field-selector spec.nodeName={node.name}",
+            "NFD's worker: " + messages.command(f"kubectl get pods -A --field-selector spec.nodeName={node.name}"),
         )
 
 
@@ -196,7 +198,9 @@ def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     step = refresh.step(node, fleet.snapshot.unsettled, enabled=fleet.snapshot.settings.refresh.enabled)
     if outdated := [each.daemon.name for each in step.outdated if each.role != Role.DRIVER]:
         state = f"They wait, because {step.wait}" if step.wait else "They are replaced in turn, with no drain"
-        message = f"outdated pods of {', '.join(outdated)}. {state}. For the diff: gpuguard why {outdated[0]}"
+        message = messages.offer(
+            f"outdated pods of {', '.join(outdated)}. {state}. For the diff", f"gpuguard why {outdated[0]}"
+        )
         yield Reason(topic="Operands", message=message)
     for daemon, pod, _ in step.laggards if node.ready else ():
         if pod:
@@ -204,4 +208,4 @@ def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
             command = f"kubectl describe pod -n {pod.namespace} {pod.name}"
         else:
             state, command = f"{daemon.name} has no pod here", f"kubectl describe {objects.kubectl_name(daemon.obj)}"
-        yield Reason(topic="Operands", message=f"{state}. Run: {command}")
+        yield Reason(topic="Operands", message=messages.run(state, command))

@@ -6,11 +6,11 @@ from typing import Literal
 
 from policy import adoption, holds, pending, pinning, refresh
 from policy.explain import phrases
-from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout import containment
 from policy.rollout.fleet import Fleet
-from vendors import VENDORS, objects
+from policy.told import Told
+from vendors import VENDORS, messages, objects
 
 Kind = Literal[
     "Connection",
@@ -28,7 +28,7 @@ Kind = Literal[
 ]
 
 
-class Notice(Model):
+class Notice(Told):
     kind: Kind
     message: str
     nodes: tuple[str, ...] = ()
@@ -40,26 +40,31 @@ def of(fleet: Fleet) -> list[Notice]:
         for key in dict.fromkeys(_about_node(fleet, node)):
             about[key].append(node.name)
     for each in (each for name in fleet.policies for each in containment.ahead(fleet, name)):
-        about["Ahead", f"no rollout took it, but {each.story}. Run: gpuguard why NODE"].append(each.node.name)
+        about["Ahead", messages.run(f"no rollout took it, but {each.story}", "gpuguard why NODE")].append(
+            each.node.name
+        )
     grouped = (Notice(kind=kind, message=message, nodes=tuple(nodes)) for (kind, message), nodes in about.items())
     return [*_general(fleet), *grouped]
 
 
 def _general(fleet: Fleet) -> Iterator[Notice]:
     if not fleet.snapshot.settings.enforcing:
-        message = "gpuguard only reports: it changes and denies nothing. Run: gpuguard doctor"
+        message = messages.run("gpuguard only reports: it changes and denies nothing", "gpuguard doctor")
         yield Notice(kind="AuditMode", message=message)
     for name, policy in fleet.policies.items():
         if policy.problem:
-            yield Notice(kind="Policy", message=f"{policy.problem}. Run: kubectl edit gpurolloutpolicy {name}")
+            yield Notice(kind="Policy", message=messages.run(policy.problem, f"kubectl edit gpurolloutpolicy {name}"))
         if policy.spec.paused and all(rollout.spec.policy != name for rollout in fleet.active):  # Or that says so.
-            message = f"{name} is paused, so no change will roll out. Run: gpuguard rollout resume {name}"
+            message = messages.run(f"{name} is paused, so no change will roll out", f"gpuguard rollout resume {name}")
             yield Notice(kind="Policy", message=message)
         for condition in policy.status.conditions:
             if (condition.type, condition.status) == ("Overlapping", "True"):
-                yield Notice(kind="Policy", message=f"{name}: {condition.message}")
+                yield Notice(
+                    kind="Policy",
+                    message=messages.Message(f"{name}: {condition.message}", [f"kubectl edit gpurolloutpolicy {name}"]),
+                )
     for key, reason in sorted(fleet.snapshot.unsettled.items()):
-        yield Notice(kind="Flapping", message=f"{key}: {reason}")
+        yield Notice(kind="Flapping", message=f"{key}: " + reason)
 
 
 def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
@@ -68,21 +73,24 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
     for item in pending.on(node, refreshing=refreshing):
         change = f"{item.source['kind']} {objects.name(item.source)} has changed, and nobody will roll that out"
         start = pending.command(snapshot.resources)
-        yield "Pending", f"{change}. For the diff: gpuguard why NODE. To start the rollout, {start}"
+        yield (
+            "Pending",
+            messages.offer(f"{change}. For the diff", "gpuguard why NODE") + ". To start the rollout, " + start,
+        )
     if not fleet.policy_of(node):
         for vendor in _upgrading_by_themselves(node):
             whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
-            yield "Upgrader", f"{whose}. To see what gpuguard would do in its place: gpuguard plan"
+            yield "Upgrader", messages.offer(f"{whose}. To see what gpuguard would do in its place", "gpuguard plan")
     if node.skipped and fleet.needs(node):
-        yield "Skipped", f"outdated, and left alone. To include one: {phrases.unskip_command('NODE')}"
+        yield "Skipped", messages.offer("outdated, and left alone. To include one", phrases.unskip_command("NODE"))
     if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
-        yield "Operands", f"outdated operand pods {state}. Run: gpuguard why NODE"
+        yield "Operands", messages.run(f"outdated operand pods {state}", "gpuguard why NODE")
     if pinning.is_withheld(node):
-        yield "Pending", f"{phrases.WITHHELD}. Run: gpuguard why NODE"
+        yield "Pending", messages.run(phrases.WITHHELD, "gpuguard why NODE")
     if held := holds.held(node.obj):
         dropped = f"Node Feature Discovery dropped {holds.listed(sorted(held))}"
-        yield "Held", f"{dropped}, which gpuguard keeps so that the driver stays. Run: gpuguard why NODE"
+        yield "Held", messages.run(f"{dropped}, which gpuguard keeps so that the driver stays", "gpuguard why NODE")
 
 
 def _upgrading_by_themselves(node: NodeView) -> list[str]:

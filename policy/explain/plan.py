@@ -14,7 +14,8 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rules.verdicts import Verdict
 from policy.snapshot import ROLLOUT, Snapshot
-from vendors import ADVISORS, objects
+from policy.told import Told
+from vendors import ADVISORS, messages, objects
 from vendors.words import counted
 
 # Until a rollout has been timed: a drain, a driver build and validation; and a GPU server's boot.
@@ -51,12 +52,12 @@ class Wave(Model):
     nodes: tuple[PlannedNode, ...]
 
 
-class Blocked(Model):
+class Blocked(Told):
     name: str
     message: str
 
 
-class PlannedRollout(Model):
+class PlannedRollout(Told):
     name: str
     exists: bool
     type: str
@@ -79,7 +80,7 @@ class Refresh(Model):
     pods: int
 
 
-class Plan(Model):
+class Plan(Told):
     time: str
     edits: tuple[PlannedEdit, ...]
     rehearsal: bool
@@ -195,16 +196,18 @@ def _with_images(fleet: Fleet, rollout: Rollout) -> Rollout:
 def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout]) -> Iterator[str]:
     fleet = future.fleet
     if future.default_policy and planned:
-        yield f"No policy exists; this is what a default one would do. To have it, {pending.command(present.resources)}"
+        yield "No policy exists; this is what a default one would do. To have it, " + pending.command(present.resources)
     outdated = [node for node in fleet.nodes if fleet.needs(node) and not future.rehearsal]
     if unselected := sum(not fleet.policy_of(node) for node in outdated):
-        yield f"No policy selects {counted(unselected, 'outdated node')}; {pending.command(fleet.snapshot.resources)}"
+        yield f"No policy selects {counted(unselected, 'outdated node')}; " + pending.command(fleet.snapshot.resources)
     unrefreshed = () if present.settings.refresh.enabled else fleet.nodes
     if left := sum(len(refresh.step(node, (), enabled=False).outdated) for node in unrefreshed):
         yield f"Not replaced: {counted(left, 'outdated operand pod')}; {refresh.SWITCHED_OFF}"
     if skipped := sum(node.skipped for node in outdated):
-        yield f"Left out for their label: {counted(skipped, 'outdated node')}. Run: kubectl get nodes -l {names.SKIP}"
-    yield from (f"{key} is flapping: {reason}" for key, reason in sorted(fleet.snapshot.unsettled.items()))
+        yield messages.run(
+            f"Left out for their label: {counted(skipped, 'outdated node')}", f"kubectl get nodes -l {names.SKIP}"
+        )
+    yield from (f"{key} is flapping: " + reason for key, reason in sorted(fleet.snapshot.unsettled.items()))
     for rollout in fleet.active:
         policy = fleet.spec_of(rollout)
         for image in () if future.rehearsal else _unproven(fleet, rollout):
