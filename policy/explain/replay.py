@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from policy.nodes import NodeView
-from policy.rollout import canary, journal, progress, schedule, windows
+from policy.rollout import budget, canary, journal, progress, schedule, windows
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.policies import Policy
 from policy.rollout.record import Rollout, Slot, Stage
 from vendors import messages, objects
 
 # Each choice looks at every node, so choosing one node at a time for thousands would take minutes.
+# The rollouts of one plan share these.
 MAX_NODE_VISITS = 40_000
 
 
@@ -49,20 +50,35 @@ class _Finished(NodeView):
 
 
 class _Later(Fleet):
-    """The fleet once some nodes have finished, and once whatever holds the whole rollout is gone."""
+    """One policy's part of the fleet once some nodes have finished, and once whatever holds the rollout is gone."""
 
-    def __init__(self, present: Fleet, finished: Mapping[str, NodeView], *, unlimited: bool = False) -> None:
+    def __init__(
+        self, present: Fleet, policy: str, finished: Mapping[str, NodeView], *, unlimited: bool = False
+    ) -> None:
         super().__init__(present.snapshot)
-        self._present, self._finished, self._unlimited = present, finished, unlimited
+        self._present, self._policy, self._finished, self._unlimited = present, policy, finished, unlimited
 
     @cached_property
     def policies(self) -> Mapping[str, Policy]:
         lifted = {"max_unavailable": "100%", "topology": ()} if self._unlimited else {}
-        return {name: replace(each, spec=each.spec.but(**lifted)) for name, each in self._present.policies.items()}
+        concerned = (self._present.policies[name] for name in self.selected)
+        return {each.name: replace(each, spec=each.spec.but(**lifted)) for each in concerned}
+
+    @cached_property
+    def selected(self) -> Mapping[str, list[NodeView]]:
+        present, finished = self._present, self._finished
+        names = present.derived(budget.sharing_nodes, self._policy)
+        return {name: [finished.get(node.name, node) for node in present.selected[name]] for name in names}
 
     @cached_property
     def nodes(self) -> list[NodeView]:
-        return [self._finished.get(node.name, node) for node in self._present.nodes]
+        return self.selected.get(self._policy, [])
+
+    @cached_property
+    def jobs(self) -> Mapping[str, list[NodeView]]:
+        here = {job for node in self.nodes for job in node.gangs if job in self._present.jobs}
+        left = {job: [node for node in self._present.jobs[job] if node.name not in self._finished] for job in here}
+        return {job: nodes for job, nodes in left.items() if len(nodes) > 1}
 
     @cached_property
     def slots(self) -> Mapping[str, tuple[Rollout, Slot]]:
@@ -94,14 +110,14 @@ class _Replay:
         while True:
             after = self._await_window() or after
             before_soak = self._now
-            later = _Later(self._fleet, self._finished)
+            later = _Later(self._fleet, self._rollout.spec.policy, self._finished)
             choice = schedule.choose(later, self._rollout, self._findings, self._now)
             visits += len(later.nodes)
             if choice.start:
                 self._rollout = progress.open_slots(later, self._rollout, choice, self._now)
                 self._finish(Wave(self._now, choice.start, "Canaries" if choice.canaries else "Nodes", after))
                 after = ""
-                if visits > MAX_NODE_VISITS and not choice.canaries:
+                if visits * len(self._fleet.active) > MAX_NODE_VISITS and not choice.canaries:
                     self._estimate(len(choice.start))
             elif len(choice.pending) > len(choice.blocked) and self._soak():
                 after = "Soak" if self._now > before_soak else after
@@ -160,7 +176,7 @@ class _Replay:
     def _estimate(self, size: int) -> None:
         """Take the rest in the scheduler's order, with no more questions about budgets."""
         moment = self._waves[-1].start  # Its window was open.
-        unlimited = _Later(self._fleet, self._finished, unlimited=True)
+        unlimited = _Later(self._fleet, self._rollout.spec.policy, self._finished, unlimited=True)
         rest = schedule.choose(unlimited, self._rollout, self._findings, moment, recorded=False)
         for nodes in _batches(rest.start, size):
             after = self._await_window()

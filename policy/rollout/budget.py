@@ -17,12 +17,13 @@ class Limit(NamedTuple):
 
 
 class Budget:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, policy: str | None = None) -> None:
+        """Given a `policy`, it answers only for that one's nodes."""
         self._limits: dict[str, list[Limit]] = defaultdict(list)
         self._out: dict[Limit, dict[str, str]] = defaultdict(dict)
         self._held: dict[Limit, set[str]] = defaultdict(set)
-        for name, nodes in fleet.selected.items():
-            for node in nodes:
+        for name in fleet.selected if policy is None else sharing_nodes(fleet, policy):
+            for node in fleet.selected[name]:
                 held = node.in_flight or node.name in fleet.slots
                 for limit in _limits(name, fleet.policies[name].spec, node):
                     self._limits[node.name].append(limit)
@@ -93,6 +94,12 @@ class Budget:
         ordered = sorted(out, key=lambda name: name not in self._held[limit])
         users = words.some([f"{name} ({out[name]})" for name in ordered], 1)
         return messages.offer(f"the {scope} is used up by {users}. Bring that back, or run", edit)
+
+
+def sharing_nodes(fleet: Fleet, policy: str) -> list[str]:
+    """The policy, and the others that select any of its nodes. Oldest first."""
+    own = set(fleet.selected.get(policy, ()))
+    return [name for name, nodes in fleet.selected.items() if name == policy or not own.isdisjoint(nodes)]
 
 
 def _limits(name: str, policy: spec.PolicySpec, node: NodeView) -> Iterator[Limit]:

@@ -104,7 +104,7 @@ class _Picker:
 
     def __init__(self, fleet: Fleet, rollout: Rollout, choice: Choice, now: float, bytes_free: int) -> None:
         self._fleet, self._rollout, self._choice, self._now = fleet, rollout, choice, now
-        self._budget = Budget(fleet)
+        self._budget = Budget(fleet, rollout.spec.policy)
         self._bytes_free = bytes_free
         self._any_working = any(slot.stage != Stage.FAILED for _, slot in fleet.slots.values())
         self._departure = functools.cache(functools.partial(fleet.departure, rollout))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from policy import diff
-from policy.rollout import failures, needs, undo
+from policy.rollout import capacity, failures, needs, undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
@@ -48,7 +48,7 @@ def inherit(successor: Rollout, predecessor: Rollout) -> Rollout:
     status = successor.status
     taken = {slot.node for slot in status.in_flight}
     slots = (slot.but(inherited=True) for slot in predecessor.status.in_flight if slot.node not in taken)
-    return successor.with_status(in_flight=(*status.in_flight, *slots))
+    return capacity.fitted(successor.with_status(in_flight=(*status.in_flight, *slots)))
 
 
 def expired(fleet: Fleet) -> Iterator[Rollout]:
