@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 import yaml
 
-from cli import common, findings, judging, manifests, rules, sarif
+from cli import common, findings, rules, sarif
 from cli.output import console
+from cli.reading import judging, manifests
 from policy.rules.verdicts import printable
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from cli.judging import Located, Outcome, Place
+from cli.reading.judging import Located, Outcome, Place
 from policy import names
 from policy.rules.verdicts import printable
 from vendors import objects, words

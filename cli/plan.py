@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from cli import common, installed, lookups, manifests, output
+from cli import common, installed, lookups, output
 from cli.output import Format
+from cli.reading import manifests
 from cli.views import plan as view
 from controller import handover
 from controller.cluster import VENDOR_RESOURCES

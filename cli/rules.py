@@ -9,8 +9,9 @@ import yaml
 from rich.console import Console
 from rich.text import Text
 
-from cli import common, findings, manifests
+from cli import common, findings
 from cli.output import Format, console
+from cli.reading import manifests
 from policy.rules import catalogue
 from policy.settings import Settings
 from vendors.objects import Obj

@@ -4,7 +4,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import quote
 
-from cli.judging import Outcome, Place
+from cli.reading.judging import Outcome, Place
 from policy.rules import catalogue
 from policy.rules.verdicts import Finding
 from vendors.objects import Obj

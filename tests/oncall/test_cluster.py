@@ -13,7 +13,8 @@ import yaml
 from typer.testing import CliRunner
 
 from certs import issuing
-from cli import doctor, installed, main, manifests, plan, probes, status, why
+from cli import doctor, installed, main, plan, probes, status, why
+from cli.reading import manifests
 from kube import resources
 from tests.support import eventually
 

@@ -4,7 +4,7 @@ import copy
 import json
 from collections import defaultdict
 
-from cli import judging, manifests
+from cli.reading import judging, manifests
 from policy.rules import catalogue
 from policy.settings import Settings
 from tests.rules.samples import changed, found, judge

@@ -6,7 +6,8 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cli import findings, judging, manifests, sarif
+from cli import findings, sarif
+from cli.reading import judging, manifests
 from policy.settings import Settings
 from tests.rules import samples
 from tests.rules.samples import changed, judge, under

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cli.manifests import Document, Unreadable
+from cli.reading.manifests import Document, Unreadable
 from policy import names
 from policy.rules import catalogue, charts, engine
 from policy.rules.verdicts import Finding, printable

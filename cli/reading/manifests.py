@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from cli import trees
-from cli.trees import Tree
+from cli.reading import trees
+from cli.reading.trees import Tree
 from vendors import fields
 
 STDIN = "-"
