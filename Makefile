@@ -38,7 +38,7 @@ test-node: $(READY) ## As root: build the image and install the chart on a real 
 	$(BIN)/pytest -m node tests/node
 
 bench: $(READY) ## Measure the figures in docs/performance.md; takes about an hour
-	for name in webhook cache planning evictions rollout; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in webhook abuse cache planning evictions rollout; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 soak: $(READY) ## Run rollouts under random faults: SEEDS=200 FIRST_SEED=1
 	$(BIN)/python -m tests.soak --seeds $(SEEDS) --first-seed $(FIRST_SEED)

@@ -74,7 +74,7 @@ class Flapping:
     def _look(self) -> None:
         now, snapshot = self._context.clock(), self._context.snapshot
         present = set(snapshot.unsettled)
-        for obj, form in flapping.subjects(snapshot):
+        for obj, form in flapping.subjects(snapshot, self._context.cluster.faults.contained):
             present.add(key := objects.identity(obj))
             self._keep(obj, flapping.record(self._histories.get(key), form, now, self._settings))
         forgettable = now - durations.seconds(self._settings.window)

@@ -1,7 +1,9 @@
 """Whether a DaemonSet, or a vendor's driver settings, has stayed the same for long enough to be rolled out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from policy import diff, durations, names, templates
@@ -9,7 +11,7 @@ from policy.daemons import Daemon
 from policy.settings import Flapping
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
-from vendors.base import Role
+from vendors.base import Role, Vendor
 from vendors.objects import Obj
 
 # A rollback is one return to an earlier form, and trying the change again is a second.
@@ -44,17 +46,33 @@ class History:
         return f"waiting until it has stayed the same for {settings.settle}"
 
 
-def subjects(snapshot: Snapshot) -> Iterator[tuple[Obj, Form]]:
-    """Everything whose change starts a restart, in a form that cosmetic changes leave the same."""
-    for daemon in snapshot.daemons.values():
-        keys = templates.bookkeeping_of(daemon.obj, daemon.bookkeeping_keys)
-        maker = VENDORS.get(daemon.operand.vendor)  # One of `extraOperands` has none.
-        owner = maker.owner_of(daemon.obj, snapshot.resources) if maker else None
-        undo = _undo(owner) if owner and daemon.operand.role == Role.DRIVER else ""
-        yield daemon.obj, Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys), undo)
+def subjects(
+    snapshot: Snapshot, contained: Callable[[Obj], AbstractContextManager[object]] = nullcontext
+) -> Iterator[tuple[Obj, Form]]:
+    """Everything whose change starts a restart, in a form that cosmetic changes leave the same.
+
+    If `contained` swallows an error in working that form out, every change to the object counts.
+    """
+    found = [(daemon.obj, partial(_daemon_form, daemon, snapshot)) for daemon in snapshot.daemons.values()]
     for vendor in VENDORS.values():
-        for owner in vendor.owners(snapshot.resources):
-            yield owner, Form(objects.uid(owner), vendor.driver_settings(owner), _undo(owner))
+        found += [(owner, partial(_owner_form, owner, vendor)) for owner in vendor.owners(snapshot.resources)]
+    for obj, work_out in found:
+        form = Form(objects.uid(obj), obj["spec"])
+        with contained(obj):
+            form = work_out()
+        yield obj, form
+
+
+def _daemon_form(daemon: Daemon, snapshot: Snapshot) -> Form:
+    keys = templates.bookkeeping_of(daemon.obj, daemon.bookkeeping_keys)
+    vendor = VENDORS.get(daemon.operand.vendor)  # One of `extraOperands` has none.
+    owner = vendor.owner_of(daemon.obj, snapshot.resources) if vendor else None
+    undo = _undo(owner) if owner and daemon.operand.role == Role.DRIVER else ""
+    return Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys), undo)
+
+
+def _owner_form(owner: Obj, vendor: Vendor) -> Form:
+    return Form(objects.uid(owner), vendor.driver_settings(owner), _undo(owner))
 
 
 def record(history: History | None, form: Form, now: float, settings: Flapping) -> History:

@@ -192,7 +192,8 @@ def _rollouts(fleet: Fleet) -> Iterator[Finding]:
     if strays := [node.name for node in fleet.nodes if node.in_flight and node.name not in fleet.slots]:
         message = "these carry the marks of a rollout that does not know them"
         yield finding(check, "problem", message, f"gpuguard why {strays[0]}", items=strays)
-    if waiting := [node.name for node in fleet.nodes if any(pending.on(node))]:
+    refreshing = fleet.snapshot.settings.refresh.enabled
+    if waiting := [node.name for node in fleet.nodes if any(pending.on(node, refreshing=refreshing))]:
         yield finding(check, "advice", "nobody will roll out a pending change", "gpuguard plan", items=waiting)
     for key in sorted(fleet.snapshot.unsettled):
         command = f"gpuguard why {key}" if key in fleet.snapshot.resources["DaemonSet"] else "gpuguard status"

@@ -28,6 +28,19 @@ async def test_lists_come_in_pages_of_one_consistent_moment(client, proxy, put, 
     assert [request.query["limit"] for request in proxy.requests] == ["2"] * 3
 
 
+@pytest.mark.parametrize("cached", [False, True])
+async def test_a_page_that_is_too_heavy_is_asked_for_in_smaller_ones(client, put, monkeypatch, cached):
+    monkeypatch.setattr("kube.client.MAX_PAGE_BYTES", 20_000)
+    for name in "abcd":
+        await put(name, "<" * (5000 if name == "a" else 2000))
+
+    async def page_sizes():
+        sizes = [len(page["items"]) async for page in client.pages(CONFIG_MAPS, "default", cached=cached)]
+        assert [size for size in sizes if size] == [1] * 4
+
+    await eventually(page_sizes)  # The server's cache may be a moment behind.
+
+
 async def test_errors_are_sorted_by_the_next_move(cluster, client, proxy):
     for code, error in {409: errors.Conflict, 429: errors.Throttled, 500: errors.ApiError}.items():
         proxy.inject(code, "POST")

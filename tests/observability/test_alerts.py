@@ -63,6 +63,7 @@ REACHABLE = 'gpuguard_webhook_reachable{pod="a"}'
 EXPIRY = 'gpuguard_certificate_expiry_timestamp_seconds{pod="a",certificate="serving"}'
 PASSES = 'gpuguard_reconciles_total{pod="a",reconciler="Rollouts",outcome="ok"}'
 UNCHECKED = 'gpuguard_admission_reviews_total{route="validate",kind="DeviceConfig",outcome="unchecked"}'
+BUGS = 'gpuguard_internal_errors_total{pod="a"}'
 GAUGES = ("refresh_stopped", "flapping_objects", "pending_nodes", "orphaned_nodes", "stalled_handovers")
 
 # Two replicas of each server. Controller `a` leads, and is idle.
@@ -89,6 +90,8 @@ CASES = {
     "webhook down without a canary": ({REACHABLE: {}, UP_A: during(1, 0, 59), UP_B: {}}, {"WebhookDown": (70, END)}),
     "one unchecked write": ({UNCHECKED: counting(60, 61)}, {}),
     "unchecked writes": ({UNCHECKED: counting(60, 120)}, {"WritesUnchecked": (76, 129)}),
+    "one internal error": ({BUGS: counting(60, 61)}, {}),
+    "internal errors": ({BUGS: counting(60, 120)}, {"InternalErrors": (76, 129)}),
     "certificate renewed late": (
         {EXPIRY: during(at(14 * DAY + 59)) | during(at(90 * DAY), 120)},
         {"CertificateExpiring": (75, 119)},

@@ -9,7 +9,7 @@ from controller.context import Context
 from controller.readiness import Readiness
 from kube import errors
 from kube.lease import NotLeader
-from policy import pods, stand_ins
+from policy import flapping, pods, stand_ins
 from policy.rollout import needs, obstacles, schedule
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
@@ -43,6 +43,7 @@ async def test_promise_10_a_bug_met_on_one_object_holds_up_that_object_only(clus
     bugs(pods, "_claims", lambda spec, status: spec.get("nodeName") == "gpu-1" and "train" in str(spec["containers"]))
     bugs(obstacles, "_module_obstacle", lambda fleet, rollout, node, reboot: node.name == "gpu-2")
     bugs(Readiness, "_visit", lambda self, name, vendor: name == "gpu-3")
+    bugs(flapping, "_daemon_form", lambda daemon, snapshot: daemon.name == "nvidia-operator-validator")
     counted = faults.FAULTS._value.get()
     await driving.start(cluster)
     await driving.policy(cluster, drain={"evictOwnerless": True})
@@ -55,7 +56,7 @@ async def test_promise_10_a_bug_met_on_one_object_holds_up_that_object_only(clus
     assert f"cannot read pod jobs/{unreadable['metadata']['name']}" in blocked["gpu-1"]
     assert "internal error" in blocked["gpu-2"]
     named = {event["regarding"]["name"] for event in await driving.events(cluster, "InternalError")}
-    assert named == {unreadable["metadata"]["name"], "gpu-2", "gpu-3"}
+    assert named == {unreadable["metadata"]["name"], "gpu-2", "gpu-3", "nvidia-operator-validator"}
     assert faults.FAULTS._value.get() > counted
 
 

@@ -67,6 +67,15 @@ rules:
         {{ $labels.reconciler }} has stopped finishing its passes.
         Run: kubectl logs -n ${NAMESPACE} -l app.kubernetes.io/component=controller
 
+  # An object that is held up is tried again every five minutes.
+  - alert: GpuguardInternalErrors
+    expr: sum(rate(gpuguard_internal_errors_total{namespace="${NAMESPACE}"}[10m])) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: A bug in gpuguard keeps holding up an object.
+      description: "The rest of the fleet goes on. Run: kubectl get events -A --field-selector reason=InternalError"
+
   - alert: GpuguardRolloutHalted
     expr: max by (policy, rollout) (max_over_time(gpuguard_rollout_phase{namespace="${NAMESPACE}",phase="Halted"}[2m]))
     for: 5m
