@@ -23,7 +23,7 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
     elif active:
         rollout = (stalled or active)[0]
         reason, message = rollout.status.phase.value, f"GPURollout {rollout.name} is {rollout.status.phase}"
-    elif outdated:
+    elif outdated or (unsettled and _was_behind(policy)):
         reason, message = "Settling", unsettled or "a rollout is about to open"
     else:
         reason, message = "UpToDate", overlap or ("every node is up to date" if governed else "it selects no GPU node")
@@ -43,6 +43,11 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
         observed_generation=generation,
         conditions=summary.conditions(policy.status.conditions, facts, generation, now),
     )
+
+
+def _was_behind(policy: Policy) -> bool:
+    """No pod is outdated while a rewritten template awaits its revision, and that must not end a script's wait."""
+    return any((each.type, each.reason) == ("Ready", "Settling") for each in policy.status.conditions)
 
 
 def _overlap(fleet: Fleet, policy: Policy) -> str:

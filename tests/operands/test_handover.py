@@ -4,6 +4,7 @@ import pytest
 
 from policy import handover, refresh
 from policy.explain import doctor
+from policy.rollout import overview
 from policy.rollout.fleet import Fleet
 from tests.operands import fleets
 from tests.operands.fleets import NOW
@@ -105,3 +106,17 @@ def test_a_working_operand_that_changed_with_the_driver_is_left_to_the_drain(
     step = refresh.step(fleet.view(), ())
 
     assert (bool(step.replace), bool(step.wait)) == (replaced, not replaced)
+
+
+@pytest.mark.parametrize("before", ["Settling", "UpToDate"])
+def test_a_policy_keeps_its_readiness_while_a_rewritten_template_has_no_revision(before):
+    fleet = fleets.Fleet(fleets.DRIVER)
+    fleet.add_policy()
+    ready = {"type": "Ready", "status": str(before == "UpToDate"), "reason": before, "message": ""}
+    fleet.extra[0]["status"] = {"conditions": [ready | {"lastTransitionTime": objects.timestamp(NOW)}]}
+    fleet.template(fleets.DRIVER)["spec"]["hostPID"] = True
+    view = Fleet(fleet.snapshot())
+
+    conditions = overview.status(view, view.policies["mine"], NOW).conditions
+
+    assert next(each.reason for each in conditions if each.type == "Ready") == before

@@ -72,9 +72,14 @@ class Nvidia:
         world, user = self._world, self._world.user
         client = await world.account(NAMESPACE, "gpu-operator")
         config = Config(world, RELEASES[release])
-        Labeller(world, client, config)
-        self.deployment = Deployment(world, Operator(world, client, config).start)
+        labeller, operator = Labeller(world, client, config), Operator(world, client, config)
         Upgrader(world, client, config)
+
+        def lead(successor: str) -> None:
+            operator.start(successor)
+            labeller.start()
+
+        self.deployment = Deployment(world, lead)
         await world.synced()
         if flavour == "gpu-cluster":
             self._resource, self._name = crds.GPU_CLUSTERS, "gpu-cluster"

@@ -27,7 +27,10 @@ class Labeller:
         self._queue = Queue(world.activity, self._label)
         world.nodes.on_change(lambda node: self._queue.add(objects.name(node)))
         for mirror in config.mirrors:
-            mirror.on_spec_change(lambda: self._queue.add(*world.nodes.items))
+            mirror.on_spec_change(self.start)
+
+    def start(self) -> None:
+        self._queue.add(*self._world.nodes.items)
 
     async def _label(self, name: str) -> None:
         await self._world.stages.run("nvidia-operator", name)
