@@ -59,7 +59,7 @@ class Cluster:
             client,
             resources.CONTROLLER_REVISIONS,
             trim.kept,
-            owners=lambda: snapshot.daemons,
+            owners=lambda: {*snapshot.daemons, *snapshot.trust.namespaces},
             after=list(self._stores.values()),
             on_change=self._on_change,
             set_aside=self._set_aside,

@@ -27,6 +27,7 @@ class Dependents(Store[T]):
     """No selector names an owner. So this watches only metadata, and lists a namespace when it has news of interest.
 
     `owners()` gives the UIDs that matter, once the stores in `after` are synced. Call `reconsider` when they change.
+    An orphan counts as owned by the name of its namespace.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class Dependents(Store[T]):
         }
 
 
-def _entry(obj: Obj) -> _Entry | None:
+def _entry(obj: Obj) -> _Entry:
     metadata = obj["metadata"]
     owner = next((each["uid"] for each in metadata.get("ownerReferences", ()) if each.get("controller")), None)
-    return _Entry(metadata["namespace"], owner, metadata["resourceVersion"]) if owner else None
+    return _Entry(metadata["namespace"], owner or metadata["namespace"], metadata["resourceVersion"])

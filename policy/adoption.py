@@ -59,7 +59,7 @@ def adoptable(node: NodeView) -> list[OperandPod]:
 def pod_patch(pod: Obj, daemon: Daemon) -> Obj | None:
     """The conflict-checked merge patch that makes a pod one of the current revision. None unless that is cosmetic."""
     revision = objects.labels(pod).get(daemons.REVISION_LABEL, "")
-    if daemon.current in (None, revision) or daemon.fingerprints.get(revision) != daemon.fingerprint:
+    if daemon.current in (None, revision) or revision not in daemon.up_to_date:
         return None
     before, after = daemon.template_at(revision).get("metadata", {}), daemon.template.get("metadata", {})
     labels, annotations = (diff.merge_patch(before.get(f, {}), after.get(f, {})) for f in ("labels", "annotations"))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
@@ -39,6 +39,8 @@ class Daemon:
     revisions: Mapping[str, Obj]
     """Its ControllerRevisions, by the hash that pods carry."""
     bookkeeping_keys: tuple[str, ...]
+    inherited: Mapping[str, Obj] = field(default_factory=dict)
+    """The revisions of orphaned driver pods, whose place its own pods are to take."""
 
     @cached_property
     def key(self) -> str:
@@ -66,7 +68,7 @@ class Daemon:
 
     @cached_property
     def fingerprints(self) -> Mapping[str, str]:
-        return {hash_: self._fingerprint(self.template_at(hash_)) for hash_ in self.revisions}
+        return {hash_: self._fingerprint(self.template_at(hash_)) for hash_ in (*self.inherited, *self.revisions)}
 
     def newest_with(self, fingerprint: str | None) -> str | None:
         """Of the revisions that differ only cosmetically, the one that stands for them all."""
@@ -78,7 +80,7 @@ class Daemon:
         return {self.fingerprints[hash_]: hash_ for hash_ in oldest_first}
 
     def template_at(self, revision: str) -> Obj:
-        return templates.of_revision(self.revisions[revision])
+        return templates.of_revision(self.revisions.get(revision) or self.inherited[revision])
 
     def tolerates(self, taint: Obj) -> bool:
         return objects.tolerates([*templates.tolerations(self.template), *_TOLERATED_BY_ALL], taint)
@@ -90,11 +92,19 @@ class Daemon:
 
     def is_met_by(self, pod: Pod) -> bool:
         """Whether the pod is known to be as good as a new one."""
-        return self.fingerprints.get(pod.revision) == self.fingerprint
+        return pod.revision in self.up_to_date
+
+    @cached_property
+    def up_to_date(self) -> frozenset[str]:
+        """The revisions whose pods are as good as a new one."""
+        keys = templates.bookkeeping_of(self.obj, self.bookkeeping_keys)
+        return frozenset(
+            hash_ for hash_ in self.revisions if templates.is_cosmetic(self.template_at(hash_), self.template, keys)
+        )
 
     def change_for(self, pod: Pod) -> Change:
         # A revision that we have not seen may be newer than our copy of the DaemonSet, so it is not outdated.
-        if self.ignored or self.current in (None, pod.revision) or pod.revision not in self.revisions:
+        if self.ignored or self.current in (None, pod.revision) or pod.revision not in self.fingerprints:
             return Change.NONE
         if self.is_met_by(pod):
             return Change.COSMETIC

@@ -1,5 +1,6 @@
 """One node at one moment: its operands, its GPU users, and whether it is in service."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +10,7 @@ from policy import names, selectors
 from policy.daemons import Change, Daemon
 from policy.pods import Pod
 from policy.trust import Trust
-from vendors import VENDORS, objects
+from vendors import VENDORS, objects, words
 from vendors.base import Module, Resources, Role, Vendor
 from vendors.objects import Obj
 
@@ -99,9 +100,26 @@ class NodeView:
 
     @cached_property
     def operands(self) -> tuple[OperandPod, ...]:
-        """The operand pods here, terminating ones included."""
+        """The operand pods here, terminating ones included. An orphan stands in for the pod that awaits its place."""
+        heirs = [OperandPod(daemon, pod) for vendor, pod in self.orphans.items() for daemon in self.drivers(vendor)[:1]]
+        waiting = [each for each in self._owned if each.role == Role.DRIVER and not each.pod.bound] if heirs else []
+        return (*heirs, *(each for each in self._owned if each not in waiting))
+
+    @cached_property
+    def _owned(self) -> list[OperandPod]:
         owned = ((self.daemons.get(pod.owner.uid), pod) for pod in self.pods if pod.owner and not pod.finished)
-        return tuple(OperandPod(daemon, pod) for daemon, pod in owned if daemon and daemon.owns(pod))
+        return [OperandPod(daemon, pod) for daemon, pod in owned if daemon and daemon.owns(pod)]
+
+    @cached_property
+    def orphans(self) -> Mapping[str, Pod]:
+        """By vendor, a driver pod whose DaemonSet was deleted without it."""
+        ownerless = [pod for pod in self.pods if pod.revision and not pod.owner and not pod.finished]
+        trusted = [pod for pod in ownerless if pod.namespace in self.trust.namespaces]
+        return {vendor.name: pod for pod in trusted for vendor in VENDORS.values() if vendor.is_driver_pod(pod.labels)}
+
+    def drivers(self, vendor: str) -> list[Daemon]:
+        """The vendor's driver DaemonSets that select this node."""
+        return [each for each in self.wanted if (each.operand.vendor, each.operand.role) == (vendor, Role.DRIVER)]
 
     def pod_of(self, daemon: Daemon) -> Pod | None:
         """The DaemonSet's pod here, unless it is on its way out."""
@@ -119,7 +137,7 @@ class NodeView:
     @cached_property
     def workloads(self) -> tuple[Pod, ...]:
         """Live pods that are neither operands, nor the operators' helpers, nor our tasks."""
-        others = {pod.key for pod in (*(operand.pod for operand in self.operands), *self.tasks)}
+        others = {pod.key for pod in (*(operand.pod for operand in self._owned), *self.orphans.values(), *self.tasks)}
         return tuple(pod for pod in self.pods if not (pod.finished or pod.key in others or self._is_helper(pod)))
 
     def _is_helper(self, pod: Pod) -> bool:
@@ -192,8 +210,27 @@ class NodeView:
         return any(pod.running_init in managers and not pod.terminating for _, pod in self.operands)
 
     @cached_property
+    def holders(self) -> Mapping[str, list[Pod]]:
+        """By vendor, the workloads that still run on an earlier driver's module, and so keep the next from loading."""
+        found = {vendor.name: self._holders(vendor) for vendor in self.vendors}
+        return {vendor: pods for vendor, pods in found.items() if pods}
+
+    def _holders(self, vendor: Vendor) -> list[Pod]:
+        if module := self.modules.get(vendor.name):
+            is_replacing = module.requested and module.loaded_version not in (None, module.requested)
+            replaced_at = math.inf if is_replacing else None
+        else:
+            drivers = (each.pod for each in self.operands if each.role == Role.DRIVER and not each.pod.terminating)
+            replaced_at = next((pod.created for pod in drivers if pod.running_init == vendor.manager_container), None)
+        if replaced_at is None:
+            return []
+        return [pod for pod in self.gpu_users if self.uses(pod, vendor) and pod.started and pod.started <= replaced_at]
+
+    @cached_property
     def driver_trouble(self) -> str | None:
         """Why a driver that should run here does not."""
+        for pods in self.holders.values():
+            return f"its driver cannot load while {words.some([pod.key for pod in pods])} holds the old module"
         for daemon in self.wanted:
             if daemon.operand.role == Role.DRIVER:
                 pod = self.pod_of(daemon)
@@ -212,7 +249,18 @@ class NodeView:
             return "it is not ready"
         if self.cordoned:
             return "it is cordoned"
-        return self.activity or self.driver_trouble
+        return self.activity or self.driver_trouble or self._driver_missing()
+
+    def _driver_missing(self) -> str | None:
+        """Where the operator installs no driver, only the device plugin can tell whether the host has one."""
+        unmanaged = (
+            vendor for vendor in self.vendors if not (self.drivers(vendor.name) or vendor.name in self.modules)
+        )
+        plugins = {each.operand.vendor for each in self.wanted if each.operand.role == Role.DEVICE_PLUGIN}
+        for vendor in unmanaged:
+            if vendor.name in plugins and vendor.name not in self.orphans and not self.allocatable(vendor):
+                return "no GPU is allocatable, and the operator runs no driver there"
+        return None
 
     def derived(self, work_out: "Callable[[NodeView], T]") -> T:
         """`work_out(self)`, worked out once. A view is replaced when anything in it changes."""

@@ -11,11 +11,13 @@ from policy.nodes import NodeView
 from policy.pods import Pod
 from policy.settings import Settings
 from vendors import VENDORS, objects
+from vendors.base import Operand, Role
 from vendors.objects import Obj
 
 POLICY = "GPURolloutPolicy"
 ROLLOUT = "GPURollout"
 
+_NO_OWNER = ""
 _NODE_KINDS = {"Node", *(kind.kind for vendor in VENDORS.values() for kind in vendor.node_kinds)}
 
 
@@ -71,13 +73,18 @@ class Snapshot:
             revisions: dict[str, dict[str, Obj]] = defaultdict(dict)
             for revision in self.resources["ControllerRevision"].values():
                 revisions[_owner_uid(revision)][objects.labels(revision).get(daemons.REVISION_LABEL, "")] = revision
-            keys = self.settings.bookkeeping_keys
             self._daemons = {
-                objects.uid(obj): Daemon(obj, operand, operands.is_ignored(obj), revisions[objects.uid(obj)], keys)
+                objects.uid(obj): self._daemon(obj, operand, revisions)
                 for _, obj in sorted(self.resources["DaemonSet"].items())
                 if (operand := operands.identify(obj, self.settings))
             }
         return self._daemons
+
+    def _daemon(self, obj: Obj, operand: Operand, revisions: Mapping[str, Mapping[str, Obj]]) -> Daemon:
+        orphaned = revisions[_NO_OWNER].items() if operand.role == Role.DRIVER else ()
+        inherited = {hash_: each for hash_, each in orphaned if objects.namespace(each) == objects.namespace(obj)}
+        own, keys = revisions[objects.uid(obj)], self.settings.bookkeeping_keys
+        return Daemon(obj, operand, operands.is_ignored(obj), own, keys, inherited)
 
     def node(self, name: str) -> NodeView | None:
         if name not in self._views and (obj := self.resources["Node"].get(name)):
@@ -164,7 +171,7 @@ class Snapshot:
 
     def _concerns_operands(self, obj: Obj) -> bool:
         if obj["kind"] == "ControllerRevision":
-            return _owner_uid(obj) in self.daemons
+            return _owner_uid(obj) in (_NO_OWNER, *self.daemons)
         return obj["kind"] != "DaemonSet" or operands.identify(obj, self.settings) is not None
 
     def _touch(self, kind: str, nodes: set[str]) -> Changes:
@@ -178,7 +185,7 @@ class Snapshot:
 
 
 def _owner_uid(obj: Obj) -> str:
-    return str((objects.controller(obj) or {}).get("uid"))
+    return str((objects.controller(obj) or {}).get("uid", _NO_OWNER))
 
 
 def _store(items: dict[str, Obj], key: str, obj: Obj | None) -> None:

@@ -47,6 +47,8 @@ class Operand:
     """The one kernel that a precompiled driver serves."""
     builds_in: str | None = None
     """The container that compiles the driver at each start."""
+    os: str | None = None
+    """The OS release that a driver's image is built for, such as `ubuntu24.04`."""
 
     @property
     def is_disruptive(self) -> bool:
@@ -74,9 +76,17 @@ class Module:
         return self.requested != self.target
 
     @property
+    def loaded_version(self) -> str | None:
+        """The version that runs on this boot, whatever the label asks for. It ends the image's tag."""
+        if not (image := self.loaded_image):
+            return None
+        known = (version for version in (self.requested, self.target) if version and image.endswith(f"-{version}"))
+        return next(known, image.rpartition("-")[2])
+
+    @property
     def is_loaded(self) -> bool:
         """Whether the requested version runs, on this boot."""
-        return self.ready and bool(self.requested) and (self.loaded_image or "").endswith(f"-{self.requested}")
+        return self.ready and self.loaded_version == self.requested
 
 
 @dataclass(frozen=True)
@@ -202,6 +212,10 @@ class Vendor(ABC):
     def operator_release(self, owner: Obj) -> str:
         """The release of the operator that makes driver pods from the owner's settings, where the owner tells it."""
         return ""
+
+    def is_driver_pod(self, labels: Mapping[str, str]) -> bool:
+        """Whether a pod's labels are a driver's. They are all there is to go by once it has lost its DaemonSet."""
+        return False
 
     def wants_reboot(self, owner: Obj) -> bool:
         return False

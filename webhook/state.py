@@ -132,7 +132,7 @@ class State:
             self._revisions.setdefault(new[:2], set()).add(new.text)
 
     def _fingerprint(self, template: Obj) -> int:
-        essence = templates.essence(template, self._settings.bookkeeping_keys)
+        essence = templates.essence(templates.without_restart(template), self._settings.bookkeeping_keys)
         return hash(orjson.dumps(essence, option=orjson.OPT_SORT_KEYS))
 
 

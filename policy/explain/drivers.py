@@ -1,11 +1,15 @@
-"""Which driver each node runs, whether a DaemonSet or a node label chooses it."""
+"""Which driver each node has loaded, whether a DaemonSet or a node label chooses it."""
 
 from collections.abc import Iterator
 
-from policy.daemons import Change
+from policy import templates
+from policy.daemons import REVISION_LABEL, Change
 from policy.model import Model
-from policy.nodes import NodeView
-from vendors.base import Role
+from policy.nodes import NodeView, OperandPod
+from policy.pods import Pod
+from policy.rollout import loaded
+from vendors import objects
+from vendors.base import Role, Vendor
 
 NOT_LOADED = "(not loaded)"
 UNMANAGED = "(not the operator's)"
@@ -24,15 +28,28 @@ def on(node: NodeView) -> Iterator[Driver]:
     for vendor in node.vendors:
         pods = [each for each in node.operands if (each.vendor, each.role) == (vendor.name, Role.DRIVER)]
         if module := node.modules.get(vendor.name):
-            version = module.requested or NOT_LOADED
-            yield Driver(vendor=vendor.name, version=version, outdated=module.is_outdated, ready=module.ready)
+            version = module.loaded_version or NOT_LOADED
+            outdated = module.is_outdated or module.loaded_version not in (None, module.target)
+            yield Driver(vendor=vendor.name, version=version, outdated=outdated, ready=module.is_loaded)
         elif pods:
-            daemon, pod = operand = min(pods, key=lambda each: each.pod.terminating)
-            known = pod.revision in daemon.revisions
-            version = vendor.driver_version(daemon.template_at(pod.revision)) if known else UNKNOWN
-            outdated = operand.change == Change.DISRUPTIVE
-            yield Driver(vendor=vendor.name, version=version, outdated=outdated, ready=pod.ready)
-        elif any((each.operand.vendor, each.operand.role) == (vendor.name, Role.DRIVER) for each in node.wanted):
+            yield _of_pod(node, vendor, min(pods, key=lambda each: each.pod.terminating))
+        elif orphan := node.orphans.get(vendor.name):
+            yield Driver(vendor=vendor.name, version=_version_of_orphan(node, vendor, orphan), ready=orphan.ready)
+        elif node.drivers(vendor.name):
             yield Driver(vendor=vendor.name, version=NOT_LOADED, ready=False)
         else:
             yield Driver(vendor=vendor.name, version=UNMANAGED)
+
+
+def _of_pod(node: NodeView, vendor: Vendor, driver: OperandPod) -> Driver:
+    daemon, revision = driver.daemon, loaded.revision(node, driver)
+    version = vendor.driver_version(daemon.template_at(revision)) if revision in daemon.fingerprints else UNKNOWN
+    outdated = driver.change == Change.DISRUPTIVE or loaded.outdated_revision(node, driver) is not None
+    return Driver(vendor=vendor.name, version=version, outdated=outdated, ready=driver.pod.ready)
+
+
+def _version_of_orphan(node: NodeView, vendor: Vendor, pod: Pod) -> str:
+    for revision in node.resources.get("ControllerRevision", {}).values():
+        if (objects.namespace(revision), objects.labels(revision).get(REVISION_LABEL)) == (pod.namespace, pod.revision):
+            return vendor.driver_version(templates.of_revision(revision))
+    return UNKNOWN

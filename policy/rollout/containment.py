@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from policy import adoption, strategy
+from policy import adoption, platforms, strategy
 from policy.daemons import Daemon
 from policy.nodes import NodeView
 from policy.rollout import failures, needs, pins
@@ -44,6 +44,8 @@ class Source:
         return self.revision_for(self.daemon.fingerprints.get(revision) if self.daemon else revision)
 
     def on(self, node: NodeView) -> str | None:
+        if self.vendor.name in node.holders:  # What is asked for there is not what runs, so the record stands.
+            return None
         if self.daemon:
             pod = node.pod_of(self.daemon)
             return self.newest_like(pod.revision) if pod else None
@@ -231,8 +233,11 @@ class _Survey:
     @cached_property
     def _is_open(self) -> bool:
         """Whether joining nodes may have the open rollout's target."""
-        hold = self._active and self._fleet.hold(self._active)
-        return self._active is not None and is_proven(self._active) and (not hold or hold.phase == Phase.WAITING)
+        if self._active is None or not is_proven(self._active):
+            return False
+        hold, daemon = self._fleet.hold(self._active), self.source.daemon
+        suits_them = daemon is None or platforms.fits_most(daemon, self._fleet.nodes)
+        return suits_them and (not hold or hold.phase == Phase.WAITING)
 
     @cached_property
     def _is_done(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from policy import durations, helm, names
+from policy import durations, helm, names, platforms
 from policy.nodes import NodeView
 from policy.rollout import drain, failures, journal, needs, order, policies, windows
 from policy.rollout.needs import Need
@@ -230,6 +230,8 @@ class Fleet:
             return Orders(awake_since=awake_since)
         policy, hold, found = self.spec_of(rollout), self.hold(rollout), journal.peek(node)
         reason = hold.reason if hold else None if found and found.stopped else self._unwanted(rollout, node)
+        if not reason and (daemon := platforms.misfit(node, rollout.spec.vendor)):
+            reason = platforms.described(daemon, node)
         closed, host_tasks = not windows.is_open(policy.windows, now), self.snapshot.settings.host_tasks.enabled
         settled = awake_since + durations.seconds(self.snapshot.settings.flapping.settle) + SETTLE_MARGIN_SECONDS
         undecided_until = settled if hold and hold.phase == Phase.WAITING else 0
@@ -240,7 +242,9 @@ class Fleet:
             return f"it has the label {names.SKIP}"
         if not self.policies[rollout.spec.policy].selects(node):
             return "the policy no longer selects it"
-        needed = rollout.owed_boots.get(node.name) == node.boot_id or self.need_for(rollout, node)
+        # A need that came from a job's hold on the old module ends with the eviction. The rest is still to do.
+        was_held = (found := journal.peek(node)) and found.began_crashing
+        needed = rollout.owed_boots.get(node.name) == node.boot_id or self.need_for(rollout, node) or was_held
         return None if needed else "it no longer needs the change"
 
 

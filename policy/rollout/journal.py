@@ -61,6 +61,11 @@ class Journal(Model):
     passed_over: bool = False
 
     @property
+    def began_crashing(self) -> bool:
+        """Whether the driver was in a crash loop when this attempt began."""
+        return any(self.drivers.values()) and not self.was_ready
+
+    @property
     def involved(self) -> list[Vendor]:
         return [VENDORS[name] for name in self.vendors]
 

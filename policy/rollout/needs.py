@@ -1,11 +1,12 @@
 """Which nodes run something other than what a vendor's resource asks for, where only a drain can change that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from policy import refreshable
 from policy.daemons import Change, Daemon
 from policy.nodes import NodeView
+from policy.rollout import loaded
 from policy.snapshot import Snapshot
 from vendors import VENDORS, objects
 from vendors.base import Role, Vendor
@@ -43,7 +44,21 @@ def _all(node: NodeView) -> list[Need]:
         vendor, is_driver = VENDORS[daemon.operand.vendor], daemon.operand.role == Role.DRIVER
         if owner := vendor.owner_of(daemon.obj, node.resources):
             needs.append(Need(vendor, owner, is_driver, daemon.fingerprints[pod.revision], daemon, pod.revision))
-    return sorted(needs, key=lambda need: not need.is_driver)
+    # What a job holds is what the node runs, so it comes first.
+    return sorted([*_held(node), *needs], key=lambda need: not need.is_driver)
+
+
+def _held(node: NodeView) -> Iterator[Need]:
+    """A pod or a label may be up to date, while a job keeps an outdated module loaded."""
+    for vendor in (VENDORS[name] for name in node.holders):
+        module = node.modules.get(vendor.name)
+        if module and module.loaded_version and module.loaded_version != module.target:
+            yield Need(vendor, module.owner, True, module.loaded_version)
+        for driver in node.operands:
+            daemon, has_failed = driver.daemon, driver.role == Role.DRIVER and driver.pod.restarts
+            owner = vendor.owner_of(daemon.obj, node.resources)
+            if owner and has_failed and (revision := loaded.outdated_revision(node, driver)):
+                yield Need(vendor, owner, True, daemon.fingerprints[revision], daemon, revision)
 
 
 def daemons_of(owner: Obj, snapshot: Snapshot) -> list[Daemon]:

@@ -1,10 +1,11 @@
 """What keeps a node from starting, whatever room the budget has."""
 
+from policy import platforms
 from policy.nodes import NodeView
 from policy.rollout import health, journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Stage
-from vendors import messages, objects
+from vendors import messages, objects, words
 
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
@@ -19,6 +20,10 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return messages.run("it is not ready", describe)
     if node.activity:
         return messages.run(node.activity, describe)
+    if daemon := platforms.misfit(node, rollout.spec.vendor):
+        odd = fleet.derived(_odd_ones, objects.uid(daemon.obj))
+        cause = f". Unlike most nodes, {words.some(odd)} has its own OS release, and one image cannot serve all"
+        return messages.run(platforms.described(daemon, node) + (cause if odd else ""), "gpuguard doctor")
     departure = fleet.departure(rollout, node)
     if (reason := rollout.why_passed_over(node.name)) and (departure.leaving or departure.awaited):
         return messages.run(reason, f"gpuguard rollout retry {rollout.name}")
@@ -39,6 +44,10 @@ def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None
     if module and module.is_outdated and fleet.spec_of(rollout).image_check:
         return None if module.image in rollout.status.images else module.image
     return None
+
+
+def _odd_ones(fleet: Fleet, daemon_uid: str) -> list[str]:
+    return platforms.odd_ones(fleet.snapshot.daemons[daemon_uid], fleet.nodes)
 
 
 def _module_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: bool) -> str | None:

@@ -53,9 +53,19 @@ def _await_jobs(flight: Flight) -> Step | None:
 def stop_operands(flight: Flight) -> Step:
     if reason := flight.orders.hold or flight.reboot_missed:
         return flight.give_back(reason)
-    if remaining := _emptied(flight) or _operands_stopped(flight):
+    if remaining := _emptied(flight) or _crash_loop_ended(flight) or _operands_stopped(flight):
         return remaining
     return flight.enter(Stage.UNLOAD, "The operands are gone")
+
+
+def _crash_loop_ended(flight: Flight) -> Step | None:
+    """A driver that a job kept from loading would back off for minutes, and then be failed for its restarts."""
+    journal = flight.journal
+    if not journal.began_crashing or not journal.target or journal.stopped:
+        return None
+    drivers = (pod for pod in health.driver_pods(flight.node) if pod.uid in journal.drivers)
+    crashing = [pod for pod in drivers if not pod.ready and not pod.terminating]
+    return _replace(flight, crashing) if crashing else None
 
 
 def unload(flight: Flight) -> Step:

@@ -48,7 +48,8 @@ def _is_workload(pod: Obj) -> bool:
     limits = [name for container in containers for name in container.get("resources", {}).get("limits", {})]
     if any(name.startswith(("nvidia.com/", "amd.com/")) for name in limits):
         owners.discard("DaemonSet")  # No operand asks for a GPU.
-    return "DaemonSet" not in owners and "gpuguard.io/task" not in pod["metadata"].get("labels", {})
+    is_task = "gpuguard.io/task" in pod["metadata"].get("labels", {})
+    return "DaemonSet" not in owners and not is_task and not is_driver(pod)
 
 
 def of_daemon_sets(record: Record) -> Iterator[Breach]:

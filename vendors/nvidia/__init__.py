@@ -1,6 +1,7 @@
 """The NVIDIA GPU Operator, and NVIDIA's standalone DRA driver."""
 
 import re
+from collections.abc import Mapping
 
 from vendors import objects
 from vendors.base import Operand, ReadinessFiles, Resources, Role, Vendor
@@ -117,6 +118,9 @@ class Nvidia(Vendor):
 
     def operator_release(self, owner: Obj) -> str:
         return objects.labels(owner).get("app.kubernetes.io/version", "")
+
+    def is_driver_pod(self, labels: Mapping[str, str]) -> bool:
+        return labels.get("app.kubernetes.io/component") in ("nvidia-driver", "nvidia-vgpu-host-manager")
 
     def still_wants(self, owner: Obj, daemon_set: Obj) -> bool:
         if objects.is_deleting(owner):

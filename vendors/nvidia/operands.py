@@ -3,10 +3,14 @@
 The deploy label in its nodeSelector decides, because users can overwrite the DaemonSet's own labels.
 """
 
+import re
+
 from vendors import nfd, objects
 from vendors.base import Operand, Resources, Role
 from vendors.nvidia import names
 from vendors.objects import Obj
+
+_OS_SUFFIX = re.compile(r":[^/@]*?-((?:sle?-|opensuse-)?[a-z]+[0-9][0-9.]*)$")
 
 ROLES = {
     "driver": Role.DRIVER,
@@ -33,7 +37,8 @@ def of_operator(daemon_set: Obj) -> Operand:
     if name == "device-plugin" and "nvidia.com/mps.capable" in selector:
         name = "mps-control-daemon"
     if name != "driver":
-        return Operand("nvidia", name, ROLES.get(name, Role.OTHER), switch)
+        role = ROLES.get(name, Role.OTHER)
+        return Operand("nvidia", name, role, switch, os=_os(daemon_set) if role == Role.DRIVER else None)
     labels = objects.labels(daemon_set)
     precompiled = labels.get(names.PRECOMPILED) == "true"
     builds = not precompiled and labels.get(names.DRIVER_TOOLKIT) != "true"
@@ -44,6 +49,7 @@ def of_operator(daemon_set: Obj) -> Operand:
         switch,
         kernel=selector.get(nfd.KERNEL) if precompiled else None,
         builds_in=names.DRIVER_CONTAINER if builds else None,
+        os=_os(daemon_set),
     )
 
 
@@ -64,3 +70,10 @@ def _switch(daemon_set: Obj) -> str | None:
     """The most specific deploy label: users may add the driver's or the catch-all to any selector."""
     switches = [label for label in objects.node_selector(daemon_set) if label.startswith(names.DEPLOY)]
     return min(switches, key=lambda label: (label.endswith(".operands"), label.endswith(".driver")), default=None)
+
+
+def _os(daemon_set: Obj) -> str | None:
+    """The operator ends a driver's tag with it. OpenShift's toolkit builds for its nodes whatever the tag says."""
+    containers = objects.dig(daemon_set, "spec", "template", "spec", "containers") or [{}]
+    found = _OS_SUFFIX.search(str(containers[0].get("image")))
+    return found[1] if found and nfd.OSTREE_VERSION not in objects.node_selector(daemon_set) else None

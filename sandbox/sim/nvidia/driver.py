@@ -1,5 +1,7 @@
 """The driver container: it builds the kernel module, loads it and keeps the libraries mounted."""
 
+import re
+
 from sandbox.sim.container import Container, Crash
 from sandbox.sim.host import Host
 from sandbox.sim.nvidia import manifests
@@ -29,6 +31,8 @@ async def run(container: Container) -> None:
     if not digest or digest != host.driver_digest:
         if not try_unload(host):
             raise Crash("could not unload the NVIDIA kernel modules: the driver is in use")
+        if re.search(r"-ubuntu[\d.]+$", version):
+            raise Crash(f"this image has no packages for {' '.join(host.os)}")
         if not is_precompiled:
             await _build(container, version)
         elif not kernel.startswith(host.kernel):

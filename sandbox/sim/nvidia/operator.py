@@ -89,7 +89,12 @@ class Operator:
         is_empty = "observedGeneration" in status and not status["desiredNumberScheduled"]
         runs_driver = objects.dig(spec, "driver.enabled") and not self._config.delegates_driver
         is_precompiled = objects.dig(spec, "driver.usePrecompiled", False)
-        if not runs_driver or labels.get(manifests.PRECOMPILED) != str(is_precompiled).lower():
+        is_delegated = owner["kind"] == "ClusterPolicy" and self._config.delegates_driver
+        if is_delegated and self._config.release.modern and manifests.PRECOMPILED in labels:
+            path = DAEMON_SETS.path(live["metadata"]["namespace"], objects.name(live))
+            with contextlib.suppress(errors.NotFound):
+                await self._client.request("DELETE", path, body={"propagationPolicy": "Orphan"})
+        elif not runs_driver or labels.get(manifests.PRECOMPILED) != str(is_precompiled).lower():
             if not is_wanted:
                 await self._delete(live)
         elif is_precompiled:

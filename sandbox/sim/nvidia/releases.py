@@ -12,7 +12,8 @@ class Release(NamedTuple):
     manager: str
     # The driver's DaemonSet is RollingUpdate, its manager drains the whole node, and there is no upgrader.
     rolls_driver: bool = False
-    # A configuration digest, driver pods that repel each other, and a cleanup that counts misscheduled pods.
+    # A configuration digest, a cleanup that counts misscheduled pods, and driver pods that repel each other and
+    # are orphaned when NVIDIADrivers take over.
     modern: bool = False
 
 

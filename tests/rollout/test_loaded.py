@@ -1,0 +1,169 @@
+"""The driver that is loaded may not be the one that a pod or a label asks for."""
+
+import copy
+
+import pytest
+
+from kube import resources
+from policy import adoption
+from policy.explain import drivers
+from policy.rollout import needs
+from sandbox.sim import crds
+from tests.operands.fleets import AMD_VERSION, DRIVER, NOW, PLUGIN, Fleet
+from tests.rollout import driving
+from tests.rollout.driving import NEW, OLD
+from vendors import objects
+
+NO_EVICTION = {"driver": {"manager": {"env": [{"name": "ENABLE_GPU_POD_EVICTION", "value": "false"}]}}}
+
+
+def reported(fleet):
+    [driver] = drivers.on(fleet.view())
+    return driver.version, driver.outdated, driver.ready
+
+
+def needed(fleet):
+    return [need.revision or need.runs for need in needs.of(fleet.view(), refreshing=True)]
+
+
+def replaced_under_a_job(image="2", restarts=3, job_started=NOW - 1000):
+    fleet = Fleet(DRIVER).run_job(started=job_started)
+    if image:
+        fleet.revise(DRIVER, image=image).revisions[-1]["metadata"]["creationTimestamp"] = objects.timestamp(NOW - 500)
+    return fleet.start(DRIVER, started=None, created=NOW - 100, restarts=restarts)
+
+
+def test_a_job_that_holds_the_old_module_is_named_and_its_node_still_needs_the_drain():
+    fleet = replaced_under_a_job()
+    assert reported(fleet) == ("1", True, False)
+    assert needed(fleet) == ["r0"]
+    assert "gpu/job holds the old module" in fleet.view().outage
+
+
+def test_a_manager_that_has_yet_to_fail_may_need_no_drain():
+    fleet = replaced_under_a_job(restarts=0)
+    assert reported(fleet) == ("1", True, False)
+    assert needed(fleet) == []
+
+
+@pytest.mark.parametrize("fleet", [replaced_under_a_job(image=None), replaced_under_a_job(job_started=NOW - 200)])
+def test_no_job_is_drained_unless_its_module_is_known_to_be_outdated(fleet):
+    assert needed(fleet) == []
+    assert "gpu/job holds the old module" in fleet.view().outage
+
+
+def test_the_pin_knows_what_a_job_that_started_after_the_change_runs_on():
+    fleet = replaced_under_a_job(job_started=NOW - 200)
+    fleet.add_policy()
+    fleet.extra[-1]["status"] = {
+        "pins": [{"source": "gpu/driver", "uid": "uid-driver", "proven": "r0", "joining": "r0"}]
+    }
+    assert needed(fleet) == ["r0"]
+
+
+@pytest.mark.parametrize(
+    ("image", "job", "report", "need"),
+    [
+        ("amdgpu:os-1", True, ("1", True, False), ["1"]),
+        ("amdgpu:os-1", False, ("1", True, False), []),
+        ("amdgpu:os-6.8-2-rc", True, ("2-rc", False, True), []),
+        (None, False, (drivers.NOT_LOADED, False, False), []),
+    ],
+    ids=["held", "being replaced", "loaded", "unloaded"],
+)
+def test_amd_reports_the_module_and_not_the_label(image, job, report, need):
+    fleet = Fleet(PLUGIN, vendor="amd")
+    fleet.labels[AMD_VERSION] = fleet.owner["spec"]["driver"]["version"] = "2-rc"
+    fleet.module_image = image
+    if job:
+        fleet.run_job()
+    assert (reported(fleet), needed(fleet)) == (report, need)
+    assert ("gpu/job holds the old module" in (fleet.view().outage or "")) == bool(need)
+
+
+def orphaned(namespace="gpu"):
+    """The old pod and its revision have no owner, and the new DaemonSet's pod cannot be scheduled beside it."""
+    fleet = Fleet(DRIVER, PLUGIN)
+    fleet.pods["orphan"] = orphan = copy.deepcopy(fleet.pods[DRIVER])
+    orphan["metadata"] |= {"name": "orphan", "uid": "orphan", "namespace": namespace}
+    for each in (orphan, fleet.revisions[0]):
+        each["metadata"]["labels"]["app.kubernetes.io/component"] = "nvidia-driver"
+        del each["metadata"]["ownerReferences"]
+    fleet.revise(DRIVER, image="2").start(DRIVER, started=None)
+    pinned = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "values": ["n1"]}]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": pinned}}
+    fleet.pods[DRIVER]["spec"] |= {"nodeName": None, "affinity": affinity}
+    return fleet
+
+
+def test_an_orphan_is_the_driver_that_runs_and_its_heir_finds_it_outdated():
+    fleet = orphaned()
+    assert (reported(fleet), needed(fleet)) == (("1", True, True), ["r0"])
+    assert (fleet.view().outage, fleet.view().workloads) == (None, ())
+
+
+def test_an_orphan_with_no_heir_yet_is_still_reported():
+    fleet = orphaned()
+    del fleet.daemon_sets[DRIVER], fleet.pods[DRIVER]
+    assert reported(fleet) == ("1", False, True)
+    assert (fleet.view().outage, fleet.view().workloads) == (None, ())
+
+
+def test_promise_10_a_tenant_s_pod_is_no_orphan():
+    assert not orphaned("team").view().orphans
+
+
+@pytest.mark.parametrize(("gpus", "in_service"), [("8", True), ("0", False)])
+def test_without_the_operator_s_driver_a_node_is_in_service_only_if_it_has_gpus(gpus, in_service):
+    fleet = Fleet(PLUGIN)
+    fleet.node["status"]["allocatable"] = {"nvidia.com/gpu": gpus}
+    assert (fleet.view().outage is None) is in_service
+
+
+def test_a_pod_that_was_restarted_is_adopted_when_the_template_loses_the_annotation():
+    fleet = Fleet(DRIVER)
+    fleet.template(DRIVER)["metadata"]["annotations"] = {"kubectl.kubernetes.io/restartedAt": "2027-01-01T00:00:00Z"}
+    assert needed(fleet.revise(DRIVER)) == ["r0"]
+    del fleet.start(DRIVER).template(DRIVER)["metadata"]["annotations"]
+    assert needed(fleet.revise(DRIVER, chart="2")) == []
+    patch = adoption.pod_patch(fleet.pods[DRIVER], fleet.daemon(DRIVER))
+    assert patch["metadata"]["labels"]["controller-revision-hash"] == "r2"
+
+
+async def test_a_driver_that_a_job_keeps_from_starting_is_rolled_and_so_is_an_orphan(cluster, sim, referee):
+    nodes = await sim.add_nodes(2)
+    await sim.install_nvidia(OLD, spec=NO_EVICTION)
+    [job] = await sim.run_jobs(["gpu-1"])
+    await driving.start(cluster, {"pin": {"enabled": False}})
+    await driving.policy(cluster, approval="Manual")
+    await sim.next_second()
+    await sim.nvidia.set_driver(version=NEW)
+    await driving.rollout(cluster, "AwaitingApproval")
+
+    for promise in (3, 9):
+        referee.excuse(promise, "gpu-1")
+    [pod] = sim.pods("gpu-1", "nvidia-driver")
+    await cluster.client.delete(resources.PODS, objects.name(pod), objects.namespace(pod))
+    await sim.until(lambda: len(sim.facts("module-busy")) > 1)
+    [crashing] = sim.pods("gpu-1", "nvidia-driver")
+    assert (sim.host("gpu-1").driver, driving.stopped(sim)) == (OLD, [])
+    why = " ".join((await driving.cli(cluster, "why", "gpu-1")).split())
+    assert f"driver {OLD} (outdated" in why
+    assert f"{objects.key(job)} holds the old module" in why
+
+    await driving.edit_policy(cluster, approval="Automatic")
+    await driving.rollout(cluster, "Complete", says="2 nodes updated")
+    assert (driving.drivers(sim, nodes), driving.stopped(sim)) == ([NEW] * 2, ["gpu-1"])
+    assert not await cluster.client.find(resources.PODS, objects.name(crashing), objects.namespace(crashing))
+
+    await driving.edit_policy(cluster, reboot="Always", maxUnavailable=2)
+    await sim.nvidia.patch(
+        {"driver": {"useNvidiaDriverCRD": True}}, {"gpuguard.io/allow": "nvidia-driver-crd-switched"}
+    )
+    await sim.until(lambda: not any(map(objects.controller, sim.pods(prefix="nvidia-driver"))))
+    settings = sim.nvidia.driver_settings("600.1.1", precompiled=False, auto_upgrade=False)
+    await cluster.client.create(
+        crds.NVIDIA_DRIVERS, {"metadata": {"name": "all"}, "spec": settings | {"default": True}}
+    )
+    record = await driving.rollout(cluster, "Complete", "default-2", says="2 nodes updated")
+    assert (record["spec"]["fromVersion"], driving.drivers(sim, nodes)) == (NEW, ["600.1.1"] * 2)
