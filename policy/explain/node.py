@@ -97,10 +97,10 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
         return Reason(topic="Failed", message=state.message)
     hold = fleet.hold(rollout) if rollout else None
     if rollout and hold and hold.phase != Phase.HALTED:  # Such as the approval of the revert that is to repair it.
-        waits = f"It stays isolated while {rollout.name} waits: {hold.reason}"
-        return Reason(topic="Failed", message=f"{age} ago, {state.message}. {waits}")
-    ways = fleet.ways_on(rollout) if rollout else f"gpuguard release --node {state.name}"
-    return Reason(topic="Failed", message=f"{age} ago, {state.message}. It stays isolated until you run: {ways}")
+        waits = f"It stays isolated while {rollout.name} waits: " + hold.reason
+        return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". " + waits)
+    ways = fleet.ways_on(rollout) if rollout else messages.command(f"gpuguard release --node {state.name}")
+    return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". It stays isolated until you run: " + ways)
 
 
 def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Reason:

@@ -215,7 +215,7 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
         if wanted := canary.rules(fleet, rollout):
             yield f"Canaries must stay healthy for {durations.describe(durations.seconds(wanted.soak))}"
         if (owner := fleet.owner_of(rollout)) and (advice := ADVISORS[rollout.spec.vendor].installer_wait(owner)):
-            yield f"{advice.message}. Run: {'. Then: '.join(advice.commands)}"
+            yield messages.Message(f"{advice.message}. Run: {'. Then: '.join(advice.commands)}", advice.commands)
         if policy.gates:
             yield f"The gates at {policy.gates.prometheus} are taken to be open"
     if any(node.waits_for for rollout in planned for wave in rollout.waves for node in wave.nodes):

@@ -126,9 +126,9 @@ class Departure:
         if pod.owner is None and not self.rules.evict_ownerless:
             return f"nothing would recreate pod {pod.key}; delete it, or set drain.evictOwnerless {_EDIT_POLICY}"
         if pod.owner and pod in self.gpu_users and (way := self._way_back(pod)):
-            return (
-                f"pod {pod.key} would come straight back, as {way}; let it finish, or change that in its template. "
-                f"Run: kubectl describe pod -n {pod.namespace} {pod.name}"
+            return messages.run(
+                f"pod {pod.key} would come straight back, as {way}; let it finish, or change that in its template",
+                f"kubectl describe pod -n {pod.namespace} {pod.name}",
             )
         if pod.disk_scratch and not self.rules.delete_empty_dir_data:
             return f"pod {pod.key} would lose its emptyDir; delete it, or set drain.deleteEmptyDirData {_EDIT_POLICY}"
