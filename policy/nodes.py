@@ -249,9 +249,10 @@ class NodeView:
             return "it is not ready"
         if self.cordoned:
             return "it is cordoned"
-        return self.activity or self.driver_trouble or self._driver_missing()
+        return self.activity or self.driver_trouble or self.driver_missing
 
-    def _driver_missing(self) -> str | None:
+    @cached_property
+    def driver_missing(self) -> str | None:
         """Where the operator installs no driver, only the device plugin can tell whether the host has one."""
         unmanaged = (
             vendor for vendor in self.vendors if not (self.drivers(vendor.name) or vendor.name in self.modules)

@@ -69,6 +69,8 @@ def follow(trace: Trace | None, node: NodeView, vendor: Vendor, now: float) -> S
     if trace is None:
         return Sighting(driver and _begin(driver, node, vendor))
     known = trace.driver
+    if driver is None and vendor.name in node.orphans:  # It runs on, with no DaemonSet to know it by.
+        return Sighting(trace)
     replaced = driver is not None and _uid(driver) != _uid(known)
     running = driver is not None and driver.run is not None and not replaced
     lost = tuple(label for label, value in trace.needs.items() if node.labels.get(label) != value)

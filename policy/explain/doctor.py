@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from policy import helm, pending, strategy, templates
+from policy import helm, pending, platforms, strategy, templates
 from policy.daemons import Daemon
 from policy.explain import look_alikes, phrases
 from policy.handover import Handover
@@ -13,7 +13,7 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.rules import catalogue, engine
 from policy.snapshot import Snapshot
-from vendors import ADVISORS, VENDORS, objects
+from vendors import ADVISORS, VENDORS, nfd, objects
 from vendors.advice import Host
 from vendors.base import Resources, Role, Vendor
 from vendors.objects import Obj
@@ -50,6 +50,7 @@ def of_fleet(fleet: Fleet, for_rules: Resources, handovers: Iterable[Handover] =
     checks = {
         "mode": (_mode(fleet), "gpuguard enforces its rules"),
         "daemonsets": (_daemon_sets(fleet), f"{counted(len(fleet.snapshot.daemons), 'operand DaemonSet')} on OnDelete"),
+        "drivers": ((*_mixed_os(fleet), *_lost_drivers(fleet)), "no driver is missing, orphaned or for another OS"),
         "upgraders": ((*_upgraders(fleet), *_kured(fleet)), "no node has two upgraders, and none runs kured"),
         "rollouts": (
             (*_rollouts(fleet), *map(_handover, handovers)),
@@ -120,6 +121,30 @@ def _without_tolerations(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[
         commands += _upgrader_off_commands(vendor, filter(None, owners), snapshot)
     commands = commands or [f"gpuguard why {bare[0].key}"]
     yield finding("daemonsets", "advice", message, *commands, items=(daemon.key for daemon in bare))
+
+
+def _mixed_os(fleet: Fleet) -> Iterator[Finding]:
+    for daemon in fleet.snapshot.daemons.values():
+        if daemon.operand.os and (odd := platforms.odd_ones(daemon, fleet.nodes)):
+            message = (
+                f"these run another OS release than most nodes of {daemon.name}. Its one image is for "
+                f"{daemon.operand.os}, and rolls to no other. Bring them in line, or give each release its own driver"
+            )
+            yield finding(
+                "drivers", "problem", message, f"kubectl get nodes -L {nfd.OS_ID},{nfd.OS_VERSION}", items=odd
+            )
+
+
+def _lost_drivers(fleet: Fleet) -> Iterator[Finding]:
+    nodes = [node for node in fleet.nodes if not node.in_flight]
+    found = {
+        "a job holds the old module on these, so their driver cannot load": [n for n in nodes if n.holders],
+        "these run an orphaned driver pod, which nothing would recreate": [n for n in nodes if n.orphans],
+        "these have no allocatable GPU, and no driver of the operator's": [n for n in nodes if n.driver_missing],
+    }
+    for message, these in found.items():
+        if these:
+            yield finding("drivers", "problem", message, f"gpuguard why {these[0].name}", items=(n.name for n in these))
 
 
 def _upgraders(fleet: Fleet) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from policy.explain import drivers, phrases, reasons, restart, status
 from policy.explain.reasons import Evidence, Reason, Why
 from policy.nodes import NodeView
 from policy.pods import Pod
-from policy.rollout import containment, drain, journal, obstacles, schedule
+from policy.rollout import containment, drain, journal, loaded, obstacles, schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
 from vendors import VENDORS, messages, objects
@@ -54,12 +54,15 @@ def to_evict(fleet: Fleet, node: NodeView) -> list[Pod]:
 def _summary(node: NodeView) -> str:
     if not node.vendors and not node.in_flight:
         return "no GPU that gpuguard knows of"
-    running = [
-        f"{VENDORS[each.vendor].title} driver {each.version}{' (outdated)' if each.outdated else ''}"
-        for each in drivers.on(node)
-    ]
+    running = map(_described, drivers.on(node))
     workloads = counted(len(node.gpu_users), "GPU workload") if node.gpu_users else "no GPU workload"
     return ", ".join(["out of service" if node.outage else "in service", *running, workloads])
+
+
+def _described(driver: drivers.Driver) -> str:
+    is_unready = not driver.ready and driver.version != drivers.NOT_LOADED
+    states = [state for state, holds in (("outdated", driver.outdated), ("not ready", is_unready)) if holds]
+    return f"{VENDORS[driver.vendor].title} driver {driver.version}" + (f" ({', '.join(states)})" if states else "")
 
 
 def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Reason]:
@@ -166,6 +169,18 @@ def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
 
 
 def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+    for pod in node.orphans.values():
+        yield Reason(
+            topic="Outdated", message=f"driver pod {pod.key} has lost its DaemonSet, so nothing would recreate it"
+        )
+    for driver in node.operands:
+        if driver.role == Role.DRIVER and (held := loaded.outdated_revision(node, driver)):
+            yield Reason(
+                topic="Outdated",
+                message=f"{driver.daemon.name} has changed since the module was loaded",
+                changes=reasons.changes_since(driver.daemon, held),
+                writers=reasons.writers(reasons.sources(fleet, driver.daemon), evidence),
+            )
     for daemon, pod in node.outdated:
         yield Reason(
             topic="Outdated",

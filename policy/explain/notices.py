@@ -86,6 +86,8 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
     if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
         yield "Operands", messages.run(f"outdated operand pods {state}", "gpuguard why NODE")
+    if any(not node.drivers(vendor) for vendor in node.orphans):
+        yield "Pending", messages.run("its driver pod is orphaned, and no DaemonSet takes over", "gpuguard why NODE")
     if pinning.is_withheld(node):
         yield "Pending", messages.run(phrases.WITHHELD, "gpuguard why NODE")
     if held := holds.held(node.obj):

@@ -27,7 +27,7 @@ def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) ->
     for daemon, pod in drivers:
         if pod.restarts:
             yield _restarted_in_place(pod, evidence, now)
-        else:
+        elif daemon.owns(pod):  # An orphan is older than all that this DaemonSet can tell.
             yield _replaced(fleet, node, daemon, pod, evidence, now)
     for module in node.modules.values():
         if module.is_loaded:

@@ -5,14 +5,16 @@ import copy
 import pytest
 
 from kube import resources
-from policy import adoption
-from policy.explain import drivers
+from policy import adoption, restarts
+from policy.explain import doctor, drivers, node, notices
+from policy.explain.reasons import Evidence
+from policy.rollout import fleet as rollouts
 from policy.rollout import needs
 from sandbox.sim import crds
 from tests.operands.fleets import AMD_VERSION, DRIVER, NOW, PLUGIN, Fleet
 from tests.rollout import driving
 from tests.rollout.driving import NEW, OLD
-from vendors import objects
+from vendors import VENDORS, objects
 
 NO_EVICTION = {"driver": {"manager": {"env": [{"name": "ENABLE_GPU_POD_EVICTION", "value": "false"}]}}}
 
@@ -24,6 +26,16 @@ def reported(fleet):
 
 def needed(fleet):
     return [need.revision or need.runs for need in needs.of(fleet.view(), refreshing=True)]
+
+
+def problems(fleet):
+    findings = doctor.of_fleet(rollouts.Fleet(fleet.snapshot()), {})
+    return " ".join(each.message for each in findings if (each.check, each.level) == ("drivers", "problem"))
+
+
+def told(fleet):
+    whole = rollouts.Fleet(fleet.snapshot())
+    return node.why(whole, whole.snapshot.node("n1"), Evidence(), NOW).reasons
 
 
 def replaced_under_a_job(image="2", restarts=3, job_started=NOW - 1000):
@@ -38,6 +50,8 @@ def test_a_job_that_holds_the_old_module_is_named_and_its_node_still_needs_the_d
     assert reported(fleet) == ("1", True, False)
     assert needed(fleet) == ["r0"]
     assert "gpu/job holds the old module" in fleet.view().outage
+    assert "a job holds the old module" in problems(fleet)
+    assert any("driver:1 -> driver:2" in change for reason in told(fleet) for change in reason.changes)
 
 
 def test_a_manager_that_has_yet_to_fail_may_need_no_drain():
@@ -100,6 +114,7 @@ def test_an_orphan_is_the_driver_that_runs_and_its_heir_finds_it_outdated():
     fleet = orphaned()
     assert (reported(fleet), needed(fleet)) == (("1", True, True), ["r0"])
     assert (fleet.view().outage, fleet.view().workloads) == (None, ())
+    assert "Restart" not in [reason.topic for reason in told(fleet)]
 
 
 def test_an_orphan_with_no_heir_yet_is_still_reported():
@@ -107,6 +122,17 @@ def test_an_orphan_with_no_heir_yet_is_still_reported():
     del fleet.daemon_sets[DRIVER], fleet.pods[DRIVER]
     assert reported(fleet) == ("1", False, True)
     assert (fleet.view().outage, fleet.view().workloads) == (None, ())
+    assert "orphaned" in problems(fleet)
+    assert "orphaned" in notices.of(rollouts.Fleet(fleet.snapshot()))[0].message
+
+
+def test_being_orphaned_is_no_restart():
+    between = orphaned()
+    del between.daemon_sets[DRIVER], between.pods[DRIVER]
+    trace = None
+    for fleet in (orphaned(), between, orphaned()):
+        trace, restart, _ = restarts.follow(trace, fleet.view(), VENDORS["nvidia"], NOW)
+        assert restart is None
 
 
 def test_promise_10_a_tenant_s_pod_is_no_orphan():
@@ -118,6 +144,7 @@ def test_without_the_operator_s_driver_a_node_is_in_service_only_if_it_has_gpus(
     fleet = Fleet(PLUGIN)
     fleet.node["status"]["allocatable"] = {"nvidia.com/gpu": gpus}
     assert (fleet.view().outage is None) is in_service
+    assert (not problems(fleet)) is in_service
 
 
 def test_a_pod_that_was_restarted_is_adopted_when_the_template_loses_the_annotation():

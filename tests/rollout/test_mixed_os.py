@@ -3,6 +3,8 @@
 import pytest
 
 from policy import platforms
+from policy.explain import doctor
+from policy.rollout.fleet import Fleet
 from tests.operands import fleets
 from tests.rollout.model import Model, run_until, stage_of
 from vendors import nfd
@@ -50,6 +52,8 @@ def test_an_image_rolls_only_to_its_own_os_and_the_odd_node_is_named():
     assert "is for ubuntu20.04, and it runs ubuntu22.04. Unlike most nodes, n2 " in model.rollout.status.message
     [pin] = model.snapshot.resources["GPURolloutPolicy"]["default"]["status"]["pins"]
     assert pin["joining"] == "580"
+    [problem] = [each for each in doctor.of_fleet(Fleet(model.snapshot), {}) if each.check == "drivers"]
+    assert (problem.level, problem.items) == ("problem", ("n2",))
 
 
 def test_a_node_in_flight_keeps_its_driver_when_the_image_changes_to_another_os():
