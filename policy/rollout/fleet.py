@@ -85,7 +85,7 @@ class Fleet:
 
     @cached_property
     def selected(self) -> Mapping[str, list[NodeView]]:
-        return {name: list(filter(policy.selects, self.nodes)) for name, policy in self.policies.items()}
+        return policies.selections(list(self.policies.values()), self.nodes)
 
     @cached_property
     def governed(self) -> Mapping[str, list[NodeView]]:
@@ -113,8 +113,11 @@ class Fleet:
 
     def need_for(self, rollout: Rollout, node: NodeView) -> Need | None:
         owner, undone = self.owner_of(rollout), rollout.spec.undone_targets
-        own = (need for need in self.needs(node) if owner and objects.uid(need.owner) == objects.uid(owner))
-        return next((need for need in own if undone is None or need.runs in undone or node.in_flight), None)
+        for need in self.needs(node) if owner else ():
+            is_own = need.owner is owner or objects.uid(need.owner) == objects.uid(owner or {})
+            if is_own and (undone is None or need.runs in undone or node.in_flight):
+                return need
+        return None
 
     def failure_against(self, rollout: Rollout) -> Rollout | None:
         """Another rollout in which this change failed or was undone, unless a person has chosen to go on."""
@@ -152,9 +155,11 @@ class Fleet:
         departure = drain.Departure(node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node))
         # Every pass asks about every pending node, and an equal departure already knows its blockers.
         earlier = node.derived(_departures)
-        if departure not in earlier:
-            earlier.append(departure)
-        return earlier[earlier.index(departure)]
+        for each in earlier:
+            if each == departure:
+                return each
+        earlier.append(departure)
+        return departure
 
     @cached_property
     def jobs(self) -> Mapping[str, list[NodeView]]:

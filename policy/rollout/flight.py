@@ -108,7 +108,8 @@ class Flight:
     def departure(self) -> drain.Departure:
         journal, orders = self.journal, self.orders
         rules = orders.policy.drain
-        return drain.Departure(self.node, journal.involved, self.wants_reboot, rules, orders.site, journal.started)
+        isolated_at = journal.started if journal.newest_pod is None else journal.newest_pod + 1
+        return drain.Departure(self.node, journal.involved, self.wants_reboot, rules, orders.site, isolated_at)
 
     @cached_property
     def edit(self) -> Edit:

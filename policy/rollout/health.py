@@ -1,6 +1,6 @@
 """Whether a node's GPUs are fit for work."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from policy.nodes import NodeView
 from policy.pods import Pod
@@ -18,11 +18,19 @@ def driver_run(node: NodeView) -> str:
     return " ".join([node.boot_id, *sorted(f"{pod.uid}/{pod.restarts}" for pod in driver_pods(node))])
 
 
-def early_validators(node: NodeView) -> list[Pod]:
-    """Validators that passed a driver other than the one that runs now."""
+def validators(node: NodeView) -> list[Pod]:
+    return [operand.pod for operand in node.operands if operand.role == Role.VALIDATOR and not operand.pod.terminating]
+
+
+def early_validators(node: NodeView, noted: Collection[str] | None = None) -> list[Pod]:
+    """Validators that passed a driver other than the one that runs now.
+
+    Those are `noted` by UID, since a node's clock can step back. Only an earlier release's journal notes none.
+    """
+    if noted is not None:
+        return [pod for pod in validators(node) if pod.uid in noted]
     started = max((pod.started or 0 for pod in driver_pods(node)), default=0)
-    validators = (operand.pod for operand in node.operands if operand.role == Role.VALIDATOR)
-    return [pod for pod in validators if not pod.terminating and pod.admitted is not None and pod.admitted < started]
+    return [pod for pod in validators(node) if pod.admitted is not None and pod.admitted < started]
 
 
 def cordoned_out(node: NodeView) -> str:

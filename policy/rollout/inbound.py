@@ -4,6 +4,7 @@ from policy import durations
 from policy.names import Task
 from policy.rollout import drain, health, steps
 from policy.rollout.flight import Flight, isolated, logs, workers
+from policy.rollout.journal import Edit
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Run, Step, Wait, Write
 from vendors import messages, nfd
@@ -50,13 +51,13 @@ def _driver_awaited(flight: Flight) -> Step | None:
 def start_operands(flight: Flight) -> Step:
     if flight.node.manager_running and flight.journal.labels:
         return Wait("waiting for the driver manager to finish")
-    edit = flight.edit.restore_labels().untaint(*flight.journal.taints)
+    edit = _run_noted(flight).restore_labels().untaint(*flight.journal.taints)
     return flight.enter(Stage.VERIFY, "The operands are starting; checking the GPUs", edit)
 
 
 def verify(flight: Flight) -> Step:
-    if flight.orders.slot and (early := health.early_validators(flight.node)):
-        return Delete(tuple(early), "it validated an earlier driver")
+    if flight.orders.slot and (step := _validated_afresh(flight)):
+        return step
     if trouble := health.trouble(flight.node, flight.journal.involved, flight.journal.fault) or flight.node.activity:
         return Wait(trouble)
     if flight.orders.policy.verify and not flight.journal.reason:
@@ -69,6 +70,19 @@ def verify(flight: Flight) -> Step:
         if not task.finished:
             return Wait(messages.see(f"the verify pod is {task.trouble or task.phase}", logs(task)))
     return flight.enter(Stage.RELEASE)
+
+
+def _validated_afresh(flight: Flight) -> Step | None:
+    run = flight.journal.driver_run
+    if run and run != health.driver_run(flight.node):
+        return Write(_run_noted(flight).patch())
+    early = health.early_validators(flight.node, flight.journal.early_validators)
+    return Delete(tuple(early), "it validated an earlier driver") if early else None
+
+
+def _run_noted(flight: Flight) -> Edit:
+    present = tuple(pod.uid for pod in health.validators(flight.node))
+    return flight.edit.note(driver_run=health.driver_run(flight.node), early_validators=present)
 
 
 def release(flight: Flight) -> Step:

@@ -48,6 +48,14 @@ class Journal(Model):
     labels: dict[str, str] = {}
     annotations: dict[str, str | None] = {}
     evicting_since: float | None = None
+    newest_pod: float | None = None
+    """When the node's newest pod had been created at its isolation. Like the pods' times, it is the API server's."""
+    latecomers: tuple[str, ...] | None = None
+    """The UIDs of the pods that came all the same, and are evicted too. If yet more come, the node is given back."""
+    driver_run: str | None = None
+    """The run of the driver that is being verified."""
+    early_validators: tuple[str, ...] | None = None
+    """The UIDs of the validators that were there when we first saw that run."""
     stopped: bool = False
     """Whether any operand was stopped. If not, giving the node back needs no checks."""
     drivers: dict[str, int] = {}

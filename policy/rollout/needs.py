@@ -30,8 +30,12 @@ class Need:
 
 def of(node: NodeView, *, refreshing: bool) -> list[Need]:
     """Drivers first. While `refreshing`, other disruptive pods on an idle node are the operand refresh's."""
+    return node.derived(_beyond_the_refresh if refreshing else _all)
+
+
+def _beyond_the_refresh(node: NodeView) -> list[Need]:
     found = node.derived(_all)
-    return [need for need in found if not refreshable.handles(node, need.role, Change.DISRUPTIVE, enabled=refreshing)]
+    return [need for need in found if not refreshable.handles(node, need.role, Change.DISRUPTIVE, enabled=True)]
 
 
 def _all(node: NodeView) -> list[Need]:

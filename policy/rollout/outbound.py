@@ -12,6 +12,7 @@ from vendors import messages
 from vendors.base import Module, Role
 
 CLEAR_FILES_SECONDS = 120  # The task is a precaution, so the node does not wait long for it.
+MAX_LATECOMERS = 100  # Their UIDs have to fit in the journal.
 
 
 def isolate(flight: Flight) -> Step:
@@ -163,9 +164,21 @@ def _emptied(flight: Flight, deadline: float | None = None) -> Step | None:
     if flight.node.ready and (reason := _why_they_stay(flight)):
         return flight.give_back(reason, passed_over=True)
     if departure.evictable and not departure.blockers:
-        return Evict(tuple(departure.evictable), deadline or flight.deadline or flight.now)
+        return _latecomers_noted(flight) or Evict(tuple(departure.evictable), deadline or flight.deadline or flight.now)
     reason = next(iter(departure.blockers), f"waiting for {drain.listed(departure.leaving)} to stop")
     return Wait(reason, deadline, for_workloads=True)
+
+
+def _latecomers_noted(flight: Flight) -> Step | None:
+    """A scheduler may bind pods as the cordon lands, so one lot of late ones is evicted. More would be a loop."""
+    departure, noted = flight.departure, flight.journal.latecomers or ()
+    late = [pod for pod in departure.evictable if departure.came_late(pod) and pod.uid not in noted]
+    if not late:
+        return None
+    if not noted and len(late) <= MAX_LATECOMERS:
+        return Write(flight.edit.note(latecomers=tuple(pod.uid for pod in late)).patch())
+    reason = f"pods keep arriving: {drain.listed(late)}"
+    return flight.give_back(reason, passed_over=True) if flight.node.ready else Wait(reason)
 
 
 def _why_they_stay(flight: Flight) -> str | None:

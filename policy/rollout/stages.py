@@ -69,6 +69,7 @@ def begin(
         stage=Stage.ISOLATE,
         started=round(now, 3),
         since=round(now, 3),
+        newest_pod=max((pod.created for pod in node.pods), default=0),
         attempt=slot.attempt,
         target=rollout.spec.to_version,
         revisions=_revisions(node, rollout),

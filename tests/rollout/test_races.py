@@ -77,6 +77,9 @@ def test_a_stage_whose_deletion_never_takes_times_out():
     run_until(model, host, "Verify")
     validator = builders.operand_pod("operator-validator", "n0", "v1", created=0)
     model.snapshot.put(validator)
+    model.driver_of(host)["status"]["containerStatuses"][0]["restartCount"] += 1
+    model.snapshot.put(model.driver_of(host))
+    model.patch(host, next_step(model, host).patch)
     assert (stage_of(host), type(next_step(model, host))) == ("Verify", Delete)
 
     model.now += 901
