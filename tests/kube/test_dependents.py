@@ -6,7 +6,7 @@ from tests.support import eventually
 
 
 async def test_only_the_wanted_owners_objects_are_downloaded_whenever_they_become_wanted(
-    cluster, client, proxy, put, background
+    cluster, client, proxy, background
 ):
     ours, theirs = [
         await cluster.client.create(CONFIG_MAPS, {"metadata": {"name": "owner", "namespace": namespace}})
@@ -27,7 +27,9 @@ async def test_only_the_wanted_owners_objects_are_downloaded_whenever_they_becom
     assert store.items == {"default/a": "1"}
 
     failing = proxy.inject(500, "GET", CONFIG_MAPS.path("default"), times=1000)
-    await asyncio.gather(make("b", ours), make("b", theirs), put("a", "2"))
+    await asyncio.gather(
+        make("b", ours), make("b", theirs), cluster.client.patch(CONFIG_MAPS, "a", {"data": {"value": "2"}}, "default")
+    )
     await eventually(lambda: not store.is_current)
     failing.left = 0
     await eventually(lambda: store.is_current and store.items == {"default/a": "2", "default/b": "1"})
