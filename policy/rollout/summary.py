@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from policy.rollout import capacity, containment, progress
+from policy.rollout import capacity, containment, pins, progress
 from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Condition, Phase, Rollout, Stage, Waiting
@@ -13,7 +13,7 @@ from vendors import messages, objects, words
 def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
     status = rollout.status
     failed = sum(slot.stage == Stage.FAILED for slot in status.in_flight)
-    to_come = len(choice.pending) - len(choice.start)
+    to_come = len(choice.pending) - len(choice.start) + len(_between_pods(fleet, rollout))
     ahead = len(containment.ahead_of(fleet, rollout))
     total = status.updated + len(status.in_flight) + to_come + ahead
     rollout = rollout.with_status(
@@ -67,6 +67,18 @@ def conditions(
     )
 
 
+def _between_pods(fleet: Fleet, rollout: Rollout) -> list[str]:
+    """The nodes that look done only because an outdated pod is gone. It will come back pinned."""
+    daemons = [each for each in fleet.snapshot.daemons.values() if each.key in rollout.spec.targets]
+    nodes = (node for node in fleet.governed.get(rollout.spec.policy, ()) if not (node.skipped or node.in_flight))
+    return [
+        node.name
+        for node in nodes
+        if any(not node.pod_of(each) and node.would_get_back(each) and pins.keeps_back(node, each) for each in daemons)
+        and not fleet.need_for(rollout, node)
+    ]
+
+
 def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Hold:
     status, hold = rollout.status, fleet.hold(rollout)
     working = [slot for slot in status.in_flight if slot.stage != Stage.FAILED]
@@ -89,6 +101,9 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Ho
         return Hold(
             Phase.BLOCKED, messages.run(progress.failure(status.in_flight[0]), f"gpuguard rollout retry {rollout.name}")
         )
+    if to_come:
+        recreated = words.some(_between_pods(fleet, rollout))
+        return Hold(Phase.WAITING, messages.run(f"a driver pod is being recreated on {recreated}", "gpuguard status"))
     done = "rebooted" if rollout.spec.type == "Reboot" else "updated"
     ahead = f", and {status.ahead:,} got ahead of it" if status.ahead else ""
     return Hold(Phase.COMPLETE, f"{words.counted(status.updated, 'node')} {done}{ahead}")

@@ -69,7 +69,7 @@ def test_promise_8_a_failed_node_comes_first_with_the_commands_that_go_on():
     assert [(node.name, node.stage) for node in report(model).nodes] == [("n0", "Failed"), ("n3", "Blocked")]
     shown = prose(view.draw, report(model))
     assert "Load timed out" in shown
-    assert "$ gpuguard rollout retry or $ gpuguard rollout undo" in shown
+    assert "$ gpuguard rollout retry default-1 or $ gpuguard rollout undo default-1" in shown
 
 
 @pytest.mark.parametrize(

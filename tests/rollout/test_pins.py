@@ -97,6 +97,15 @@ def test_promise_9_a_skipped_node_keeps_its_driver_through_later_rollouts():
         assert (recreated(model, skipped), joining(model)) == ("580", version)
 
 
+def test_a_rollout_outlasts_the_moment_in_which_its_last_node_has_no_driver_pod():
+    model = fleet_of(1, approval="Manual")
+    model.change_driver("595")
+    model.reconcile()
+    model.remove(model.hosts["default0"], objects.name(model.driver_of(model.hosts["default0"])))
+    pass_time(model, 3)
+    assert (model.rollout.name, model.rollout.status.phase) == ("default-1", Phase.AWAITING_APPROVAL)
+
+
 def test_promise_9_a_reboot_does_not_bring_an_unapproved_driver():
     model = fleet_of(1, approval="Manual")
     model.change_driver("595")

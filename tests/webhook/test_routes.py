@@ -153,7 +153,7 @@ async def test_a_body_at_the_limit_is_served(http):
 @pytest.mark.parametrize(
     "body",
     [
-        review({"kind": "Pod", "metadata": {}}),
+        review({"kind": "Secret", "metadata": {}}),
         review(merged(driver(), {"spec": {"template": "none"}})),
         review(samples.with_template(driver(), {"spec": {"tolerations": ["all"]}})),
         merged(review(driver()), {"request": {"object": None}}),
