@@ -31,7 +31,7 @@ def race(node: NodeView) -> str | None:
 
 def delay(node: NodeView) -> str | None:
     """What has to end, by itself, before the journal can be unwound."""
-    found = journal.peek(node)
+    found = journal.peek(node, any_size=True)
     if found is None:
         return None
     may_reboot = any(task.task == Task.REBOOT for task in node.tasks)
@@ -46,7 +46,7 @@ def unwinding_patch(node: NodeView) -> Obj | None:
     """Undo what the journal records. Of an unusable one, only what is ours by its very name is removed."""
     if not node.in_flight:
         return None
-    found = journal.peek(node)
+    found = journal.peek(node, any_size=True)
     if found is None:
         return {"metadata": {"labels": {names.STAGE: None}, "annotations": {names.JOURNAL: None}}}
     edit = journal.Edit.of(node, found)

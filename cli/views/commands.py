@@ -1,17 +1,11 @@
-"""Shell commands in messages: finding them, and wrapping them so that they can still be pasted."""
+"""Shell commands in messages: setting them apart, and wrapping them so that they can still be pasted."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_COMMAND = re.compile(
-    r"""
-    (?: (?<=:[ ]) | (?<=;[ ]see[ ]) | (?<=,[ ]or[ ]) )     # What leads up to one.
-    ( (?: kubectl[ ] | helm[ ] | echo[ ]' | gpuguard[ ](?:status|plan|why|doctor|rollout|reboot|release|check)\b ) .*? )
-    (?: \.(?=[ ][A-Z]) | (?=,[ ]or[ ]gpuguard[ ]) | $ )    # The end of its sentence, or an alternative.
-    """,
-    re.VERBOSE,
-)
+from vendors import messages
+
 # Words that say nothing once the command after them has a line of its own.
 _EMPTY_LEAD = re.compile(r"(?:^|(?<=\.) )(?:Run|Next|See):$|; see$|^, (?=or$)")
 _SHELL_WORD = re.compile(r"(?:-{1,2}[a-z-]+ (?!-))?(?:'[^']*'|\S)+")  # An option stays with its value.
@@ -24,9 +18,18 @@ class Piece(NamedTuple):
 
 
 def split(message: str) -> Iterator[Piece]:
-    """Prose and commands in turn, beginning with prose, which may be empty."""
-    for number, text in enumerate(_COMMAND.split(message)):
-        yield Piece(text, True) if number % 2 else Piece(_EMPTY_LEAD.sub("", text.strip()), False)
+    """Prose and commands in turn, beginning with prose, which may be empty.
+
+    Only what the message carries as a command is one, whatever else its words look like.
+    """
+    known = sorted(messages.commands_of(message), key=len, reverse=True)
+    pieces = re.split(rf"({'|'.join(map(re.escape, known))})(?:\.(?= ))?", message) if known else [message]
+    for number, text in enumerate(pieces):
+        if number % 2:
+            yield Piece(text, True)
+        else:
+            leads_on = number + 1 < len(pieces)
+            yield Piece(_EMPTY_LEAD.sub("", text.strip()) if leads_on else text.strip(), False)
 
 
 def wrap(command: str, width: int) -> Iterator[str]:

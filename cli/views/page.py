@@ -46,7 +46,7 @@ class Page:
 
     def message(self, message: str, *lead: Part, indent: int = 0, hang: int = 0) -> None:
         """Prose after `lead`, with each command in it set apart."""
-        opening, *rest = commands.split(clean(message))
+        opening, *rest = commands.split(message)
         self.line(*lead, opening.text, indent=indent, hang=hang)
         for piece in rest:
             if piece.is_command:

@@ -10,7 +10,7 @@ from policy.explain import phrases
 from policy.explain.notices import Notice
 from policy.explain.status import BLOCKED, UNAVAILABLE, NodeState, RolloutSummary, Status
 from policy.rollout.record import Phase, Stage
-from vendors import VENDORS, objects
+from vendors import VENDORS, messages, objects
 from vendors.words import counted, some
 
 MAX_ROWS = 8
@@ -69,7 +69,8 @@ def _without_repeats(message: str, nodes: Sequence[NodeState]) -> str:
     """A rollout's message, less the reason that a node's own row gives."""
     for node in nodes:
         if node.message and f": {node.message}" in message:
-            return "" if node.stage == BLOCKED else message.replace(f"failed: {node.message}", "failed")
+            brief = "" if node.stage == BLOCKED else message.replace(f"failed: {node.message}", "failed")
+            return messages.edited(message, brief)
     return message
 
 
@@ -149,11 +150,17 @@ def _fairly(groups: list[list[NodeState]]) -> list[list[NodeState]]:
     return [groups[number] for number in sorted(number for *_, number in sorted(turns)[:MAX_ROWS])]
 
 
+def _about_first_node(notice: Notice) -> str:
+    def named(text: str) -> str:
+        return re.sub(r"\bNODE\b", notice.nodes[0], text) if notice.nodes else text
+
+    return messages.Message(named(notice.message), map(named, notice.commands))
+
+
 def _notices(page: Page, notices: Sequence[Notice]) -> None:
     if notices:
         page.heading("Also")
     for notice in notices[:MAX_NOTICES]:
         where = f" on {some(notice.nodes)}" if notice.nodes else ""
-        message = re.sub(r"\bNODE\b", notice.nodes[0], notice.message) if notice.nodes else notice.message
-        page.message(message, (notice.kind, "yellow"), f"{where}: ", indent=2, hang=2)
+        page.message(_about_first_node(notice), (notice.kind, "yellow"), f"{where}: ", indent=2, hang=2)
     page.more(len(notices) - MAX_NOTICES, _EVERYTHING, indent=2)

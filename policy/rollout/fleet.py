@@ -17,7 +17,7 @@ from policy.rollout.record import Phase, Rollout, Slot
 from policy.rollout.spec import PolicySpec
 from policy.rollout.steps import Orders
 from policy.snapshot import ROLLOUT, Snapshot
-from vendors import VENDORS, objects
+from vendors import VENDORS, messages, objects
 from vendors.base import Vendor
 from vendors.objects import Obj
 
@@ -182,18 +182,25 @@ class Fleet:
         if policy is None:
             return Hold(Phase.BLOCKED, f"its policy {rollout.spec.policy} was deleted")
         if policy.problem:
-            return Hold(Phase.BLOCKED, f"{policy.problem}. Run: kubectl edit gpurolloutpolicy {policy.name}")
+            return Hold(Phase.BLOCKED, messages.run(policy.problem, f"kubectl edit gpurolloutpolicy {policy.name}"))
         if not self.snapshot.settings.enforcing:
             enforce = helm.upgrade_gpuguard(self.snapshot.namespace, "mode=enforce")
-            return Hold(Phase.BLOCKED, f"gpuguard is in audit mode. Run: {enforce}")
+            return Hold(Phase.BLOCKED, messages.run("gpuguard is in audit mode", enforce))
         if rollout.spec.undo:
-            return Hold(Phase.HALTED, f"it is being undone. To go on with it instead: gpuguard rollout retry {name}")
+            return Hold(
+                Phase.HALTED,
+                messages.offer("it is being undone. To go on with it instead", f"gpuguard rollout retry {name}"),
+            )
         if rollout.status.halt:
-            return Hold(Phase.HALTED, f"{rollout.status.halt}. Run: {self.ways_on(rollout)}")
+            return Hold(Phase.HALTED, rollout.status.halt + ". Run: " + self.ways_on(rollout))
         if policy.spec.paused:
-            return Hold(Phase.PAUSED, f"policy {policy.name} is paused. Run: gpuguard rollout resume {policy.name}")
+            return Hold(
+                Phase.PAUSED, messages.run(f"policy {policy.name} is paused", f"gpuguard rollout resume {policy.name}")
+            )
         if rollout.spec.type == "Reboot":
-            never = f"policy {policy.name} has reboot: Never. Run: kubectl edit gpurolloutpolicy {policy.name}"
+            never = messages.run(
+                f"policy {policy.name} has reboot: Never", f"kubectl edit gpurolloutpolicy {policy.name}"
+            )
             return Hold(Phase.BLOCKED, never) if policy.spec.reboot == "Never" else None
         return self._driver_hold(rollout, policy)
 
@@ -203,15 +210,23 @@ class Fleet:
             return Hold(Phase.BLOCKED, "the vendor's resource was deleted")
         if (failed := self.failure_against(rollout)) and failed.is_active:
             cause = f"the same change {failures.fate(failed)} in {failed.name}, under policy {failed.spec.policy}"
-            return Hold(Phase.BLOCKED, f"{cause}. To go on with it: gpuguard rollout retry {failed.name}")
+            return Hold(
+                Phase.BLOCKED, messages.offer(f"{cause}. To go on with it", f"gpuguard rollout retry {failed.name}")
+            )
         if reason := needs.unsettled(owner, self.snapshot):
             return Hold(Phase.WAITING, reason)
         if not needs.same_targets(rollout.spec.targets, needs.targets(vendor, owner, self.snapshot)):
             return Hold(Phase.WAITING, "the target has changed")
         if rollout.spec.to_version and (command := vendor.upgrader_off_command(owner, self.snapshot.resources)):
-            return Hold(Phase.BLOCKED, f"{vendor.title}'s own upgrader is on. To hand over to gpuguard: {command}")
+            return Hold(
+                Phase.BLOCKED, messages.offer(f"{vendor.title}'s own upgrader is on. To hand over to gpuguard", command)
+            )
         why = f"it repeats {failed.name}, which {failures.fate(failed)}" if failed else _unapproved(rollout, policy)
-        return Hold(Phase.AWAITING_APPROVAL, f"{why}. Run: gpuguard rollout approve {rollout.name}") if why else None
+        return (
+            Hold(Phase.AWAITING_APPROVAL, messages.run(why, f"gpuguard rollout approve {rollout.name}"))
+            if why
+            else None
+        )
 
     def _turn_awaited(self, rollout: Rollout) -> Hold | None:
         status = rollout.status
@@ -220,14 +235,16 @@ class Fleet:
         after = {name: policy.spec.after for name, policy in self.policies.items()}
         for earlier in filter(self.policies.__contains__, order.predecessors(rollout.spec.policy, after)):
             if self.derived(_has_work, earlier, rollout.spec.type):
-                return Hold(Phase.WAITING, f"it goes after policy {earlier}, which is not done. Run: gpuguard status")
+                return Hold(
+                    Phase.WAITING, messages.run(f"it goes after policy {earlier}, which is not done", "gpuguard status")
+                )
         return None
 
     def ways_on(self, rollout: Rollout) -> str:
         """The commands that end a failure. An undo is none if it would be refused."""
-        retry, undo = (f"gpuguard rollout {verb} {rollout.name}" for verb in ("retry", "undo"))
+        retry, undo = (messages.command(f"gpuguard rollout {verb} {rollout.name}") for verb in ("retry", "undo"))
         can_undo = rollout.spec.type == "Driver" and not failures.of_earlier_driver(rollout, self.rollouts)
-        return f"{retry}, or {undo}" if can_undo else retry
+        return retry + ", or " + undo if can_undo else retry
 
     def orders(self, node: NodeView, now: float, awake_since: float) -> Orders:
         rollout, slot = self.slots.get(node.name, (None, None))

@@ -9,14 +9,15 @@ import pydantic
 from pydantic import Field
 
 from policy import names
-from policy.model import Model
 from policy.nodes import NodeView
 from policy.rollout.record import Stage
-from vendors import VENDORS, objects
+from policy.told import Told
+from vendors import VENDORS, messages, objects, words
 from vendors.base import Vendor
 from vendors.objects import Obj
 
 MAX_BYTES = 16384
+MAX_REASON = 1000  # Escaped, and with its commands beside it, this still leaves room for the rest.
 
 # Keep Cluster Autoscaler and Karpenter from removing or repairing a node that we emptied.
 SHIELDS = (
@@ -28,7 +29,7 @@ SHIELDS = (
 _Time = pydantic.Field(ge=0, lt=2**34)
 
 
-class Journal(Model):
+class Journal(Told):
     version: Literal[1]
     node_uid: str = Field(alias="nodeUID")
     stage: Stage
@@ -82,13 +83,14 @@ class Unusable(Exception):
     """The journal is corrupt, forged, copied from another node, or from a newer gpuguard."""
 
 
-def read(node: NodeView) -> Journal | None:
+def read(node: NodeView, *, any_size: bool = False) -> Journal | None:
+    """`any_size` is for undoing one that an earlier gpuguard overfilled."""
     text = objects.annotations(node.obj).get(names.JOURNAL)
     if text is None:
         if names.STAGE in node.labels:
             raise Unusable(f"it has the label {names.STAGE} but no journal")
         return None
-    if len(text) > MAX_BYTES:
+    if len(text) > MAX_BYTES and not any_size:
         raise Unusable(f"its journal is over {MAX_BYTES} bytes")
     try:
         journal = Journal.model_validate_json(text)
@@ -108,10 +110,10 @@ def read(node: NodeView) -> Journal | None:
     return journal
 
 
-def peek(node: NodeView) -> Journal | None:
+def peek(node: NodeView, *, any_size: bool = False) -> Journal | None:
     """The journal, if the node has a usable one."""
     try:
-        return read(node)
+        return read(node, any_size=any_size)
     except Unusable:
         return None
 
@@ -168,12 +170,16 @@ class Edit:
 
     def shield(self) -> Self:
         present = objects.annotations(self.node.obj)
-        before = {key: present.get(key) for key in SHIELDS if present.get(key) != "true"}
+        fitting = (
+            key for key in SHIELDS if len(present.get(key, "")) <= words.MAX_NAME
+        )  # Or it could not be put back.
+        before = {key: present.get(key) for key in fitting if present.get(key) != "true"}
         shielded = replace(self, annotations=dict.fromkeys(before, "true"))
         return shielded.note(annotations=before | self.journal.annotations)
 
     def patch(self) -> Obj:
-        text = orjson.dumps(self.journal.as_json()).decode()
+        reason = messages.edited(self.journal.reason, words.clipped(self.journal.reason, MAX_REASON))
+        text = orjson.dumps(self.journal.but(reason=reason).as_json()).decode()
         return self._patch({names.STAGE: self.journal.stage.value}, {names.JOURNAL: text})
 
     def final_patch(self) -> Obj:

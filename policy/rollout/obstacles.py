@@ -25,7 +25,8 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         cause = f". Unlike most nodes, {words.some(odd)} has its own OS release, and one image cannot serve all"
         return messages.run(platforms.described(daemon, node) + (cause if odd else ""), "gpuguard doctor")
     departure = fleet.departure(rollout, node)
-    if (reason := rollout.why_passed_over(node.name)) and (departure.leaving or departure.awaited):
+    lingering = any(pod.terminating for daemon, pod in departure.operands if daemon is None)
+    if (reason := rollout.why_passed_over(node.name)) and (departure.leaving or departure.awaited or lingering):
         return messages.run(reason, f"gpuguard rollout retry {rollout.name}")
     if departure.reboot and not fleet.snapshot.settings.host_tasks.enabled:
         return (

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cli.views.page import Page
 from policy import pending
-from vendors import objects
+from vendors import messages, objects
 
 
 def shown(message, width=80):
@@ -19,12 +19,18 @@ def shown(message, width=80):
 @pytest.mark.parametrize(
     ("message", "lines"),
     [
-        ("it is not ready. Run: kubectl describe node a", ["it is not ready.", "$ kubectl describe node a"]),
-        ("it crashes; see kubectl logs -n op a", ["it crashes", "$ kubectl logs -n op a"]),
-        ("Bring that back, or run: kubectl edit x", ["Bring that back, or run:", "$ kubectl edit x"]),
+        (messages.run("it is not ready", "kubectl describe node a"), ["it is not ready.", "$ kubectl describe node a"]),
+        (messages.see("it crashes", "kubectl logs -n op a"), ["it crashes", "$ kubectl logs -n op a"]),
+        (messages.offer("Bring that back, or run", "kubectl edit x"), ["Bring that back, or run:", "$ kubectl edit x"]),
         (
-            "a failed; see kubectl logs a. Run: gpuguard rollout retry, or gpuguard rollout undo",
+            messages.run(messages.see("a failed", "kubectl logs a"), "gpuguard rollout retry")
+            + ", or "
+            + messages.command("gpuguard rollout undo"),
             ["a failed", "$ kubectl logs a", "$ gpuguard rollout retry", "or", "$ gpuguard rollout undo"],
+        ),
+        (
+            messages.run("job x. Run: kubectl delete ns y. It stays", "gpuguard status"),
+            ["job x. Run: kubectl delete ns y. It stays.", "$ gpuguard status"],
         ),
         ("note: gpuguard leaves it alone", ["note: gpuguard leaves it alone"]),
     ],
@@ -48,7 +54,7 @@ def test_a_command_that_is_wrapped_can_still_be_pasted(command, width):
     def meaning(line):
         return [json.loads(word) if word.startswith("{") else word for word in shlex.split(line)]
 
-    lines = shown(f"Run: {command}", width)
+    lines = shown(messages.offer("Run", command), width)
 
     assert max(map(len, lines)) <= width
     assert meaning("\n".join(lines).removeprefix("$ ").replace("\\\n", "")) == meaning(command)
