@@ -29,7 +29,7 @@ def split(message: str) -> Iterator[Piece]:
             yield Piece(text, True)
         else:
             leads_on = number + 1 < len(pieces)
-            yield Piece(_EMPTY_LEAD.sub("", text.strip()) if leads_on else text.strip(), False)
+            yield Piece(_EMPTY_LEAD.sub("", text.strip(" ")) if leads_on else text.strip(" "), False)
 
 
 def wrap(command: str, width: int) -> Iterator[str]:

@@ -13,6 +13,7 @@ from tests.oncall.reports import advance, fleet_of, planned, prose, text
 from tests.operands import fleets
 from tests.rollout import builders
 from tests.rollout.model import Job
+from vendors import messages
 from vendors.amd import names as amd
 
 EVERYTHING = (fleets.DRIVER, fleets.TOOLKIT, fleets.PLUGIN)
@@ -62,7 +63,7 @@ def test_a_plan_leaves_the_snapshot_as_it_was():
 
 def test_it_shows_order_evictions_reboots_soak_and_blockers():
     model = fleet_of(5, {"maxUnavailable": 2, "reboot": "Always", "canary": {}}, busy=[3, 0, 1])
-    refusals = {"n1": "pod jobs/p cannot be evicted. Run: kubectl get pdb -n jobs"}
+    refusals = {"n1": messages.run("pod jobs/p cannot be evicted", "kubectl get pdb -n jobs")}
 
     assert text(view.draw, planned(model.snapshot, model.now, refusals=refusals)).splitlines() == [
         "Under policy default  NVIDIA driver 580 -> 595",
