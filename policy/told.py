@@ -25,7 +25,8 @@ class Told(Model):
             self.__dict__.update({name: self._marked(value) for name, value in self if name != "commands"})
 
     def but(self, **fields: Any) -> Self:
-        return super().but(**fields | {"commands": _commands_in((self.__dict__ | fields).values())})
+        kept = self.__dict__ if self.commands else {}  # Most have none, and a pass copies thousands.
+        return super().but(**fields | {"commands": _commands_in((kept | fields).values())})
 
     def _marked(self, value: Any) -> Any:
         if _is_texts(value):

@@ -109,6 +109,11 @@ async def test_promise_10_look_alikes_are_left_alone_and_steer_nothing(cluster, 
     assert "Flapping" not in [notice.kind for notice in report.notices]
     assert "kubectl delete" not in reports.text(status_view.draw, report) + report.model_dump_json()
 
+    await driving.edit_policy(cluster, paused=True)
+    record = await driving.rollout(cluster, "Paused")
+    assert record["status"]["commands"] == ["gpuguard rollout resume default"]
+    await driving.edit_policy(cluster, paused=False)
+
     for node in nodes:
         await team.delete(resources.PODS, node, TEAM)
     await driving.rollout(cluster, "Complete")
