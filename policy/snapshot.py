@@ -57,6 +57,7 @@ class Snapshot:
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._slices: dict[str, dict[str, Obj]] = defaultdict(dict)
         self._views: dict[str, NodeView] = {}
+        self._gpu_nodes: list[NodeView] | None = None
         self._daemons: dict[str, Daemon] | None = None
 
     @classmethod
@@ -98,18 +99,21 @@ class Snapshot:
         """Have decisions pass a node over, or if they already do, see nothing on it. False if that is so already."""
         before = self.stand_ins.get(name)
         self.stand_ins[name] = before is not None
-        self._views.pop(name, None)
+        self._drop_view(name)
         return not before
 
     def take_back(self, name: str) -> None:
         self.stand_ins.pop(name, None)
-        self._views.pop(name, None)
+        self._drop_view(name)
 
     def nodes(self) -> list[NodeView]:
         return [view for name in self.resources["Node"] if (view := self.node(name))]
 
     def gpu_nodes(self) -> list[NodeView]:
-        return [view for view in self.nodes() if view.vendors or view.in_flight]
+        """The same list, which nobody may change, for as long as no view is replaced."""
+        if self._gpu_nodes is None:
+            self._gpu_nodes = [view for view in self.nodes() if view.vendors or view.in_flight]
+        return self._gpu_nodes
 
     def changed(self, changes: Changes) -> list[NodeView]:
         """The views that a reconciler needs to look at again."""
@@ -139,7 +143,7 @@ class Snapshot:
             return Changes()
         versions = [obj for obj in (old, new) if isinstance(obj, dict)]
         if kind in _NODE_KINDS:
-            self._views.pop(key, None)
+            self._drop_view(key)
             return Changes({kind}, {key})
         if kind == "ResourceSlice":
             _store(self._slices[item["spec"]["nodeName"]], key, item if new else None)
@@ -155,6 +159,7 @@ class Snapshot:
 
     def _changed_everything(self, kinds: set[str]) -> Changes:
         self._views.clear()
+        self._gpu_nodes = None
         self._daemons = None
         return Changes(kinds, everything=True)
 
@@ -174,10 +179,14 @@ class Snapshot:
             return _owner_uid(obj) in (_NO_OWNER, *self.daemons)
         return obj["kind"] != "DaemonSet" or operands.identify(obj, self.settings) is not None
 
+    def _drop_view(self, name: str) -> NodeView | None:
+        self._gpu_nodes = None
+        return self._views.pop(name, None)
+
     def _touch(self, kind: str, nodes: set[str]) -> Changes:
         relevant = set()
         for name in nodes:
-            before = self._views.pop(name, None)
+            before = self._drop_view(name)
             view = before or self.node(name)
             if view and (view.vendors or view.in_flight or (self.settings.extra_operands and view.wanted)):
                 relevant.add(name)

@@ -48,6 +48,10 @@ class Departure:
         ]
 
     @cached_property
+    def gpus_held(self) -> list[tuple[Pod, int]]:
+        return [(pod, self.node.gpus_held(pod)) for pod in self.gpu_users]
+
+    @cached_property
     def leaving(self) -> list[Pod]:
         """The pods that must be gone before anything is stopped."""
         others = (pod for pod in self.node.workloads if self.reboot and self._goes_before_reboot(pod))

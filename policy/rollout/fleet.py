@@ -1,16 +1,13 @@
 """Every policy, rollout and GPU node at one moment, and how they relate."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-import pydantic
-
 from policy import durations, helm, names, platforms
 from policy.nodes import NodeView
-from policy.rollout import drain, failures, journal, needs, order, policies, windows
+from policy.rollout import carried, drain, failures, journal, needs, order, policies, windows
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
 from policy.rollout.record import Phase, Rollout, Slot
@@ -40,6 +37,8 @@ class Fleet:
     def __init__(self, snapshot: Snapshot, unsaved: Rollout | None = None) -> None:
         self.snapshot = snapshot
         self._unsaved = unsaved
+        self._carried = carried.of(snapshot)
+        self._departures: tuple[Rollout | None, dict[NodeView, drain.Departure]] = (None, {})
         self._derived: dict[object, Any] = {}
 
     def derived(self, work_out: Callable[..., T], *names: str) -> T:
@@ -62,13 +61,9 @@ class Fleet:
     @cached_property
     def rollouts(self) -> list[Rollout]:
         """Oldest first."""
-        found, unsaved = [], self._unsaved
-        for obj in sorted(self.snapshot.resources[ROLLOUT].values(), key=policies.age):
-            try:
-                found.append(unsaved if unsaved and unsaved.name == objects.name(obj) else Rollout.of(obj))
-            except pydantic.ValidationError:
-                continue  # Written by a newer gpuguard. Its nodes still count as out, by their journals.
-        return found
+        records = sorted(self.snapshot.resources[ROLLOUT].values(), key=policies.age)
+        stored, unsaved = self._carried.rollouts(records), self._unsaved
+        return [unsaved if unsaved and unsaved.name == each.name else each for each in stored]
 
     @cached_property
     def active(self) -> list[Rollout]:
@@ -85,16 +80,16 @@ class Fleet:
 
     @cached_property
     def selected(self) -> Mapping[str, list[NodeView]]:
-        return policies.selections(list(self.policies.values()), self.nodes)
+        return self._carried.layout(self.nodes).selected(list(self.policies.values()))
 
     @cached_property
     def governed(self) -> Mapping[str, list[NodeView]]:
         """By policy. A node that several select follows the oldest, and counts against the budgets of all."""
-        taken: set[str] = set()
+        taken: set[NodeView] = set()
         governed = {}
         for name, nodes in self.selected.items():
-            governed[name] = [node for node in nodes if node.name not in taken]
-            taken.update(node.name for node in nodes)
+            governed[name] = [node for node in nodes if node not in taken]
+            taken.update(nodes)
         return governed
 
     def policy_of(self, node: NodeView) -> Policy | None:
@@ -151,6 +146,14 @@ class Fleet:
         return list(node.vendors) if reboot or not rollout.spec.vendor else [VENDORS[rollout.spec.vendor]]
 
     def departure(self, rollout: Rollout, node: NodeView) -> drain.Departure:
+        if self._departures[0] is not rollout:
+            self._departures = (rollout, {})
+        known = self._departures[1]
+        if node not in known:
+            known[node] = self._departure(rollout, node)
+        return known[node]
+
+    def _departure(self, rollout: Rollout, node: NodeView) -> drain.Departure:
         reboot, rules = self.reboots(rollout, node), self.spec_of(rollout).drain
         departure = drain.Departure(node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node))
         # Every pass asks about every pending node, and an equal departure already knows its blockers.
@@ -164,11 +167,7 @@ class Fleet:
     @cached_property
     def jobs(self) -> Mapping[str, list[NodeView]]:
         """The nodes of each job that spans several."""
-        nodes: dict[str, dict[str, NodeView]] = defaultdict(dict)
-        for node in self.nodes:
-            for job in node.gangs:
-                nodes[job][node.name] = node
-        return {job: list(members.values()) for job, members in nodes.items() if len(members) > 1}
+        return self._carried.layout(self.nodes).jobs
 
     def site(self, node: NodeView) -> drain.Site:
         spanning = [job for job in node.gangs if job in self.jobs]

@@ -1,8 +1,6 @@
 """A stored GPURolloutPolicy, which may have got past admission invalid, and the nodes that it selects."""
 
 import functools
-import sys
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -43,10 +41,10 @@ class Policy:
         return PolicyStatus.model_validate(self.obj.get("status", {}))
 
     def selects(self, node: NodeView) -> bool:
-        return self._selector is not None and selectors.matches(self._selector, node.labels)
+        return self.selector is not None and selectors.matches(self.selector, node.labels)
 
     @cached_property
-    def _selector(self) -> Obj | None:
+    def selector(self) -> Obj | None:
         if not self.problem:
             return self.spec.node_selector.as_json()
         try:
@@ -62,24 +60,6 @@ def stored(resources: Resources) -> list[Policy]:
 
 def selecting(node: NodeView) -> list[Policy]:
     return [policy for policy in stored(node.resources) if policy.selects(node)]
-
-
-def selections(policies: Sequence[Policy], nodes: Iterable[NodeView]) -> dict[str, list[NodeView]]:
-    """Each policy's nodes. A pass asks once for each rollout, so a node remembers its answer."""
-    selected: dict[str, list[NodeView]] = {policy.name: [] for policy in policies}
-    question = sys.intern(repr([(policy.name, policy._selector) for policy in policies]))
-    for node in nodes:
-        known = node.derived(_answers)
-        if question not in known:
-            known.clear()
-            known[question] = [policy.name for policy in policies if policy.selects(node)]
-        for name in known[question]:
-            selected[name].append(node)
-    return selected
-
-
-def _answers(node: NodeView) -> dict[str, list[str]]:
-    return {}
 
 
 def governing(node: NodeView) -> Policy | None:

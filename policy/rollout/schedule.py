@@ -1,6 +1,5 @@
 """Which nodes start next: within budgets and windows, canaries first, and losing the least work."""
 
-import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +8,6 @@ from dataclasses import dataclass, field
 from policy.nodes import NodeView
 from policy.rollout import canary, capacity, obstacles, windows
 from policy.rollout.budget import Budget
-from policy.rollout.drain import Departure
 from policy.rollout.fleet import Fleet, Hold
 from policy.rollout.record import Phase, Rollout, Stage
 from policy.rollout.spec import Gates
@@ -55,15 +53,11 @@ def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:
 
 def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> float:
     """The GPU-seconds that draining the node would throw away. A job's ranks share the loss of all of them."""
-    return _at_stake(fleet.departure(rollout, node), now)
-
-
-def _at_stake(departure: Departure, now: float) -> float:
     stake = 0.0
-    for pod in departure.gpu_users:
+    for pod, gpus in fleet.departure(rollout, node).gpus_held:
         # The start is by the node's clock, so it counts only if it is possible.
         began = pod.started if pod.started and pod.created <= pod.started <= now else pod.created
-        stake += max(departure.node.gpus_held(pod), 1) * max(now - began, 1)
+        stake += max(gpus, 1) * max(now - began, 1)
     return stake
 
 
@@ -107,7 +101,6 @@ class _Picker:
         self._budget = Budget(fleet, rollout.spec.policy)
         self._bytes_free = bytes_free
         self._any_working = any(slot.stage != Stage.FAILED for _, slot in fleet.slots.values())
-        self._departure = functools.cache(functools.partial(fleet.departure, rollout))
         self._stakes: dict[str, float] = {}  # By job.
         self._too_large_until: dict[str, int] = {}  # By job: until this many nodes have started.
         self._waiting_jobs: set[frozenset[str]] = set()
@@ -213,7 +206,7 @@ class _Picker:
         jobs = [job for job in node.gangs if job in self._fleet.jobs]
         ranks = sum(len(self._fleet.jobs[job]) for job in jobs)
         stake = sum(map(self._stake_of_job, jobs)) / ranks if jobs else self._stake(node)
-        departure = self._departure(node)
+        departure = self._fleet.departure(self._rollout, node)
         return bool(departure.awaited), bool(departure.gpu_users), stake, node.name
 
     def _stake_of_job(self, job: str) -> float:
@@ -222,4 +215,4 @@ class _Picker:
         return self._stakes[job]
 
     def _stake(self, node: NodeView) -> float:
-        return _at_stake(self._departure(node), self._now)
+        return work_at_stake(self._fleet, self._rollout, node, self._now)
