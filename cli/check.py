@@ -7,11 +7,14 @@ from typing import Annotated
 
 import typer
 import yaml
+from rich.segment import Segments
 
 from cli import common, findings, rules, sarif
 from cli.output import console
 from cli.reading import judging, manifests
 from policy.rules.verdicts import printable
+
+_EMPTY = "empty input: it holds no objects. If a command wrote it, see whether that failed"
 
 
 class Format(StrEnum):
@@ -32,6 +35,9 @@ def command(
     output: Annotated[Format, typer.Option("--output", "-o", help="How to print the findings.")] = Format.TEXT,
     config: rules.Config = None,
     rule: rules.Overrides = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also fail on empty input, and on anything that was not judged.")
+    ] = False,
 ) -> None:
     """Judge manifests or Helm values by the admission rules, with no cluster.
 
@@ -39,7 +45,8 @@ def command(
     """
     if not files and sys.stdin.isatty():
         common.fail("name a file to check, or pipe manifests in", 2)
-    names = list(dict.fromkeys(file for name in files or [manifests.STDIN] for file in manifests.files(name)))
+    inputs = {name: manifests.files(name) for name in files or [manifests.STDIN]}
+    names = list(dict.fromkeys(file for each in inputs.values() for file in each))
     if [*names, old, config].count(manifests.STDIN) > 1:
         common.fail("standard input can be read only once; name a file for the rest", 2)
     settings = rules.settings_from(config, rule)
@@ -49,7 +56,11 @@ def command(
         common.fail(str(error), 2)
     documents, errors = _read_each(names)
     outcome = judging.judge(documents, before, settings)
-    outcome.errors = errors
+    outcome.errors, outcome.strict = errors, strict
+    heard = {document.file for document in documents} | {error.file for error in errors}
+    empty = [name for name, held in inputs.items() if heard.isdisjoint(map(manifests.shown, held))]
+    for name in [*empty, old] if old is not None and not before else empty:
+        outcome.skip(judging.Place(manifests.shown(name), 1), _EMPTY)
     _show(outcome, output)
     raise typer.Exit(outcome.exit_code)
 
@@ -70,11 +81,11 @@ def _show(outcome: judging.Outcome, output: Format) -> None:
     match output:
         case Format.TEXT:
             terminal = console()
-            for line in findings.as_text(outcome):
-                terminal.print(line)
+            # Laying out each line by itself would take a second for every two thousand findings.
+            terminal.print(Segments(part for line in findings.as_text(outcome) for part in line.render(terminal, "\n")))
         case Format.JSON:
             typer.echo(json.dumps(findings.as_data(outcome), indent=2))
         case Format.YAML:
-            typer.echo(yaml.safe_dump(findings.as_data(outcome), sort_keys=False), nl=False)
+            typer.echo(yaml.dump(findings.as_data(outcome), Dumper=yaml.CSafeDumper, sort_keys=False), nl=False)
         case Format.SARIF:
             typer.echo(json.dumps(sarif.of(outcome), indent=2))

@@ -28,12 +28,15 @@ def as_text(outcome: Outcome) -> Iterator[Text]:
         yield Text(_summary(outcome))
     elif not outcome.errors and not outcome.notices:
         yield Text("Nothing to check: no GPU operator resources, rollout policies or Helm values for them.")
+    if outcome.strict and outcome.unjudged:
+        yield Text(f"Failed by --strict: {words.counted(outcome.unjudged, 'input')} not judged.")
 
 
 def as_data(outcome: Outcome) -> Obj:
     return {
         "allowed": outcome.exit_code == 0,
         "checked": outcome.checked,
+        "unjudged": outcome.unjudged,
         "findings": [_finding(each) for each in outcome.findings],
         "notices": [{"file": place.file, "line": place.line, "message": note} for place, note in outcome.notices],
         "errors": [{"file": error.file, "line": error.line, "message": error.problem} for error in outcome.errors],

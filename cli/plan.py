@@ -7,7 +7,7 @@ import typer
 
 from cli import common, installed, lookups, output
 from cli.output import Format
-from cli.reading import manifests
+from cli.reading import contents, manifests
 from cli.views import plan as view
 from controller import handover
 from controller.cluster import VENDOR_RESOURCES
@@ -61,14 +61,17 @@ def command(
 
 async def report(context: Context, documents: list[manifests.Document] | None = None) -> plan.Plan:
     await lookups.recall_flapping(context)
-    made, judged = await _edits(context, documents) if documents is not None else ([], [])
+    edited, left_out = contents.to_plan(documents or [])
+    if left_out and not edited:
+        common.fail(left_out[0], 2)
+    made, judged = await _edits(context, edited) if documents is not None else ([], [])
     try:
         ahead = future.after(context.snapshot, made, context.clock())
     except (fields.UnknownShape, *edits.MISSHAPEN) as error:
         if not made:
             raise
         common.fail(f"the edit has a shape that gpuguard cannot plan for: {error}. Run: gpuguard check FILE", 2)
-    refusals, notes = {}, [each.message for each in await handover.read(context)]
+    refusals, notes = {}, [*left_out, *(each.message for each in await handover.read(context))]
     for rollout in ahead.fleet.active:
         refusals[rollout.name], complete = await _refusals(context, ahead.fleet, rollout)
         if not complete:
@@ -76,24 +79,22 @@ async def report(context: Context, documents: list[manifests.Document] | None = 
     return plan.of(context.snapshot, ahead, judged, refusals, context.clock(), notes)
 
 
-async def _edits(
-    context: Context, documents: list[manifests.Document]
-) -> tuple[list[edits.Edit], list[plan.PlannedEdit]]:
+async def _edits(context: Context, edited: list[contents.Edited]) -> tuple[list[edits.Edit], list[plan.PlannedEdit]]:
     known = (resources.POLICIES, *(VENDOR_RESOURCES[k.kind] for k in catalogue.KINDS if k.kind in VENDOR_RESOURCES))
     present = (kind for kind in known if context.snapshot.resources[kind.kind])
     live = await lookups.whole(context, resources.DAEMON_SETS, *present)  # With what was last applied to them.
     made, judged = [], []
-    for document in documents:
+    for document, path, obj in edited:
         try:
-            found = list(edits.of(document.obj, live))
+            found = list(edits.of(obj, live))
         except edits.Unplannable as error:
-            common.fail(f"{document.file}:{document.line()}: {error}", 2)
+            common.fail(f"{document.file}:{document.line(path)}: {error}", 2)
         for edit in found:
             made.append(edit)
             judged.append(plan.judged(edit, engine.judge(edit.new, edit.old, context.settings, live)))
             live[edit.new["kind"]] = live.get(edit.new["kind"], {}) | {objects.key(edit.new): edit.new}
     if not made:
-        nothing = "the files hold no GPURolloutPolicy, and no resource or Helm values of an operator that runs here"
+        nothing = "the files hold no GPURolloutPolicy, and nothing that reaches an installed operator's resources"
         common.fail(f"{nothing}. A new chart or operator version cannot be planned before it is installed", 2)
     return made, judged
 

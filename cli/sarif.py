@@ -4,8 +4,8 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import quote
 
-from cli.reading.judging import Outcome, Place
-from policy.rules import catalogue
+from cli.reading.judging import Located, Outcome, Place
+from policy.rules import catalogue, engine
 from policy.rules.verdicts import Finding
 from vendors.objects import Obj
 from vendors.rules import Rule
@@ -17,10 +17,12 @@ def of(outcome: Outcome) -> Obj:
     rules = [_rule(rule) for rule in catalogue.RULES.values()]
     notifications = [_entry("warning", note, place) for place, note in outcome.notices]
     notifications += [_entry("error", error.problem, Place(error.file, error.line or 1)) for error in outcome.errors]
+    # GitHub ignores SARIF's `suppressions`, and closes an alert only once its result is gone.
+    results = [_result(each.finding, each.place) for each in outcome.findings if not _is_accepted(each)]
     run = {
         "tool": {"driver": {"name": "gpuguard", "version": metadata.version("gpuguard"), "rules": rules}},
         "invocations": [{"executionSuccessful": not outcome.errors, "toolExecutionNotifications": notifications}],
-        "results": [_result(each.finding, each.place) for each in outcome.findings],
+        "results": results,
     }
     return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
 
@@ -36,10 +38,12 @@ def _rule(rule: Rule) -> Obj:
 
 
 def _result(finding: Finding, place: Place) -> Obj:
-    result = {"ruleId": finding.rule} | _entry(_LEVELS[finding.action], finding.problem_and_fix, place)
-    if finding.excuse == "accepted":
-        result["suppressions"] = [{"kind": "inSource"}]
-    return result
+    return {"ruleId": finding.rule} | _entry(_LEVELS[finding.action], finding.problem_and_fix, place)
+
+
+def _is_accepted(located: Located) -> bool:
+    """An accepted violation that is not new has the excuse `existing`, so the annotation decides."""
+    return located.finding.rule in engine.accepted_by(located.obj)
 
 
 def _entry(level: str, text: str, place: Place) -> Obj:

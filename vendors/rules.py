@@ -86,6 +86,10 @@ class Rulebook(NamedTuple):
     is_rollback: Callable[[Subject], bool] = lambda subject: False
     upgrader: Callable[[Subject], Upgrader | None] = lambda subject: None
     upgrader_kinds: tuple[Kind, ...] = ()
+    alone_owns_values: Callable[[Obj], bool] = lambda values: False
+    """Whether they have a key that no other chart has, as many have `driver.enabled`."""
+    sections: frozenset[str] = frozenset()
+    """The top-level keys of its chart's values."""
 
 
 def rule(

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,12 @@ STDIN = "-"
 MAX_BYTES = 8 * 2**20  # The API server takes 3 MiB in one object.
 
 _SUFFIXES = (".yaml", ".yml", ".json")
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
 _HINTS = (
     (r"{{", "if this is a Helm template, check the output of `helm template`"),
     (r"^ *\t", "indent with spaces, not tabs"),
     (r"^```", "remove the ``` lines around it"),
-    (r"\xa0", "replace the no-break spaces here with plain ones"),
+    (r"[\xa0\ufffd]", "replace the no-break spaces here with plain ones"),
     (r"^ *(//|/\*)", "remove the comment, which neither JSON nor YAML writes this way"),
 )
 
@@ -38,6 +38,8 @@ class Unreadable(Exception):
 class Document:
     file: str
     tree: Tree
+    texts: dict[fields.Path, Tree] = field(default_factory=dict, compare=False)
+    """The strings in it that were read as YAML or JSON in their turn."""
 
     @property
     def obj(self) -> dict[str, Any]:
@@ -46,12 +48,16 @@ class Document:
 
     def line(self, path: fields.Path = ()) -> int:
         """The line of a field or, if the file does not set it, of its nearest parent."""
-        tree = self.tree
-        for step in path:
+        tree, above, is_mapped = self.tree, 0, True
+        line = tree.line
+        for length, step in enumerate(path):
+            if isinstance(tree.value, str) and path[:length] in self.texts:
+                tree, above, is_mapped = self.texts[path[:length]], line, is_mapped and tree.is_block
             if step not in tree.children:
                 break
             tree = tree.children[step]
-        return tree.line
+            line = above + tree.line if is_mapped else line
+        return line
 
 
 def files(name: str) -> list[str]:
@@ -65,11 +71,15 @@ def files(name: str) -> list[str]:
         return [name]  # Reading it gives the reason.
 
 
+def shown(name: str) -> str:
+    return "<stdin>" if name == STDIN else name
+
+
 def read(name: str) -> list[Document]:
     """The objects in a file, or on standard input for `-`. A List gives its items."""
     try:
         if name == STDIN:
-            return parse("<stdin>", sys.stdin.buffer.read(MAX_BYTES + 1))
+            return parse(shown(name), sys.stdin.buffer.read(MAX_BYTES + 1))
         with Path(name).open("rb") as stream:
             return parse(name, stream.read(MAX_BYTES + 1))
     except OSError as error:
@@ -85,7 +95,7 @@ def parse(file: str, data: bytes) -> list[Document]:
     if len(data) > MAX_BYTES:
         raise Unreadable(file, f"larger than {MAX_BYTES // 2**20} MiB; split it")
     try:
-        return [Document(file, tree) for root in _trees(_text(file, data)) for tree in _objects(root)]
+        return [Document(file, tree) for root in trees_in(_text(data), trees.Budget()) for tree in _objects(root)]
     except trees.Refused as error:
         raise Unreadable(file, str(error), error.line) from error
 
@@ -94,24 +104,17 @@ def _is_manifest(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in path.parts)
 
 
-def _text(file: str, data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # By the byte order mark or, without one, by where the zeros are.
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if not encoding.startswith("utf-8"):
-            raise Unreadable(file, f"not text, or damaged {encoding.upper()}; save it as UTF-8") from error
-        # A legacy code page. Whichever it is, all that the rules read is ASCII.
-        text = data.removeprefix(b"\xef\xbb\xbf").decode("cp1252", errors="replace")
+def _text(data: bytes) -> str:
+    text = data.decode(json.detect_encoding(data), errors="replace")  # All that the rules read is ASCII.
     # Joining files leaves byte order marks inside, and old tools pad the end.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\0\x1a")
 
 
-def _trees(text: str) -> list[Tree]:
+def trees_in(text: str, budget: trees.Budget) -> list[Tree]:
     as_json = None
     if re.match(r"\s*(\[|{(?!{))", text):
         try:
-            return trees.of_json(text)
+            return trees.of_json(text, budget)
         except json.JSONDecodeError as error:  # It may still be YAML in flow style.
             problem = error.msg.removesuffix(" at").lower() + _hint(text, error.lineno)
             as_json = trees.Refused(f"not valid JSON: {problem}", error.lineno)
@@ -119,7 +122,7 @@ def _trees(text: str) -> list[Tree]:
         line = text.count("\n", 0, control.start()) + 1
         raise as_json or trees.Refused(f"not text: it holds the control character U+{ord(control[0]):04X}", line)
     try:
-        return trees.of_yaml(text)
+        return trees.of_yaml(text, budget)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise as_json or trees.Refused(f"not valid YAML: {error.problem}{_hint(text, line)}", line) from error

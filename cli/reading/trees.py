@@ -1,25 +1,27 @@
 """YAML and JSON as values that know their lines.
 
-PyYAML scans; the values are built here. Its own loaders neither bound nesting and aliases, nor keep lines, nor
-read scalars as Kubernetes does, to which a date is a string, `1e3` is a number and `y` is true.
+PyYAML composes the nodes and gives their positions. It bounds neither nesting nor aliases, so a quick pass over its
+events comes first. Nor does it read scalars as Kubernetes does, to which a date is a string and `y` is true.
 """
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
+from yaml._yaml import CParser
+from yaml.composer import Composer
+from yaml.resolver import BaseResolver
 
 MAX_DEPTH = 100
 # These two count with aliases expanded.
 MAX_VALUES = 250_000
 MAX_CHARACTERS = 10_000_000
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
+_PLAIN = f"{_TAG}plain"
 _WORDS = {
     spelling: value
     for words, value in (("y yes true on", True), ("n no false off", False), ("null ~", None))
@@ -29,7 +31,7 @@ _WORDS = {
 _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]{1,16}|0[oO][0-7]{1,22}|0[bB][01]{1,64}|0|[1-9][0-9]{0,19})")
 _OCTAL = re.compile(r"[-+]?0[0-7]{1,22}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
-_JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[{}\[\]\n]|[^\s,:{}\[\]"]+')
+_JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[{}\[\]]|[^\s,:{}\[\]"]+')
 _JSON_SPACE = re.compile(r"[ \t\n]*")
 
 
@@ -39,151 +41,160 @@ class Refused(Exception):
         self.line = line
 
 
+class TooLarge(Refused):
+    pass
+
+
 class Tree(NamedTuple):
     value: Any
     line: int
     children: Mapping[str | int, "Tree"] = MappingProxyType({})
-    size: int = 1
-    """How many keys and values it holds, itself included."""
-    characters: int = 0
-    """How long its strings are, together."""
-    height: int = 0
-    """How deep it nests. 0 for a scalar."""
+    is_block: bool = False
+    """Whether it is a text whose lines are those of the file, from the next one on."""
 
 
-class _Token(NamedTuple):
-    kind: Literal["mapping", "sequence", "end", "scalar", "alias"]
-    line: int
-    value: Any = None
-    anchor: str | None = None
+class Budget:
+    """How much has been read. The texts inside one file share one."""
 
+    def __init__(self) -> None:
+        self.values = self.characters = 0
 
-def of_yaml(text: str) -> list[Tree]:
-    return _Builder(_yaml_tokens(text)).documents()
-
-
-def of_json(text: str) -> list[Tree]:
-    """One value or, as jq prints them, several in a row."""
-    decoder, position = json.JSONDecoder(parse_int=float), 0
-    with contextlib.suppress(RecursionError):  # The builder refuses that depth, and names the line.
-        while (position := _skip_space(text, position)) < len(text):
-            position = decoder.raw_decode(text, position)[1]
-    return _Builder(_json_tokens(text)).documents()
-
-
-class _Builder:
-    def __init__(self, tokens: Iterator[_Token]) -> None:
-        self._tokens = tokens
-        self._anchors: dict[str, Tree] = {}
-        self._values = 0
-        self._characters = 0
-
-    def documents(self) -> list[Tree]:
-        return [self._tree(token, 0) for token in self._tokens]
-
-    def _tree(self, token: _Token, depth: int) -> Tree:
-        if token.kind == "alias":
-            return self._alias(token, depth)
-        tree = self._scalar(token, depth) if token.kind == "scalar" else self._collection(token, depth + 1)
-        if token.anchor:
-            self._anchors[token.anchor] = tree
-        return tree
-
-    def _alias(self, token: _Token, depth: int) -> Tree:
-        if token.value not in self._anchors:
-            raise Refused(f"the alias *{token.value[:64]} has no complete anchor before it", token.line)
-        tree = self._anchors[token.value]
-        self._count(tree.size, tree.characters, depth + tree.height, token.line)
-        return tree
-
-    def _scalar(self, token: _Token, depth: int) -> Tree:
-        characters = len(token.value) if isinstance(token.value, str) else 0
-        self._count(1, characters, depth, token.line)
-        return Tree(token.value, token.line, characters=characters)
-
-    def _collection(self, token: _Token, depth: int) -> Tree:
-        values_before, characters_before = self._values, self._characters
-        self._count(1, 0, depth, token.line)
-        value: Any
-        if token.kind == "mapping":
-            children = self._mapping(depth)
-            value = {key: child.value for key, child in children.items()}
-        else:
-            children = dict(enumerate(self._members(depth)))
-            value = [child.value for child in children.values()]
-        height = 1 + max((child.height for child in children.values()), default=0)
-        size, characters = self._values - values_before, self._characters - characters_before
-        return Tree(value, token.line, children, size, characters, height)
-
-    def _mapping(self, depth: int) -> dict[str | int, Tree]:
-        """As for kubectl and Helm, a later key replaces an earlier one, whether or not it came by a merge."""
-        children: dict[str | int, Tree] = {}
-        members = self._members(depth)
-        for key, child in zip(members, members, strict=True):
-            if key.height:
-                raise Refused("a key must be a string; if this is a Helm template, render it first", key.line)
-            if key.value == "<<" and child.height:
-                for merged in reversed(list(child.children.values()) if isinstance(child.value, list) else [child]):
-                    if not isinstance(merged.value, dict):
-                        raise Refused("only objects can be merged with <<", key.line)
-                    children |= merged.children
-            else:
-                name = key.value if isinstance(key.value, str) else json.dumps(key.value)
-                children[name] = child._replace(line=key.line) if child.height else child
-        return children
-
-    def _members(self, depth: int) -> Iterator[Tree]:
-        for token in self._tokens:
-            if token.kind == "end":
-                return
-            yield self._tree(token, depth)
-
-    def _count(self, values: int, characters: int, depth: int, line: int) -> None:
-        self._values += values
-        self._characters += characters
+    def spend(self, values: int, characters: int, depth: int) -> str | None:
+        """The limit that this passes, if any."""
+        self.values += values
+        self.characters += characters
         if depth > MAX_DEPTH:
-            raise Refused(f"nested more than {MAX_DEPTH} levels deep", line)
-        if self._values > MAX_VALUES:
-            raise Refused(f"more than {MAX_VALUES:,} keys and values, with aliases expanded", line)
-        if self._characters > MAX_CHARACTERS:
-            raise Refused(f"more than {MAX_CHARACTERS:,} characters, with aliases expanded", line)
+            return f"nested more than {MAX_DEPTH} levels deep"
+        if self.values > MAX_VALUES:
+            return f"more than {MAX_VALUES:,} keys and values, with aliases expanded"
+        if self.characters > MAX_CHARACTERS:
+            return f"more than {MAX_CHARACTERS:,} characters, with aliases expanded"
+        return None
 
 
-def _yaml_tokens(text: str) -> Iterator[_Token]:
-    for event in yaml.parse(text, _LOADER):
-        line = event.start_mark.line + 1 if event.start_mark else 1
+def of_yaml(text: str, budget: Budget | None = None) -> list[Tree]:
+    _measure_yaml(text, budget or Budget())
+    composer = _Composer(text)
+    return [_tree(composer.get_node()) for _ in iter(composer.check_node, False)]
+
+
+def of_json(text: str, budget: Budget | None = None) -> list[Tree]:
+    """One value or, as jq prints them, several in a row. YAML's parser refuses some JSON, such as a long key."""
+    _measure_json(text, budget or Budget())
+    decoder, position = json.JSONDecoder(parse_int=float), 0
+    while (position := _skip_space(text, position)) < len(text):
+        position = decoder.raw_decode(text, position)[1]
+    return list(_json_members(_json_tokens(text)))
+
+
+def sequence(items: list[Tree], line: int) -> Tree:
+    return Tree([item.value for item in items], line, dict(enumerate(items)))
+
+
+def _mapping(members: list[Tree], line: int) -> Tree:
+    """As for kubectl and Helm, a later key replaces an earlier one, whether or not it came by a merge."""
+    children: dict[str | int, Tree] = {}
+    for key, child in zip(members[::2], members[1::2], strict=True):
+        if isinstance(key.value, dict | list):
+            raise Refused("a key must be a string; if this is a Helm template, render it first", key.line)
+        is_collection = isinstance(child.value, dict | list)
+        if key.value == "<<" and is_collection:
+            for merged in reversed(list(child.children.values()) if isinstance(child.value, list) else [child]):
+                if not isinstance(merged.value, dict):
+                    raise Refused("only objects can be merged with <<", key.line)
+                children |= merged.children
+        else:
+            name = key.value if isinstance(key.value, str) else json.dumps(key.value)
+            children[name] = child._replace(line=key.line) if is_collection else child
+    return Tree({key: child.value for key, child in children.items()}, line, children)
+
+
+class _Composer(Composer, CParser, BaseResolver):
+    def __init__(self, text: str) -> None:
+        CParser.__init__(self, text)
+        Composer.__init__(self)
+        BaseResolver.__init__(self)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again, and PyYAML does not.
+        return super().compose_node(parent, index)
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return _PLAIN if kind is yaml.ScalarNode and implicit[0] else "!"
+
+
+def _tree(node: Any) -> Tree:
+    line = node.start_mark.line + 1
+    if isinstance(node, yaml.MappingNode):
+        return _mapping([_tree(member) for pair in node.value for member in pair], line)
+    if isinstance(node, yaml.SequenceNode):
+        return sequence([_tree(item) for item in node.value], line)
+    is_typed = node.tag.startswith(_TAG) and node.tag != f"{_TAG}str"  # It has no quotes, or a tag such as `!!int`.
+    return Tree(_resolved(node.value) if is_typed else node.value, line, is_block=node.style == "|")
+
+
+def _measure_yaml(text: str, budget: Budget) -> None:
+    sizes: dict[str, tuple[int, int, int]] = {}  # Of each anchor: its values, its characters and its height.
+    unclosed: list[tuple[str | None, int, int]] = []  # Each collection's anchor, and what was spent before it.
+    deepest = [0]  # Within the document, and within each of those.
+    event: Any
+    for event in iter(CParser(text).get_event, None):
+        size = None
         if isinstance(event, yaml.ScalarEvent):
-            yield _Token("scalar", line, _resolved(event.value) if _is_typed(event) else event.value, event.anchor)
+            size = (1, len(event.value), 0)
+            if event.anchor:
+                sizes[event.anchor] = size
         elif isinstance(event, yaml.CollectionStartEvent):
-            yield _Token(
-                "mapping" if isinstance(event, yaml.MappingStartEvent) else "sequence", line, anchor=event.anchor
-            )
+            sizes.pop(event.anchor or "", None)
+            unclosed.append((event.anchor, budget.values, budget.characters))
+            deepest.append(len(unclosed))
+            size = (1, 0, 0)
         elif isinstance(event, yaml.CollectionEndEvent):
-            yield _Token("end", line)
+            (anchor, values, characters), reached = unclosed.pop(), deepest.pop()
+            deepest[-1] = max(deepest[-1], reached)
+            if anchor:
+                sizes[anchor] = (budget.values - values, budget.characters - characters, reached - len(unclosed))
         elif isinstance(event, yaml.AliasEvent):
-            yield _Token("alias", line, event.anchor)
+            if (size := sizes.get(event.anchor or "")) is None:
+                raise Refused(f"the alias *{event.anchor!s:.64} has no complete anchor before it", _line(event))
+            deepest[-1] = max(deepest[-1], len(unclosed) + size[2])
+        if size and (problem := budget.spend(size[0], size[1], deepest[-1])):
+            raise TooLarge(problem, _line(event))
 
 
-def _is_typed(scalar: yaml.ScalarEvent) -> bool:
-    """Whether it may be more than a string: it has no quotes, or a standard tag such as `!!int`."""
-    if scalar.tag is None:
-        return bool(scalar.implicit[0])
-    return scalar.tag.startswith(_TAG) and scalar.tag != f"{_TAG}str"
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
 
 
-def _json_tokens(text: str) -> Iterator[_Token]:
-    """Only for text that is known to be JSON."""
-    line = 1
+def _measure_json(text: str, budget: Budget) -> None:
+    depth = 0
     for match in _JSON_TOKEN.finditer(text):
         token = match[0]
-        if token == "\n":
-            line += 1
-        elif token in ("{", "["):
-            yield _Token("mapping" if token == "{" else "sequence", line)
-        elif token in ("}", "]"):
-            yield _Token("end", line)
+        depth += (token in "{[") - (token in "}]")
+        if depth < 0:  # Not JSON, as its parser will say.
+            return
+        if token not in "}]" and (problem := budget.spend(1, len(token), depth)):
+            raise TooLarge(problem, text.count("\n", 0, match.start()) + 1)
+
+
+def _json_tokens(text: str) -> Iterator[tuple[str, int]]:
+    """Each with its line. Only for text that is known to be JSON."""
+    line, counted = 1, 0
+    for match in _JSON_TOKEN.finditer(text):
+        line, counted = line + text.count("\n", counted, match.start()), match.end()
+        yield match[0], line
+
+
+def _json_members(tokens: Iterator[tuple[str, int]]) -> Iterator[Tree]:
+    for token, line in tokens:
+        if token in ("}", "]"):
+            return
+        if token in ("{", "["):
+            yield (_mapping if token == "{" else sequence)(list(_json_members(tokens)), line)
         else:
-            yield _Token("scalar", line, json.loads(token) if token[0] == '"' else _resolved(token))
+            yield Tree(json.loads(token) if token[0] == '"' else _resolved(token), line)
 
 
 def _skip_space(text: str, position: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from policy import diff, trim
-from policy.rules import catalogue, charts
+from policy.rules import catalogue, wrappers
 from policy.snapshot import POLICY
 from vendors import ADVISORS, VENDORS, helm, objects
 from vendors.base import Resources
@@ -48,7 +48,7 @@ def _edits(document: Obj, live: Resources) -> Iterator[Edit]:
     if catalogue.kind_of(document):
         yield _applied(document, live)
         return
-    found = [each.values for each in charts.values_in(document)]
+    found = [each.values for each in wrappers.values_in(document)]
     for values in found or ([] if "kind" in document else [document]):
         for name, vendor in VENDORS.items():
             for owner in vendor.owners(live):

@@ -51,6 +51,11 @@ def decide(rule: Rule, violation: Violation, obj: Obj, settings: Settings) -> Ve
     return Verdict((finding,), tuple(notices), objects.kubectl_name(obj), accepted)
 
 
+def accepted_by(obj: Obj) -> tuple[str, ...]:
+    """The rules whose risk the object's annotation accepts."""
+    return _accepted(obj)[0]
+
+
 def rules_for(kind: Kind | None, settings: Settings, *, has_old: bool) -> list[Rule]:
     """The rules that run on an object of this kind."""
     return [

@@ -1,12 +1,9 @@
 import json
-import shlex
 from pathlib import Path
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
-from cli import main
 from policy.rules import catalogue
 
 ROOT = Path(__file__).parents[2]
@@ -25,20 +22,6 @@ spec:
     maxUnavailable: 0
 """
 SAFE = STALLED.replace(": 0", ": 1")
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Runs a command line among the given files."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, stdin=None, env=None, **files):
-        for name, text in files.items():
-            Path(f"{name}.yaml").write_text(text)
-        arguments = shlex.split(line)
-        return CliRunner().invoke(main.build(arguments), arguments, input=stdin, env=env, catch_exceptions=False)
-
-    return run
 
 
 def places(result):
@@ -141,9 +124,6 @@ def test_sarif_doubles_braces_which_would_be_placeholders(run):
 @pytest.mark.parametrize(
     "text",
     [
-        "",
-        "# only a comment",
-        "- 1\n- 2",
         "driver: bridge",
         "a: !Ref b",
         "apiVersion: kyverno.io/v1\nkind: ClusterPolicy",

@@ -70,6 +70,10 @@ def test_keys_are_strings_and_a_later_one_wins():
     assert objects("1: a\non: b\nc: 1\nc: 2") == [{"1": "a", "true": "b", "c": 2}]
 
 
+def test_an_anchor_can_be_defined_again():
+    assert objects("a: &x 1\nb: *x\nc: &x [2]\nd: *x") == [{"a": 1, "b": 1, "c": [2], "d": [2]}]
+
+
 def test_json_keeps_what_yaml_cannot_read():
     assert objects(f'{{"{"k" * 2000}": "\\ud83d\\ude00\x7f"}}') == [{"k" * 2000: "😀\x7f"}]
 
@@ -99,7 +103,8 @@ REFUSED = {
     "f:1: a key must be a string; if this is a Helm template": "a: {{ .Values.x }}\n",
     "f:2: not valid JSON: expecting": '{"a": 1,\n "b": [}',
     "f:2: not text: it holds the control character U+001B": "a: 1\nb: \x1b[2J\n",
-    "f: not text, or damaged UTF-16": b"\xff\xfea\x00b",
+    "f:1: not text: it holds the control character U+001A": b"\x89PNG\x1a\n",
+    "f:3: more than 250,000 keys and values": '{\n"a":\n[' + "1," * 4_000_000 + "1]}",
 }
 
 

@@ -61,7 +61,10 @@ def from_values(values: Obj, owner: Obj) -> Obj:
         return _as_spec(objects.without(driver, "enabled"), spec) if isinstance(driver, dict) else {}
     # One file has the sections of both a ClusterPolicy and a GPUCluster.
     own = (section for section in (*_SECTIONS, _SHARED) if section in values and section in spec)
-    return _as_spec({section: values[section] for section in own}, spec)
+    sections = {section: values[section] for section in own}
+    if (delegated := objects.dig(sections, "driver", "nvidiaDriverCRD", "enabled")) is not None:
+        sections["driver"] = sections["driver"] | {"useNvidiaDriverCRD": delegated}
+    return _as_spec(sections, spec)
 
 
 def _as_spec(values: Obj, live: Obj) -> Obj:

@@ -5,4 +5,13 @@ from vendors.amd.rules import changes, fleet, settings, values
 from vendors.rules import Rulebook
 
 RULES = (*changes.RULES, *settings.RULES)
-RULEBOOK = Rulebook(RULES, values.owns, values.render, fleet.is_rollback, fleet.upgrader, (DEVICE_CONFIG,))
+RULEBOOK = Rulebook(
+    RULES,
+    values.owns,
+    values.render,
+    fleet.is_rollback,
+    fleet.upgrader,
+    (DEVICE_CONFIG,),
+    alone_owns_values=values.owns,
+    sections=values.SECTIONS,
+)

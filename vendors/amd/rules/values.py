@@ -6,6 +6,8 @@ from vendors.fields import Field
 from vendors.objects import Obj
 from vendors.rules import Rendered
 
+SECTIONS = frozenset({"deviceConfig", "crds"})
+
 _PULL = "IfNotPresent"
 
 

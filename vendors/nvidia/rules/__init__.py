@@ -4,4 +4,12 @@ from vendors.nvidia.rules import driver, switches, upgrader, values
 from vendors.rules import Rulebook
 
 RULES = (*upgrader.RULES, *driver.RULES, *switches.RULES)
-RULEBOOK = Rulebook(RULES, values.owns, values.render, upgrader=upgrader.in_force, upgrader_kinds=upgrader.KINDS)
+RULEBOOK = Rulebook(
+    RULES,
+    values.owns,
+    values.render,
+    upgrader=upgrader.in_force,
+    upgrader_kinds=upgrader.KINDS,
+    alone_owns_values=values.alone_owns,
+    sections=values.SECTIONS,
+)

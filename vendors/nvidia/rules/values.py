@@ -16,13 +16,28 @@ _DEFAULTS = {
     "vgpuManager": {"driverManager": _MANAGER},
     "vfioManager": {"enabled": True, "driverManager": _MANAGER},
 }
-_DRIVER_KEYS = {"enabled", "version", "usePrecompiled", "upgradePolicy", "manager", "nvidiaDriverCRD"}
+_OWN_DRIVER_KEYS = {"usePrecompiled", "upgradePolicy", "manager", "nvidiaDriverCRD"}
 _OWN_KEYS = {"sandboxWorkloads", "vgpuManager", "vfioManager", "gpuCluster", "dcgmExporter", "migManager"}
+SECTIONS = frozenset(
+    _OWN_KEYS
+    | {"driver", "toolkit", "devicePlugin", "sandboxDevicePlugin", "kataSandboxDevicePlugin", "draDriver", "validator"}
+    | {"dcgm", "gfd", "mig", "gds", "gdrcopy", "nodeStatusExporter", "vgpuDeviceManager", "kataManager", "ccManager"}
+    | {"operator", "daemonsets", "clusterPolicy", "platform", "psa", "cdi", "hostPaths", "extraObjects"}
+    | {"nfd", "node-feature-discovery"}
+)
 
 
 def owns(values: Obj) -> bool:
+    return alone_owns(values) or _driver_has(values, {"enabled", "version"})
+
+
+def alone_owns(values: Obj) -> bool:
+    return any(isinstance(values.get(key), dict) for key in _OWN_KEYS) or _driver_has(values, _OWN_DRIVER_KEYS)
+
+
+def _driver_has(values: Obj, keys: set[str]) -> bool:
     driver = values.get("driver")
-    return bool(_OWN_KEYS & values.keys() or (isinstance(driver, dict) and _DRIVER_KEYS & driver.keys()))
+    return isinstance(driver, dict) and not keys.isdisjoint(driver)
 
 
 def render(given: Obj) -> list[Rendered]:
