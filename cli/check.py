@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 import yaml
-from rich.segment import Segments
 
 from cli import common, findings, rules, sarif
 from cli.output import console
@@ -81,8 +80,8 @@ def _show(outcome: judging.Outcome, output: Format) -> None:
     match output:
         case Format.TEXT:
             terminal = console()
-            # Laying out each line by itself would take a second for every two thousand findings.
-            terminal.print(Segments(part for line in findings.as_text(outcome) for part in line.render(terminal, "\n")))
+            for line in findings.as_text(outcome):
+                terminal.print(line)
         case Format.JSON:
             typer.echo(json.dumps(findings.as_data(outcome), indent=2))
         case Format.YAML:

@@ -12,16 +12,24 @@ from vendors import objects, words
 from vendors.objects import Obj
 
 STYLES = {"deny": "red", "warn": "yellow", "audit": "cyan", "off": "dim"}
+MAX_ALIKE = 100  # Of one rule in one file. Nobody reads more, and thousands take seconds to print.
 
 
 def as_text(outcome: Outcome) -> Iterator[Text]:
     for place, note in outcome.notices:
         yield Text.assemble(_where(place), ("warn", STYLES["warn"]), f": {note}\n")
+    seen: Counter[tuple[str, str]] = Counter()
     for place, _, finding in outcome.findings:
+        seen[place.file, finding.rule] += 1
+        if seen[place.file, finding.rule] > MAX_ALIKE:
+            continue
         yield Text.assemble(_where(place), (finding.action, STYLES[finding.action]), f": {finding.label}")
         yield Text(f"  {finding.field} is {finding.value}")
         yield Text(f"  Why: {finding.consequence}.")
         yield Text(f"  Fix: {finding.fix}.\n")
+    for (file, rule), count in seen.items():
+        if count > MAX_ALIKE:
+            yield Text(f"{printable(file)}: and {count - MAX_ALIKE:,} more of {rule}, which `-o json` lists.\n")
     if denied := sorted({each.finding.rule for each in outcome.findings if each.finding.action == "deny"}):
         yield Text(f"To accept the risk instead, annotate the object: {names.ALLOW}={','.join(denied)}")
     if outcome.checked:

@@ -214,3 +214,11 @@ def test_switching_to_driver_resources_reaches_the_plan():
     owner = {"kind": "ClusterPolicy", "metadata": {"name": "a"}, "spec": {"driver": {}}}
     (edit,) = edits.of({"driver": {"nvidiaDriverCRD": {"enabled": True}}}, {"ClusterPolicy": {"a": owner}})
     assert edit.new["spec"] == {"driver": {"useNvidiaDriverCRD": True}}
+
+
+def test_text_lists_a_hundred_findings_of_a_kind_and_counts_the_rest(run):
+    spec = {f"field{number}": 1 for number in range(150)}
+    policy = json.dumps({"apiVersion": "gpuguard.io/v1alpha1", "kind": "GPURolloutPolicy", "spec": spec})
+    text = run("check", policy).stdout
+    assert (text.count(": deny: "), "and 50 more" in text, "150 denials" in text) == (100, True, True)
+    assert len(report(run("check -o json", policy))["findings"]) == 150
