@@ -15,9 +15,9 @@ from subprocess import PIPE
 import orjson
 
 from controller import reconcilers
-from controller.context import Context
+from controller.cluster.context import Context
+from policy.cluster.snapshot import Changes
 from policy.settings import Settings
-from policy.snapshot import Changes
 from tests.rollout import builders
 
 SIZES = (500, 5000)

@@ -6,8 +6,8 @@ Both run in virtual time on the tests' in-memory fleet. No job ends by itself an
 import random
 import statistics
 
+from basics import objects
 from tests.rollout.model import GPUS, Job, Model
-from vendors import objects
 
 NODES, BUSY, BUDGET, SEEDS = 200, 0.7, 10, 5
 
@@ -41,13 +41,13 @@ def with_gpuguard(model):
 def with_vendor(model):
     """NVIDIA's upgrader takes nodes as it lists their driver pods, whose names are random."""
     model.build += 2 * model.step  # What stopping and starting the operands costs gpuguard.
-    waiting, flying = model.random.sample(list(model.hosts.values()), NODES), []
-    while waiting or flying:
-        for host in [host for host in flying if objects.is_ready(model.driver_of(host) or {})]:
+    waiting, taken = model.random.sample(list(model.hosts.values()), NODES), []
+    while waiting or taken:
+        for host in [host for host in taken if objects.is_ready(model.driver_of(host) or {})]:
             model.patch(host, {"spec": {"unschedulable": None}})
-            flying.remove(host)
-        while waiting and len(flying) < BUDGET:
-            flying.append(host := waiting.pop())
+            taken.remove(host)
+        while waiting and len(taken) < BUDGET:
+            taken.append(host := waiting.pop())
             model.patch(host, {"spec": {"unschedulable": True}})
             for pod in [name for name in host.pods if name.startswith("job-")]:
                 model.evict(pod)

@@ -10,16 +10,16 @@ import sys
 import time
 from typing import NamedTuple
 
+from basics import objects
 from benchmarks import cache
 from cli import plan
-from controller.context import Context
+from controller.cluster.context import Context
 from controller.rollout.reconciler import Rollouts
+from policy.cluster.snapshot import Changes
 from policy.rollout import capacity
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
-from policy.snapshot import Changes
 from tests.rollout import builders
-from vendors import objects
 
 SIZES = (500, 5000)
 ROUNDS = 3
@@ -147,9 +147,9 @@ async def main(wanted):
     print(f"{'shape':22}{'nodes':>6}{'plan':>7}{'cold':>7}{'choose':>7}{'follow':>7}{'in flight':>10}{'kB':>6}")
     for name in wanted or SHAPES:
         for nodes in SIZES:
-            *seconds, flying, kilobytes = await measure(nodes, SHAPES[name])
+            *seconds, taken, kilobytes = await measure(nodes, SHAPES[name])
             times = "".join(f"{each:7.3f}" for each in seconds)
-            print(f"{name:22}{nodes:6}{times}{flying:10}{kilobytes:6.0f}", flush=True)
+            print(f"{name:22}{nodes:6}{times}{taken:10}{kilobytes:6.0f}", flush=True)
 
 
 if __name__ == "__main__":

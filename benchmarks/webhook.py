@@ -16,9 +16,9 @@ from pathlib import Path
 
 import orjson
 
+from basics.objects import Obj
 from kube import resources
-from kube.resources import Obj
-from policy import templates
+from policy.cluster import templates
 from sandbox import control_plane, servers
 from sandbox.cluster import Cluster
 from sandbox.install import Installation

@@ -10,10 +10,11 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
+from basics.objects import Kind, Obj
 from certs import issuing, rotation, serving
 from kube import errors
 from kube.client import Client
-from kube.resources import MUTATING_WEBHOOKS, SECRETS, VALIDATING_WEBHOOKS, Obj, Resource
+from kube.resources import MUTATING_WEBHOOKS, SECRETS, VALIDATING_WEBHOOKS
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ class ManagedCertificate(serving.ServingCertificate):
             log.info("renewed the Secret %s/%s", self._namespace, name)
         return keyring
 
-    async def _publish(self, resource: Resource, configuration: Obj, bundle: bytes) -> None:
+    async def _publish(self, resource: Kind, configuration: Obj, bundle: bytes) -> None:
         trust = {"caBundle": base64.b64encode(bundle).decode()}
         hooks = configuration.get("webhooks", ())
         if stale := [{"name": hook["name"], "clientConfig": trust} for hook in hooks if _bundle_of(hook) != bundle]:

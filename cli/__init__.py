@@ -1,1 +1,3 @@
 """The gpuguard command."""
+
+import basics.compat  # noqa: F401

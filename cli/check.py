@@ -11,7 +11,7 @@ import yaml
 from cli import common, findings, rules, sarif
 from cli.output import console
 from cli.reading import judging, manifests
-from policy.rules.verdicts import printable
+from policy.admission.rules.verdicts import printable
 
 _EMPTY = "empty input: it holds no objects. If a command wrote it, see whether that failed"
 

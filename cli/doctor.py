@@ -5,11 +5,11 @@ import typer
 from cli import common, installed, lookups, output, probes
 from cli.output import Format
 from cli.views import doctor as view
-from controller import handover
-from controller.context import Context
+from controller.cluster.context import Context
+from controller.upkeep import handover
 from kube import resources
 from kube.client import Client
-from policy.explain import doctor
+from policy.reports import doctor
 from policy.rollout.fleet import Fleet
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from basics import objects, words
+from basics.objects import Obj
 from cli.reading.judging import Located, Outcome, Place
 from policy import names
-from policy.rules.verdicts import printable
-from vendors import objects, words
-from vendors.objects import Obj
+from policy.admission.rules.verdicts import printable
 
 STYLES = {"deny": "red", "warn": "yellow", "audit": "cyan", "off": "dim"}
 MAX_ALIKE = 100  # Of one rule in one file. Nobody reads more, and thousands take seconds to print.

@@ -7,14 +7,14 @@ from typing import Annotated
 import pydantic
 import typer
 
+from basics import objects, words
+from basics.objects import Obj
 from cli import common
-from controller.context import Context
+from controller.cluster.context import Context
 from kube import errors, resources
 from kube.client import Client
 from policy import settings
 from policy.settings import Settings
-from vendors import objects, words
-from vendors.objects import Obj
 
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", metavar="NAME", help="gpuguard's namespace. Found if left out.")

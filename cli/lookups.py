@@ -3,17 +3,17 @@
 import contextlib
 from collections.abc import Iterable
 
-from controller.cluster import VENDOR_RESOURCES
-from controller.context import Context
+from basics import objects
+from basics.objects import Kind, Obj
+from controller.cluster.context import Context
+from controller.cluster.watches import VENDOR_RESOURCES
 from controller.rollout import preflight
 from kube import errors, resources
-from kube.resources import Obj, Resource
-from policy import authors
-from policy.explain import history
-from policy.nodes import NodeView
+from policy.cluster import authors
+from policy.cluster.nodes import NodeView
+from policy.reports import activity
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from vendors import objects
 
 
 async def events(context: Context, about: Obj) -> list[Obj] | None:
@@ -39,16 +39,16 @@ async def recall_flapping(context: Context) -> None:
     flaps: list[Obj] = []
     lease = None
     with contextlib.suppress(errors.Forbidden):
-        for namespace in history.event_namespaces(context.snapshot):
+        for namespace in activity.event_namespaces(context.snapshot):
             listed = await context.client.list(resources.EVENTS, namespace, fields="reason=Flapping")
-            flaps += history.credible(listed, context.snapshot)
+            flaps += activity.credible(listed, context.snapshot)
         lease = await _lease(context) if flaps else None
-    context.snapshot.unsettled = history.flapping(flaps, lease, Fleet(context.snapshot), context.clock())
+    context.snapshot.unsettled = activity.flapping(flaps, lease, Fleet(context.snapshot), context.clock())
 
 
 async def controller_trouble(context: Context) -> str | None:
     """Raises Forbidden."""
-    return history.controller_trouble(await _lease(context), context.snapshot, context.clock())
+    return activity.controller_trouble(await _lease(context), context.snapshot, context.clock())
 
 
 async def _lease(context: Context) -> Obj | None:
@@ -71,7 +71,7 @@ async def budgets(context: Context, namespaces: Iterable[str]) -> list[Obj]:
     return found
 
 
-async def whole(context: Context, *kinds: Resource) -> dict[str, dict[str, Obj]]:
+async def whole(context: Context, *kinds: Kind) -> dict[str, dict[str, Obj]]:
     """The snapshot's resources, with these kinds untrimmed: the rules read a DaemonSet's status."""
     trust = context.snapshot.trust
     listed = {kind.kind: {objects.key(obj): obj for obj in await context.client.list(kind)} for kind in kinds}

@@ -11,7 +11,7 @@ import yaml
 from rich.console import Console
 
 from cli.views.page import Page
-from policy import diff
+from policy.cluster import diff
 from policy.model import Model
 
 Report = TypeVar("Report", bound=Model)

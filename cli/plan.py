@@ -5,21 +5,21 @@ from typing import Annotated
 
 import typer
 
+from basics import fields, objects
 from cli import common, installed, lookups, output
 from cli.output import Format
 from cli.reading import contents, manifests
 from cli.views import plan as view
-from controller import handover
-from controller.cluster import VENDOR_RESOURCES
-from controller.context import Context
+from controller.cluster.context import Context
+from controller.cluster.watches import VENDOR_RESOURCES
+from controller.upkeep import handover
 from kube import errors, resources
 from kube.client import Client
-from policy.explain import edits, future, plan
-from policy.nodes import NodeView
+from policy.admission.rules import catalogue, engine
+from policy.cluster.nodes import NodeView
+from policy.reports import edits, future, plan
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from policy.rules import catalogue, engine
-from vendors import fields, objects
 
 CONCURRENT_DRY_RUNS = 8
 

@@ -3,17 +3,17 @@
 import base64
 from collections.abc import Awaitable, Callable
 
+from basics import messages, objects
+from basics.objects import Obj
 from certs import issuing, rotation
 from cli import lookups
-from controller import canary
-from controller.context import Context
+from controller.admission import reachability
+from controller.cluster.context import Context
 from controller.host import pods
 from kube import errors, resources
-from kube.resources import Obj
 from policy import durations, helm
-from policy.explain import phrases
-from policy.explain.doctor import Finding, finding
-from vendors import messages, objects
+from policy.reports import phrases
+from policy.reports.doctor import Finding, finding
 
 # Ours and cert-manager's are both renewed 30 days ahead.
 EXPIRY_WARNING_SECONDS = 14 * rotation.DAY
@@ -36,7 +36,7 @@ async def webhook(context: Context) -> Finding:
         if configuration is None:
             message = f"the {resource} {context.settings.install.name} is missing, so writes go unguarded"
             return finding("webhook", "problem", message, reinstall)
-    result = await canary.probe(context.client)
+    result = await reachability.probe(context.client)
     if result.reachable:
         return finding("webhook", "ok", f"{result.detail}, as a dry run shows")
     if "cannot create resource" in result.detail:

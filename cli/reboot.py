@@ -5,18 +5,19 @@ from typing import Annotated
 
 import typer
 
+from basics import objects
+from basics.words import counted
 from cli import common, installed
-from controller.context import Context
+from controller.cluster.context import Context
 from kube import resources
 from kube.client import Client
-from policy import helm, pending
-from policy.explain import phrases
-from policy.nodes import NodeView
+from policy import helm
+from policy.cluster.nodes import NodeView
+from policy.reports import phrases
 from policy.rollout import capacity
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec
-from vendors import objects
-from vendors.words import counted
+from policy.upkeep import pending
 
 
 def command(

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cli import common, installed
-from controller import release
+from controller.upkeep import uninstall
 from kube.client import Client
 
 
@@ -29,16 +29,16 @@ def command(
     async def run(client: Client) -> None:
         found = await installed.context(client, namespace, required=False)
         if not node:
-            return await release.everything(found, common.say, force=force, timeout=timeout)
+            return await uninstall.everything(found, common.say, force=force, timeout=timeout)
         for name in node:
             view = found.snapshot.node(name)
             if view is None or not view.in_flight:
                 common.fail(f"gpuguard holds no node named {name}. Run: gpuguard status")
-        return await release.nodes(found, node, common.say, force=force, timeout=timeout)
+        return await uninstall.nodes(found, node, common.say, force=force, timeout=timeout)
 
     try:
         common.with_cluster(run, kubeconfig, context)
-    except release.Refused as refused:
+    except uninstall.Refused as refused:
         for name, reason in refused.reasons.items():
             common.say(f"{name} is left as it is: {reason}.")
         first = next(iter(refused.reasons))

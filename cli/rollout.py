@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
+from basics.objects import Obj
 from cli import common, installed
 from cli.views import commands
-from controller.context import Context
+from controller.cluster.context import Context
 from controller.rollout import undo
 from kube import resources
 from kube.client import Client
-from kube.resources import Obj
-from policy import diff, helm
+from policy import helm
+from policy.cluster import diff
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
 from policy.rollout.undo import CannotUndo

@@ -9,12 +9,12 @@ import yaml
 from rich.console import Console
 from rich.text import Text
 
+from basics.objects import Obj
 from cli import common, findings
 from cli.output import Format, console
 from cli.reading import manifests
-from policy.rules import catalogue
+from policy.admission.rules import catalogue
 from policy.settings import Settings
-from vendors.objects import Obj
 from vendors.rules import Action, Rule
 
 Config = Annotated[

@@ -4,10 +4,10 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import quote
 
+from basics.objects import Obj
 from cli.reading.judging import Located, Outcome, Place
-from policy.rules import catalogue, engine
-from policy.rules.verdicts import Finding
-from vendors.objects import Obj
+from policy.admission.rules import catalogue, engine
+from policy.admission.rules.verdicts import Finding
 from vendors.rules import Rule
 
 _LEVELS = {"deny": "error", "warn": "warning", "audit": "note"}

@@ -13,12 +13,12 @@ from rich.live import Live
 from cli import common, installed, lookups, output
 from cli.output import Format
 from cli.views import status as view
-from controller import handover
-from controller.context import Context
+from controller.cluster.context import Context
+from controller.upkeep import handover
 from kube import errors
 from kube.client import Client
-from policy.explain import status
-from policy.explain.notices import Notice
+from policy.reports import status
+from policy.reports.notices import Notice
 from policy.rollout.fleet import Fleet
 
 FRAME_SECONDS = 0.5

@@ -9,23 +9,23 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from basics import objects
+from basics.objects import Obj
 from cli import common, installed, lookups, output
 from cli.output import Format
 from cli.views import why as view
-from controller import handover
-from controller.context import Context
+from controller.cluster.context import Context
+from controller.upkeep import handover
 from kube import errors, resources
 from kube.client import Client
-from kube.resources import Obj
-from policy import operands
-from policy.daemons import Daemon
-from policy.explain import daemon_set, look_alikes, node, reasons
-from policy.explain.reasons import Evidence, Why
-from policy.nodes import NodeView
+from policy.cluster import operands
+from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import Snapshot
+from policy.reports import daemon_set, look_alikes, node, reasons
+from policy.reports.reasons import Evidence, Why
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
-from policy.snapshot import Snapshot
-from vendors import objects
 
 COMPLETION_SECONDS = 3
 

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from prometheus_client import Counter
 
-from controller.cluster import Cluster
+from controller.cluster.watches import Cluster
 from kube import errors
-from policy.snapshot import Changes
+from policy.cluster.snapshot import Changes
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, Gauge, disable_created_metrics, generate_latest
 
 from controller import loop, reconcilers
-from controller.cluster import Cluster
-from controller.context import Context
+from controller.cluster.context import Context
+from controller.cluster.watches import Cluster
 from kube.client import Client
 from kube.lease import Lease
 from policy.settings import Settings

@@ -1,26 +1,15 @@
 """Everything that the leader runs."""
 
-from controller import (
-    adoption,
-    audit,
-    build_cache,
-    canary,
-    cleanup,
-    flapping,
-    holds,
-    pending,
-    readiness,
-    refresh,
-    restarts,
-)
-from controller.context import Context
+from controller.admission import audit, holds, reachability
+from controller.cluster.context import Context
 from controller.loop import Reconciler
 from controller.rollout.reconciler import Rollouts
+from controller.upkeep import adoption, build_cache, cleanup, flapping, pending, readiness, refresh, restarts
 
 
 def of(context: Context) -> list[Reconciler]:
     auditors: list[Reconciler] = (
-        [audit.Audit(context), canary.Canary(context)] if context.settings.audit.enabled else []
+        [audit.Audit(context), reachability.Reachability(context)] if context.settings.audit.enabled else []
     )
     return [
         flapping.Flapping(context),

@@ -3,11 +3,11 @@
 import contextlib
 import hashlib
 
-from controller.context import Context
+from basics.objects import Obj
+from controller.cluster.context import Context
 from kube import errors, resources
-from kube.resources import Obj
+from policy.cluster.nodes import NodeView
 from policy.names import Task
-from policy.nodes import NodeView
 
 
 def name(task: Task, node: NodeView, *occasion: object) -> str:

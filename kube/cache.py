@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from basics import objects
+from basics.objects import Kind, Obj
 from kube import errors
 from kube.client import Client
-from kube.resources import Obj, Resource
 
 log = logging.getLogger(__name__)
 
@@ -20,19 +21,12 @@ MISSING_KIND_POLL_SECONDS = 10
 MAX_BACKOFF_SECONDS = 5
 
 
-def key_of(obj: Obj) -> str:
-    """`namespace/name`, or just the name of a cluster-scoped object."""
-    metadata = obj["metadata"]
-    name: str = metadata["name"]
-    return f"{metadata['namespace']}/{name}" if metadata.get("namespace") else name
-
-
 def unchanged(obj: Obj) -> Obj:
     return obj
 
 
 def _leave_out(obj: Obj, error: Exception) -> None:
-    log.error("set aside %s %s, which cannot be read", obj.get("kind"), key_of(obj), exc_info=error)
+    log.error("set aside %s %s, which cannot be read", obj.get("kind"), objects.key(obj), exc_info=error)
 
 
 class Store(Generic[T]):
@@ -46,7 +40,7 @@ class Store(Generic[T]):
     def __init__(
         self,
         client: Client,
-        resource: Resource,
+        resource: Kind,
         convert: Callable[[Obj], T | None],
         *,
         on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
@@ -85,7 +79,7 @@ class Store(Generic[T]):
 
     def observe(self, obj: Obj) -> None:
         """Take in an object that a write or a direct read returned, ahead of the watch."""
-        key, version = key_of(obj), _version(obj)
+        key, version = objects.key(obj), _version(obj)
         if version > self._ahead.get(key, self._position):
             self._ahead[key] = version
             self._set(key, self._read(obj))
@@ -96,7 +90,7 @@ class Store(Generic[T]):
         self._progressed = time.monotonic()
         if event == "BOOKMARK":
             return
-        key = key_of(obj)
+        key = objects.key(obj)
         if self._ahead.get(key, 0) <= self._position:
             self._ahead.pop(key, None)
             self._set(key, None if event == "DELETED" else self._read(obj))
@@ -110,7 +104,7 @@ class Store(Generic[T]):
         )
         try:
             async for page in pages:
-                listed.update((key_of(obj), self._read(obj)) for obj in page["items"])
+                listed.update((objects.key(obj), self._read(obj)) for obj in page["items"])
             self._position = _version(page)
         except errors.NotFound:
             if not self._optional:

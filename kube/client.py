@@ -18,8 +18,9 @@ from kubernetes.aio import config
 from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
+from basics.objects import Kind, Obj
 from kube import decoding, errors
-from kube.resources import PODS, Obj, Resource
+from kube.resources import PODS
 
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
@@ -106,10 +107,10 @@ class Client:
         twin._fence = fence
         return twin
 
-    async def get(self, resource: Resource, name: str, namespace: str | None = None) -> Obj:
+    async def get(self, resource: Kind, name: str, namespace: str | None = None) -> Obj:
         return await self.request("GET", resource.path(namespace, name))
 
-    async def find(self, resource: Resource, name: str, namespace: str | None = None) -> Obj | None:
+    async def find(self, resource: Kind, name: str, namespace: str | None = None) -> Obj | None:
         try:
             return await self.get(resource, name, namespace)
         except errors.NotFound:
@@ -117,7 +118,7 @@ class Client:
 
     async def pages(
         self,
-        resource: Resource,
+        resource: Kind,
         namespace: str | None = None,
         *,
         labels: str | None = None,
@@ -150,7 +151,7 @@ class Client:
 
     async def list(
         self,
-        resource: Resource,
+        resource: Kind,
         namespace: str | None = None,
         *,
         labels: str | None = None,
@@ -160,19 +161,17 @@ class Client:
         pages = self.pages(resource, namespace, labels=labels, fields=fields, cached=cached)
         return [item async for page in pages for item in page["items"]]
 
-    async def create(self, resource: Resource, obj: Obj, *, dry_run: bool = False) -> Obj:
+    async def create(self, resource: Kind, obj: Obj, *, dry_run: bool = False) -> Obj:
         body = {"apiVersion": resource.api_version, "kind": resource.kind, **obj}
         return await self.request("POST", resource.path(obj["metadata"].get("namespace")), _dry(dry_run), body)
 
-    async def replace(
-        self, resource: Resource, obj: Obj, *, subresource: str | None = None, dry_run: bool = False
-    ) -> Obj:
+    async def replace(self, resource: Kind, obj: Obj, *, subresource: str | None = None, dry_run: bool = False) -> Obj:
         path = resource.path(obj["metadata"].get("namespace"), obj["metadata"]["name"], subresource)
         return await self.request("PUT", path, _dry(dry_run), obj)
 
     async def patch(
         self,
-        resource: Resource,
+        resource: Kind,
         name: str,
         patch: Obj | builtins.list[Obj],
         namespace: str | None = None,
@@ -188,7 +187,7 @@ class Client:
 
     async def delete(
         self,
-        resource: Resource,
+        resource: Kind,
         name: str,
         namespace: str | None = None,
         *,
@@ -223,7 +222,7 @@ class Client:
 
     async def watch(
         self,
-        resource: Resource,
+        resource: Kind,
         version: str,
         namespace: str | None = None,
         *,

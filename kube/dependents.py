@@ -5,10 +5,11 @@ import logging
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from kube import cache, errors
+from basics.objects import Kind, Obj
+from basics.objects import key as key_of
+from kube import errors
 from kube.cache import Store
 from kube.client import Client
-from kube.resources import Obj, Resource
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Dependents(Store[T]):
     def __init__(
         self,
         client: Client,
-        resource: Resource,
+        resource: Kind,
         convert: Callable[[Obj], T | None],
         *,
         owners: Callable[[], Container[str]],
@@ -99,12 +100,7 @@ class Dependents(Store[T]):
 
     async def _list(self, namespace: str, wanted: Container[str]) -> dict[str, T | None]:
         pages = self._client.pages(self.resource, namespace, labels=self._labels)
-        return {
-            key: self._read(obj)
-            async for page in pages
-            for obj in page["items"]
-            if (key := cache.key_of(obj)) in wanted
-        }
+        return {key: self._read(obj) async for page in pages for obj in page["items"] if (key := key_of(obj)) in wanted}
 
 
 def _entry(obj: Obj) -> _Entry:

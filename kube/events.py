@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from basics.objects import Obj
 from kube import errors
 from kube.client import Client
-from kube.resources import EVENTS, Obj
+from kube.resources import EVENTS
 
 log = logging.getLogger(__name__)
 

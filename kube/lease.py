@@ -11,10 +11,11 @@ import threading
 import time
 from collections.abc import Callable
 
+from basics.objects import Obj
 from kube import errors
 from kube.client import Client
 from kube.events import micro_time
-from kube.resources import LEASES, Obj
+from kube.resources import LEASES
 
 log = logging.getLogger(__name__)
 

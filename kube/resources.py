@@ -1,48 +1,31 @@
 """The kinds of object we talk to the API server about, and where they live."""
 
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from basics.objects import Kind
 
-Obj = dict[str, Any]
+CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps", True)
+NAMESPACES = Kind("v1", "Namespace", "namespaces", False)
+NODES = Kind("v1", "Node", "nodes", False)
+PODS = Kind("v1", "Pod", "pods", True)
+SECRETS = Kind("v1", "Secret", "secrets", True)
+SERVICE_ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts", True)
 
+CONTROLLER_REVISIONS = Kind("apps/v1", "ControllerRevision", "controllerrevisions", True)
+DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets", True)
+DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", True)
+REPLICA_SETS = Kind("apps/v1", "ReplicaSet", "replicasets", True)
 
-class Resource(NamedTuple):
-    api_version: str
-    kind: str
-    plural: str
-    namespaced: bool
-
-    def path(self, namespace: str | None = None, name: str | None = None, subresource: str | None = None) -> str:
-        root = "/apis/" if "/" in self.api_version else "/api/"
-        scope = ["namespaces", namespace] if self.namespaced and namespace else []
-        parts = [*scope, self.plural, name, subresource]
-        return root + "/".join([self.api_version, *(quote(part, safe="") for part in parts if part)])
-
-
-CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps", True)
-NAMESPACES = Resource("v1", "Namespace", "namespaces", False)
-NODES = Resource("v1", "Node", "nodes", False)
-PODS = Resource("v1", "Pod", "pods", True)
-SECRETS = Resource("v1", "Secret", "secrets", True)
-SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", True)
-
-CONTROLLER_REVISIONS = Resource("apps/v1", "ControllerRevision", "controllerrevisions", True)
-DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets", True)
-DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments", True)
-REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets", True)
-
-CRDS = Resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False)
-DISRUPTION_BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", True)
-EVENTS = Resource("events.k8s.io/v1", "Event", "events", True)
-LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases", True)
-MUTATING_WEBHOOKS = Resource(
+CRDS = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False)
+DISRUPTION_BUDGETS = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", True)
+EVENTS = Kind("events.k8s.io/v1", "Event", "events", True)
+LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases", True)
+MUTATING_WEBHOOKS = Kind(
     "admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations", False
 )
-VALIDATING_WEBHOOKS = Resource(
+VALIDATING_WEBHOOKS = Kind(
     "admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration", "validatingwebhookconfigurations", False
 )
-RESOURCE_CLAIMS = Resource("resource.k8s.io/v1", "ResourceClaim", "resourceclaims", True)
-RESOURCE_SLICES = Resource("resource.k8s.io/v1", "ResourceSlice", "resourceslices", False)
+RESOURCE_CLAIMS = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims", True)
+RESOURCE_SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices", False)
 
-POLICIES = Resource("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
-ROLLOUTS = Resource("gpuguard.io/v1alpha1", "GPURollout", "gpurollouts", False)
+POLICIES = Kind("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
+ROLLOUTS = Kind("gpuguard.io/v1alpha1", "GPURollout", "gpurollouts", False)

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from vendors import objects
-from vendors.objects import Obj
+from basics import objects
+from basics.objects import Obj
 
 _CHART_LABEL = re.compile(r"(?P<name>.+?)-(?P<version>v?\d+\.\d+\.\d+.*)")
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
-from vendors.objects import Obj
+from basics.objects import Obj
 
 
 class Model(BaseModel):

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from policy.daemons import Daemon
-from policy.nodes import NodeView
+from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
 from vendors import nfd
 
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from basics import messages
 from policy.model import Model
-from vendors import messages
 
 
 class Told(Model):

@@ -1,1 +1,3 @@
 """A real local control plane with simulated GPU nodes and operators."""
+
+import basics.compat  # noqa: F401

@@ -6,10 +6,11 @@ import logging
 from pathlib import Path
 from typing import Self
 
+from basics.objects import Obj
 from kube import cache, errors
 from kube.client import Client
-from kube.resources import DEPLOYMENTS, PODS, Obj
-from sandbox import balancer, canaries, servers, stand_ins
+from kube.resources import DEPLOYMENTS, PODS
+from sandbox import balancer, probes, servers, stand_ins
 from sandbox.cluster import Cluster
 from sandbox.errors import SandboxError
 from sandbox.servers import NAMESPACE, RELEASE
@@ -102,7 +103,7 @@ class Installation:
     async def admission_works(self) -> None:
         """Wait until the API server really calls the webhook."""
         replica = next(replica for replica in self.webhook.replicas if replica.running)
-        await replica.process.until(lambda: canaries.get_through(self.webhook), "get a call from the API server")
+        await replica.process.until(lambda: probes.get_through(self.webhook), "get a call from the API server")
 
     async def _deploy(self, verb: str) -> None:
         flags = ("--namespace", NAMESPACE, "--values", "-", "--disable-openapi-validation")

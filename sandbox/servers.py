@@ -6,8 +6,9 @@ from pathlib import Path
 
 import aiohttp
 
+from basics.objects import Obj
 from kube import errors
-from kube.resources import LEASES, Obj
+from kube.resources import LEASES
 from sandbox import control_plane
 from sandbox.cluster import GPUGUARD, PYTHON_ENV, Cluster
 from sandbox.processes import HOST

@@ -2,9 +2,10 @@
 
 import contextlib
 
+from basics.objects import Obj
 from kube import errors
 from kube.client import Client
-from kube.resources import PODS, Obj
+from kube.resources import PODS
 from sandbox.sim import objects
 
 NO_NODE = {"sandbox.gpuguard.io/local": "true"}

@@ -10,7 +10,7 @@ from rich.console import Console
 from cli import installed, output, status
 from cli.views import status as view
 from kube import resources
-from policy.explain.status import Status
+from policy.reports.status import Status
 from sandbox import scenario
 from sandbox.install import Installation
 

@@ -57,7 +57,7 @@ async def cluster(control_plane):
         await wipe.wipe(cluster.client)
     for log in control_plane.workspace.logs.glob("gpuguard-*.log"):
         log.unlink()
-    assert not [line for line in logs.splitlines() if '"logger":"controller.faults"' in line]
+    assert not [line for line in logs.splitlines() if '"logger":"controller.cluster.faults"' in line]
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +65,9 @@ def no_internal_error(request, caplog):
     """The controller outlives its bugs, so a test would not notice one. Those that plant one ask for `bugs`."""
     yield
     if "bugs" not in request.fixturenames:
-        assert not [record.exc_info for record in caplog.get_records("call") if record.name == "controller.faults"]
+        assert not [
+            record.exc_info for record in caplog.get_records("call") if record.name == "controller.cluster.faults"
+        ]
 
 
 @pytest.fixture

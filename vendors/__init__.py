@@ -1,5 +1,6 @@
 """What gpuguard knows about each GPU vendor. A new vendor is one more package, and one more row here."""
 
+import basics.compat  # noqa: F401
 from vendors.advice import Advisor
 from vendors.amd import Amd
 from vendors.amd import rules as amd_rules

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from basics.objects import Obj
 from vendors.base import Resources
-from vendors.objects import Obj
 
 
 class Host(NamedTuple):

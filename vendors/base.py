@@ -4,24 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
 
-from vendors import objects
-from vendors.objects import Obj
+from basics import objects
+from basics.objects import Kind, Obj
 
 Resources = Mapping[str, Mapping[str, Obj]]
 """Cluster objects by kind, then by `objects.key`. A kind may be absent."""
-
-
-class Kind(NamedTuple):
-    api_version: str
-    kind: str
-    plural: str
-    namespaced: bool
-
-    @property
-    def group_kind(self) -> str:
-        return objects.group_kind({"apiVersion": self.api_version, "kind": self.kind})
 
 
 class Role(StrEnum):
@@ -209,7 +197,7 @@ class Vendor(ABC):
         """The node label that chooses the version of the owner's `Module`."""
         return ""
 
-    def operator_release(self, owner: Obj) -> str:
+    def operator_version(self, owner: Obj) -> str:
         """The release of the operator that makes driver pods from the owner's settings, where the owner tells it."""
         return ""
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from vendors import fields, objects
-from vendors.base import Kind, Resources
-from vendors.fields import Field, Path
-from vendors.objects import Obj
+from basics import fields, objects
+from basics.fields import Field, Path
+from basics.objects import Kind, Obj
+from vendors.base import Resources
 
 Action = Literal["deny", "warn", "audit", "off"]
 

@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 from prometheus_client import Counter
 
-from policy import deletion, holds, mutation, names, operands, patches, templates, writers
-from policy.rules import canary, catalogue, engine
-from policy.rules.verdicts import Verdict
+from basics import objects
+from basics.objects import Obj
+from policy import names
+from policy.admission import deletion, holds, mutation, writers
+from policy.admission.rules import catalogue, dry_run, engine
+from policy.admission.rules.verdicts import Verdict
+from policy.cluster import operands, patches, templates
 from policy.settings import Settings
-from vendors import objects
-from vendors.objects import Obj
 from webhook.pins import Pins
 from webhook.reports import Report, Reporter
 from webhook.reviews import Answer, Review
@@ -62,8 +64,8 @@ class Admission:
         return Answer()
 
     async def validate(self, review: Review) -> Answer:
-        if review.dry_run and canary.is_probe(review.new):
-            return Answer(denial=canary.ANSWER)
+        if review.dry_run and dry_run.is_probe(review.new):
+            return Answer(denial=dry_run.ANSWER)
         if not _is_checked(review):
             return Answer()
         if review.operation == "DELETE":

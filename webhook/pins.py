@@ -5,15 +5,17 @@ import dataclasses
 
 from prometheus_client import Counter
 
+from basics import objects
+from basics.objects import Obj
 from kube import errors, resources
-from policy import adoption, daemons, operands, patches, pinning, pods, strategy
-from policy.daemons import Daemon
-from policy.nodes import NodeView
+from policy.admission import pinning
+from policy.cluster import daemons, operands, patches, pods, strategy
+from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import POLICY
 from policy.rollout import pins, policies
 from policy.settings import Settings
-from policy.snapshot import POLICY
-from vendors import objects
-from vendors.objects import Obj
+from policy.upkeep import adoption
 from webhook.reports import Reporter
 from webhook.reviews import Answer, Review
 from webhook.state import State

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from basics import objects
+from basics.objects import Obj
 from kube import events
-from vendors import objects
-from vendors.objects import Obj
 from webhook.reviews import Review
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import uvicorn
 from certs.serving import ServingCertificate
 from kube import events
 from kube.client import Client
-from policy.rules import catalogue
+from policy.admission.rules import catalogue
 from policy.settings import Settings
 from webhook import app, connections
 from webhook.admission import Admission

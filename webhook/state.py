@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 import orjson
 
+from basics import objects
+from basics.objects import Obj
 from kube import cache, errors, resources
 from kube.client import Client
 from kube.dependents import Dependents
-from policy import operands, templates
-from policy.daemons import REVISION_LABEL
+from policy.cluster import operands, templates
+from policy.cluster.daemons import REVISION_LABEL
 from policy.settings import Settings
-from vendors import VENDORS, nfd, objects
+from vendors import VENDORS, nfd
 from vendors.base import Resources
-from vendors.objects import Obj
 from webhook.trusted import LOOKUP_SECONDS, Trusted
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class State:
         self._settings = settings
         self._on_created = on_created
         self._revisions: dict[tuple[tuple[str, str], int], set[bytes]] = {}
-        owners = [resources.Resource(*kind) for vendor in VENDORS.values() for kind in vendor.owner_kinds]
+        owners = [kind for vendor in VENDORS.values() for kind in vendor.owner_kinds]
         self._stores: dict[str, cache.Store[Obj]] = {
             "Node": cache.Store(client, resources.NODES, _slim_node, on_change=self._notice_node),
             "DaemonSet": cache.Store(client, resources.DAEMON_SETS, self._operand, on_change=self._notice),

@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Mapping
 
-from kube import cache, errors, resources
+from basics import objects
+from basics.objects import Kind, Obj
+from kube import cache, errors
 from kube.client import Client
-from policy import trust
+from policy.cluster import trust
 from policy.settings import Settings
-from vendors import VENDORS, objects
-from vendors.base import Kind
-from vendors.objects import Obj
+from vendors import VENDORS
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Trusted:
             return {}
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
-                return {objects.key(owner): owner for owner in await self._client.list(resources.Resource(*kind))}
+                return {objects.key(owner): owner for owner in await self._client.list(kind)}
         except errors.NotFound:
             return {}
 

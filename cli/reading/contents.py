@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from basics import fields, objects
+from basics.objects import Obj
 from cli.reading import kustomize, manifests, trees
 from cli.reading.manifests import Document
-from policy.rules import charts, wrappers
-from policy.rules.charts import Values
-from policy.rules.wrappers import Found, Resource, Unjudged
-from vendors import fields, objects
-from vendors.objects import Obj
+from policy.admission.rules import charts, wrappers
+from policy.admission.rules.charts import Values
+from policy.admission.rules.wrappers import Found, Resource, Unjudged
 
 
 class Item(NamedTuple):

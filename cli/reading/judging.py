@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from basics import fields, objects
+from basics.objects import Obj
 from cli.reading import contents
 from cli.reading.manifests import Document, Unreadable
 from policy import names
-from policy.rules import charts, engine, wrappers
-from policy.rules.verdicts import Finding, printable
+from policy.admission.rules import charts, engine, wrappers
+from policy.admission.rules.verdicts import Finding, printable
 from policy.settings import Settings
-from vendors import fields, objects
-from vendors.objects import Obj
 
 
 class Place(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cli.reading import manifests
 from cli.reading.manifests import Document
-from policy.rules import wrappers
+from policy.admission.rules import wrappers
 
 _NAMES = ("kustomization.yaml", "kustomization.yml", "Kustomization")
 

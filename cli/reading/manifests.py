@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
+from basics import fields
 from cli.reading import trees
 from cli.reading.trees import Tree
-from vendors import fields
 
 STDIN = "-"
 MAX_BYTES = 8 * 2**20  # The API server takes 3 MiB in one object.

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from basics.words import counted
 from cli.views.page import Page
-from policy.explain.doctor import Checkup, Level
-from vendors.words import counted
+from policy.reports.doctor import Checkup, Level
 
 MAX_ITEMS = 6
 

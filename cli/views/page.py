@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from cli.views import commands
-from policy import diff
-from policy.rules.verdicts import printable
+from policy.admission.rules.verdicts import printable
+from policy.cluster import diff
 
 Part = str | tuple[str, str]
 """Text, or text with its style."""

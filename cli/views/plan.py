@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
+from basics.words import counted, some
 from cli.views.page import Page
 from policy import durations
-from policy.explain import phrases
-from policy.explain.plan import Blocked, Plan, PlannedEdit, PlannedNode, PlannedRollout, Wave
-from vendors.words import counted, some
+from policy.reports import phrases
+from policy.reports.plan import Blocked, Plan, PlannedEdit, PlannedNode, PlannedRollout, Wave
 
 MAX_ROWS = 16
 MAX_CHANGES = 10

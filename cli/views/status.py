@@ -4,14 +4,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from basics import messages, objects
+from basics.words import counted, some
 from cli.views.page import Page, Part
 from policy import durations
-from policy.explain import phrases
-from policy.explain.notices import Notice
-from policy.explain.status import BLOCKED, UNAVAILABLE, NodeState, RolloutSummary, Status
+from policy.reports import phrases
+from policy.reports.notices import Notice
+from policy.reports.status import BLOCKED, UNAVAILABLE, NodeState, RolloutSummary, Status
 from policy.rollout.record import Phase, Stage
-from vendors import VENDORS, messages, objects
-from vendors.words import counted, some
+from vendors import VENDORS
 
 MAX_ROWS = 8
 MAX_VERSIONS = 8

@@ -2,14 +2,14 @@
 
 import textwrap
 
+from basics import objects
+from basics.words import some
 from cli.views.page import Page
 from policy import durations
-from policy.explain import phrases
-from policy.explain.history import Event
-from policy.explain.reasons import Reason, Why
+from policy.reports import phrases
+from policy.reports.activity import Event
+from policy.reports.reasons import Reason, Why
 from policy.rollout.journal import Journal
-from vendors import objects
-from vendors.words import some
 
 MAX_CHANGES = 12
 MAX_EVENTS = 6

@@ -3,10 +3,10 @@
 import posixpath
 from collections.abc import Iterable
 
+from basics.objects import Obj
 from policy.names import TASK, Task
 from policy.rollout.last_check import LastCheck
 from policy.settings import Settings
-from vendors.objects import Obj
 
 HOST_ROOT = "/host"
 HOST_ROOT_VARIABLE = "GPUGUARD_HOST_ROOT"

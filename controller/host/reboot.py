@@ -7,15 +7,15 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from basics import words
 from controller.host import machine
 from kube import errors
 from kube.client import Client
 from kube.resources import PODS, RESOURCE_CLAIMS
-from policy import pods
+from policy.cluster import pods
+from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.pods import Pod
 from policy.rollout.last_check import LastCheck
-from vendors import words
 
 POLL_SECONDS = 1.0
 

@@ -2,8 +2,8 @@
 
 from prometheus_client import Gauge
 
-from controller.context import Context
-from policy import pinning
+from controller.cluster.context import Context
+from policy.admission import pinning
 from policy.rollout import containment, pins
 from policy.rollout.fleet import Fleet
 

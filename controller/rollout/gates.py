@@ -9,7 +9,8 @@ import httpx
 import orjson
 from prometheus_client import Counter
 
-from controller.context import Context
+from basics import messages
+from controller.cluster.context import Context
 from kube import errors, secrets
 from kube.client import Client
 from policy import durations
@@ -17,7 +18,6 @@ from policy.rollout import schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rollout.spec import Gates
-from vendors import messages
 
 TIMEOUT_SECONDS = 10  # For all of a gate's queries together, since the nodes in flight wait meanwhile.
 MAX_ANSWER_BYTES = 1 << 20

@@ -1,12 +1,12 @@
 """Finds out whether a kernel module's new image exists. The old module cannot be loaded again, so we must know."""
 
 from controller import tasks
-from controller.context import Context
+from controller.cluster.context import Context
 from controller.rollout import pods
 from kube import errors, resources
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.nodes import NodeView
-from policy.pods import Pod
 from policy.rollout import obstacles
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
@@ -18,8 +18,8 @@ _AFTER_THE_PULL = ("CreateContainerError", "RunContainerError", "CreateContainer
 async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollout, set[str]]:
     """Record the images that are now known to exist, and probe the rest. Also returns the probes still wanted."""
     wanted: dict[str, list[NodeView]] = {}
-    flying = filter(None, (fleet.snapshot.node(slot.node) for slot in rollout.status.in_flight))
-    for node in (*fleet.pending(rollout), *flying):
+    taken = filter(None, (fleet.snapshot.node(slot.node) for slot in rollout.status.in_flight))
+    for node in (*fleet.pending(rollout), *taken):
         if image := obstacles.unproven_image(fleet, rollout, node):
             wanted.setdefault(image, []).append(node)
     if not wanted:
@@ -33,7 +33,7 @@ async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollo
             rollout = rollout.with_status(images=(*rollout.status.images, image))
         elif running:
             probes.add(running[0].name)
-        elif names and not fleet.hold(rollout):
+        elif names and not fleet.standstill(rollout):
             node, name = next(iter(names.items()))
             probes.add(name)
             await _start(context, rollout, node, name)

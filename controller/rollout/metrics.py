@@ -2,10 +2,10 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from basics import objects
 from policy.rollout import journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Slot, Stage
-from vendors import objects
 
 MAX_LABEL_LENGTH = 400  # Room for a blocker and the command that follows it.
 
@@ -68,6 +68,6 @@ def _publish_node(fleet: Fleet, rollout: Rollout, slot: Slot) -> None:
     since, awaiting, node = objects.seconds(slot.since) or 0, False, fleet.snapshot.node(slot.node)
     if slot.stage == Stage.EVICT and node and (found := journal.peek(node)):
         since = found.evicting_since or since
-        awaiting = found.evicting_since is None and bool(fleet.departure(rollout, node).awaited)
+        awaiting = found.evicting_since is None and bool(fleet.drain_of(rollout, node).awaited)
     blocker = slot.message[:MAX_LABEL_LENGTH]
     STAGE_SINCE.labels(rollout.name, slot.node, slot.stage, str(awaiting).lower(), blocker).set(since)

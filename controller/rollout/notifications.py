@@ -8,11 +8,11 @@ from collections import defaultdict
 import httpx
 from prometheus_client import Counter
 
-from controller.context import Context
+from basics import words
+from controller.cluster.context import Context
 from kube import errors, secrets
 from policy.rollout.record import Rollout
 from policy.rollout.spec import Notifications
-from vendors import words
 
 log = logging.getLogger(__name__)
 

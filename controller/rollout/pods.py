@@ -1,14 +1,14 @@
 """The task pods of a rollout."""
 
-from controller.context import Context
+from basics import objects
+from basics.objects import Obj
+from controller.cluster.context import Context
 from controller.host import pods as host_pods
-from kube.resources import Obj
-from policy import readiness
+from policy.cluster.nodes import NodeView
 from policy.names import Task
-from policy.nodes import NodeView
 from policy.rollout.last_check import LastCheck
 from policy.rollout.spec import Verify
-from vendors import objects
+from policy.upkeep import readiness
 from vendors.base import Module
 
 _NOBODY = 65534

@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
+from basics import messages
 from controller import tasks
-from controller.context import Context
-from controller.rollout import flights, pods
+from controller.cluster.context import Context
+from controller.rollout import pods, visits
 from kube import errors
 from policy import durations
+from policy.cluster.nodes import NodeView
 from policy.names import Task
-from policy.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from vendors import messages
 
 MAX_CONCURRENT = 8
 TRIES = 3
@@ -21,11 +21,11 @@ RETRY_SECONDS = 0.1
 
 
 async def refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeView, *, with_tasks: bool) -> str | None:
-    departure, test = fleet.departure(rollout, node), fleet.spec_of(rollout).verify
-    for pod in departure.evictable:
+    node_drain, test = fleet.drain_of(rollout, node), fleet.spec_of(rollout).verify
+    for pod in node_drain.evictable:
         if error := await _refused(partial(context.client.evict, pod.name, pod.namespace, pod.uid, dry_run=True)):
-            return flights.eviction_refusal(pod.key, pod.namespace, error)
-    trials = {Task.REBOOT: pods.reboot(context, node, node.boot_id)} if departure.reboot else {}
+            return visits.eviction_refusal(pod.key, pod.namespace, error)
+    trials = {Task.REBOOT: pods.reboot(context, node, node.boot_id)} if node_drain.reboot else {}
     trials |= {Task.VERIFY: pods.verify(context, node, test)} if test else {}
     for task, trial in trials.items() if with_tasks else ():
         if error := await _refused(partial(tasks.start, context, trial, tasks.name(task, node), node, dry_run=True)):
@@ -52,7 +52,7 @@ class Preflight:
         now = self._context.clock()
         expired = {key for key, (_, until) in self._refused.items() if now >= until}
         for rollout in fleet.active if expired else ():
-            if not fleet.hold(rollout):
+            if not fleet.standstill(rollout):
                 await self.passes(
                     fleet, rollout, (n for n in fleet.pending(rollout) if (rollout.name, n.name) in expired)
                 )

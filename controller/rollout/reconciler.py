@@ -3,18 +3,18 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from controller.context import Context
+from controller.cluster.context import Context
 from controller.rollout import ahead, gates, images, metrics, taints, undo
-from controller.rollout.flights import Flights, Report
 from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
+from controller.rollout.visits import Report, Visits
 from policy import names
-from policy.nodes import NodeView
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import POLICY, ROLLOUT, Changes
 from policy.rollout import canary, containment, progress, schedule, steering, summary, windows
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Stage
 from policy.rollout.schedule import Choice, Findings
-from policy.snapshot import POLICY, ROLLOUT, Changes
 
 
 class _Upkeep(NamedTuple):
@@ -27,7 +27,7 @@ class _Upkeep(NamedTuple):
 class Rollouts:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._flights = Flights(context)
+        self._visits = Visits(context)
         self._preflight = Preflight(context)
         self._records = Records(context)
         self._gatekeeper = gates.Gatekeeper(context)
@@ -40,10 +40,10 @@ class Rollouts:
             return None
         self._busy = True  # So that a pass that fails is repeated in full.
         context = self._context
-        retry_at = await self._records.succeed()
+        retry_at = await self._records.open_and_close()
         if any(slot.stage == Stage.PREFLIGHT for _, slot in self._fleet().slots.values()):
             await context.cluster.catch_up_on_nodes()
-        report = await self._flights.advance(self._fleet())
+        report = await self._visits.advance(self._fleet())
 
         self._gatekeeper.forget_expired()
         await self._preflight.renew(self._fleet())

@@ -2,14 +2,14 @@
 
 import logging
 
-from controller.context import Context
+from controller.cluster.context import Context
 from controller.rollout import notifications
 from kube import errors, resources
 from policy import durations
-from policy.rollout import overview, succession, summary
+from policy.rollout import lifecycle, overview, summary
 from policy.rollout.fleet import Fleet
+from policy.rollout.lifecycle import Close, Open
 from policy.rollout.record import Phase, Rollout
-from policy.rollout.succession import Close, Open
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +22,13 @@ class Records:
         self._context = context
         self._notifier = notifications.Notifier(context)
 
-    async def succeed(self) -> float | None:
+    async def open_and_close(self) -> float | None:
         """Open a rollout for each change that needs one, and close those whose target is no longer wanted.
 
         If the cluster will not have a new one, returns when to try again. Nodes in flight must come back meanwhile.
         """
         context = self._context
-        while move := succession.next_move(fleet := Fleet(context.snapshot)):
+        while move := lifecycle.next_move(fleet := Fleet(context.snapshot)):
             if isinstance(move, Close):
                 await self._close(fleet, move)
             elif not await self._open(fleet, move):
@@ -53,7 +53,7 @@ class Records:
                 for condition in set(status.conditions) - set(policy.status.conditions):
                     if (condition.type, condition.status) == ("Overlapping", "True"):
                         context.events.emit(policy.obj, "Overlapping", condition.message, warning=True)
-        for rollout in succession.expired(fleet):
+        for rollout in lifecycle.expired(fleet):
             await context.client.delete(resources.ROLLOUTS, rollout.name, uid=rollout.obj["metadata"]["uid"])
 
     async def _open(self, fleet: Fleet, move: Open) -> bool:
@@ -71,7 +71,7 @@ class Records:
 
     async def _close(self, fleet: Fleet, move: Close) -> None:
         if move.successor:
-            await self.save(fleet, move.successor, succession.inherit(move.successor, move.rollout))
+            await self.save(fleet, move.successor, lifecycle.inherit(move.successor, move.rollout))
         ended = summary.concluded(move.rollout, move.phase, move.message, self._context.clock())
         await self.save(fleet, move.rollout, ended)
 

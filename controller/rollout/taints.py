@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Container
 
-from controller.context import Context
+from basics import objects
+from controller.cluster.context import Context
 from kube import errors
 from policy.names import STEERING_TAINT
 from policy.rollout.fleet import Fleet
-from vendors import objects
 
 
 async def taint_only(context: Context, fleet: Fleet, wanted: Container[str]) -> None:

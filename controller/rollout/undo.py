@@ -2,16 +2,17 @@
 
 import json
 
-from controller.cluster import VENDOR_RESOURCES
-from controller.context import Context
+from basics import objects
+from basics.objects import Kind, Obj
+from controller.cluster.context import Context
+from controller.cluster.watches import VENDOR_RESOURCES
 from kube import errors, resources
 from kube.client import Client
-from kube.resources import Obj, Resource
-from policy import authors, diff, names
+from policy import names
+from policy.cluster import authors, diff
 from policy.rollout import undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from vendors import objects
 
 DISOWN_TRIES = 5
 _LASTING_REFUSALS = (400, 403, 422)  # From an admission webhook, RBAC, and a schema or admission policy.
@@ -70,7 +71,7 @@ async def write(context: Context, rollout: Rollout, *, force: bool = False) -> O
     return dict(diff.mask(settings))
 
 
-async def _disown(client: Client, resource: Resource, owner: Obj) -> None:
+async def _disown(client: Client, resource: Kind, owner: Obj) -> None:
     """Give up the fields just written. Helm 4 applies server-side, and would refuse to change them ever again."""
     name, namespace = objects.name(owner), owner["metadata"].get("namespace")
     for _ in range(DISOWN_TRIES):

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from policy.nodes import NodeView
+from basics import messages, words
+from policy.cluster.nodes import NodeView
 from policy.rollout import spec
 from policy.rollout.fleet import Fleet
-from vendors import messages, words
 
 
 class Limit(NamedTuple):
@@ -21,14 +21,14 @@ class Budget:
         """Given a `policy`, it answers only for that one's nodes."""
         self._limits: dict[str, list[Limit]] = defaultdict(list)
         self._out: dict[Limit, dict[str, str]] = defaultdict(dict)
-        self._held: dict[Limit, set[str]] = defaultdict(set)
+        self._taken: dict[Limit, set[str]] = defaultdict(set)
         for name in fleet.selected if policy is None else sharing_nodes(fleet, policy):
             for node in fleet.selected[name]:
-                held = node.in_flight or node.name in fleet.slots
+                taken = node.in_flight or node.name in fleet.slots
                 for limit in _limits(name, fleet.policies[name].spec, node):
                     self._limits[node.name].append(limit)
-                    if held or node.outage:
-                        self._count(limit, node, held)
+                    if taken or node.outage:
+                        self._count(limit, node, taken)
         sizes = Counter(limit for limits in self._limits.values() for limit in limits)
         self._allowed = {limit: spec.allowance(limit.budget, size) for limit, size in sizes.items()}
 
@@ -57,7 +57,7 @@ class Budget:
     def take(self, nodes: Sequence[NodeView]) -> None:
         for node in nodes:
             for limit in self._limits[node.name]:
-                self._count(limit, node, held=True)
+                self._count(limit, node, taken=True)
 
     def _broken(self, nodes: Sequence[NodeView]) -> tuple[Limit, int] | None:
         """The first limit that has no room for these nodes, and how many of them it covers.
@@ -66,16 +66,16 @@ class Budget:
         cordoned node may be running jobs.
         """
         for limit, names in self._asked(nodes).items():
-            for counted in (self._out[limit], self._held[limit]):
+            for counted in (self._out[limit], self._taken[limit]):
                 more = sum(name not in counted for name in names)
                 if more and len(counted) + more > self._allowed[limit]:
                     return limit, len(names)
         return None
 
-    def _count(self, limit: Limit, node: NodeView, held: bool) -> None:
+    def _count(self, limit: Limit, node: NodeView, taken: bool) -> None:
         self._out[limit][node.name] = node.outage or "it is starting"
-        if held:
-            self._held[limit].add(node.name)
+        if taken:
+            self._taken[limit].add(node.name)
 
     def _asked(self, nodes: Sequence[NodeView]) -> dict[Limit, set[str]]:
         asked: dict[Limit, set[str]] = {}
@@ -91,7 +91,7 @@ class Budget:
         if wanted > allowed:
             return messages.run(f"{wanted} nodes must go together, over the {scope}", edit)
         # Nodes in flight first: one that is only out may be waiting for them, to be repaired in its turn.
-        ordered = sorted(out, key=lambda name: name not in self._held[limit])
+        ordered = sorted(out, key=lambda name: name not in self._taken[limit])
         users = words.some([f"{name} ({out[name]})" for name in ordered], 1)
         return messages.offer(f"the {scope} is used up by {users}. Bring that back, or run", edit)
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from basics import objects
 from policy import durations
-from policy.nodes import NodeView
+from policy.cluster.nodes import NodeView
 from policy.rollout import capacity, health
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import CanaryNode, Rollout
 from policy.rollout.spec import Canary
-from vendors import objects
 
 
 def rules(fleet: Fleet, rollout: Rollout) -> Canary | None:

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import orjson
 
-from policy.nodes import NodeView
+from basics import messages
+from policy.cluster.nodes import NodeView
 from policy.rollout.record import Rollout, RolloutStatus, Stage, Waiting, digest
-from vendors import messages
 
 MAX_BYTES = 1_000_000  # The rest of the MiB is for what the API server adds.
 MAX_NODE_BYTES = 800_000  # For the spec and the lists of nodes. Canaries, and messages about the whole, come on top.

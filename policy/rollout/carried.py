@@ -9,11 +9,11 @@ from functools import cached_property
 
 import pydantic
 
-from policy.nodes import NodeView
+from basics.objects import Obj
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import Snapshot
 from policy.rollout.policies import Policy
 from policy.rollout.record import Rollout
-from policy.snapshot import Snapshot
-from vendors.objects import Obj
 
 
 class Layout:

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from policy import adoption, platforms, strategy
-from policy.daemons import Daemon
-from policy.nodes import NodeView
+from basics import objects
+from basics.objects import Obj
+from policy import platforms
+from policy.cluster import strategy
+from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
 from policy.rollout import failures, needs, pins
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
 from policy.rollout.record import OwnerRef, Phase, Pin, Rollout, RolloutSpec
-from vendors import VENDORS, objects
+from policy.upkeep import adoption
+from vendors import VENDORS
 from vendors.base import Role, Vendor
-from vendors.objects import Obj
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,9 +238,9 @@ class _Survey:
         """Whether joining nodes may have the open rollout's target."""
         if self._active is None or not is_proven(self._active):
             return False
-        hold, daemon = self._fleet.hold(self._active), self.source.daemon
+        standstill, daemon = self._fleet.standstill(self._active), self.source.daemon
         suits_them = daemon is None or platforms.fits_most(daemon, self._fleet.nodes)
-        return suits_them and (not hold or hold.phase == Phase.WAITING)
+        return suits_them and (not standstill or standstill.phase == Phase.WAITING)
 
     @cached_property
     def _is_done(self) -> bool:

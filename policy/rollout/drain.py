@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from policy import selectors
-from policy.daemons import Daemon
-from policy.nodes import NodeView
-from policy.pods import CORDON, Pod
+from basics import messages, objects, words
+from basics.objects import Obj
+from policy.cluster import selectors
+from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import CORDON, Pod
 from policy.rollout.spec import Drain, Selector
-from vendors import messages, objects, words
 from vendors.base import Role, Vendor
-from vendors.objects import Obj
 
 _EDIT_POLICY = "in the policy (kubectl edit gpurolloutpolicy)"
 
@@ -26,7 +26,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Departure:
+class NodeDrain:
     """The emptying of one node, for a driver change by these vendors or for a reboot."""
 
     node: NodeView

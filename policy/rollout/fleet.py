@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from basics import messages, objects
+from basics.objects import Obj
 from policy import durations, helm, names, platforms
-from policy.nodes import NodeView
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import ROLLOUT, Snapshot
 from policy.rollout import carried, drain, failures, journal, needs, order, policies, windows
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
 from policy.rollout.record import Phase, Rollout, Slot
 from policy.rollout.spec import PolicySpec
 from policy.rollout.steps import Orders
-from policy.snapshot import ROLLOUT, Snapshot
-from vendors import VENDORS, messages, objects
+from vendors import VENDORS
 from vendors.base import Vendor
-from vendors.objects import Obj
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ SETTLE_MARGIN_SECONDS = 5  # For another reconciler to notice that the time is u
 
 
 @dataclass(frozen=True)
-class Hold:
+class Standstill:
     """Why a rollout may touch no driver now."""
 
     phase: Phase
@@ -38,7 +39,7 @@ class Fleet:
         self.snapshot = snapshot
         self._unsaved = unsaved
         self._carried = carried.of(snapshot)
-        self._departures: tuple[Rollout | None, dict[NodeView, drain.Departure]] = (None, {})
+        self._drains: tuple[Rollout | None, dict[NodeView, drain.NodeDrain]] = (None, {})
         self._derived: dict[object, Any] = {}
 
     def derived(self, work_out: Callable[..., T], *names: str) -> T:
@@ -145,24 +146,24 @@ class Fleet:
         """Whose workloads and operands have to leave the node."""
         return list(node.vendors) if reboot or not rollout.spec.vendor else [VENDORS[rollout.spec.vendor]]
 
-    def departure(self, rollout: Rollout, node: NodeView) -> drain.Departure:
-        if self._departures[0] is not rollout:
-            self._departures = (rollout, {})
-        known = self._departures[1]
+    def drain_of(self, rollout: Rollout, node: NodeView) -> drain.NodeDrain:
+        if self._drains[0] is not rollout:
+            self._drains = (rollout, {})
+        known = self._drains[1]
         if node not in known:
             known[node] = self._departure(rollout, node)
         return known[node]
 
-    def _departure(self, rollout: Rollout, node: NodeView) -> drain.Departure:
+    def _departure(self, rollout: Rollout, node: NodeView) -> drain.NodeDrain:
         reboot, rules = self.reboots(rollout, node), self.spec_of(rollout).drain
-        departure = drain.Departure(node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node))
-        # Every pass asks about every pending node, and an equal departure already knows its blockers.
-        earlier = node.derived(_departures)
+        node_drain = drain.NodeDrain(node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node))
+        # Every pass asks about every pending node, and an equal node_drain already knows its blockers.
+        earlier = node.derived(_drains)
         for each in earlier:
-            if each == departure:
+            if each == node_drain:
                 return each
-        earlier.append(departure)
-        return departure
+        earlier.append(node_drain)
+        return node_drain
 
     @cached_property
     def jobs(self) -> Mapping[str, list[NodeView]]:
@@ -173,68 +174,70 @@ class Fleet:
         spanning = [job for job in node.gangs if job in self.jobs]
         return drain.Site(self.snapshot.namespace, len(self.snapshot.resources["Node"]) == 1, spanning)
 
-    def hold(self, rollout: Rollout) -> Hold | None:
-        return self._own_hold(rollout) or self._turn_awaited(rollout)
+    def standstill(self, rollout: Rollout) -> Standstill | None:
+        return self._own_standstill(rollout) or self._turn_awaited(rollout)
 
-    def _own_hold(self, rollout: Rollout) -> Hold | None:
+    def _own_standstill(self, rollout: Rollout) -> Standstill | None:
         policy, name = self.policies.get(rollout.spec.policy), rollout.name
         if policy is None:
-            return Hold(Phase.BLOCKED, f"its policy {rollout.spec.policy} was deleted")
+            return Standstill(Phase.BLOCKED, f"its policy {rollout.spec.policy} was deleted")
         if policy.problem:
-            return Hold(Phase.BLOCKED, messages.run(policy.problem, f"kubectl edit gpurolloutpolicy {policy.name}"))
+            return Standstill(
+                Phase.BLOCKED, messages.run(policy.problem, f"kubectl edit gpurolloutpolicy {policy.name}")
+            )
         if not self.snapshot.settings.enforcing:
             enforce = helm.upgrade_gpuguard(self.snapshot.namespace, "mode=enforce")
-            return Hold(Phase.BLOCKED, messages.run("gpuguard is in audit mode", enforce))
+            return Standstill(Phase.BLOCKED, messages.run("gpuguard is in audit mode", enforce))
         if rollout.spec.undo:
-            return Hold(
+            return Standstill(
                 Phase.HALTED,
                 messages.offer("it is being undone. To go on with it instead", f"gpuguard rollout retry {name}"),
             )
         if rollout.status.halt:
-            return Hold(Phase.HALTED, rollout.status.halt + ". Run: " + self.ways_on(rollout))
+            return Standstill(Phase.HALTED, rollout.status.halt + ". Run: " + self.ways_on(rollout))
         if policy.spec.paused:
-            return Hold(
+            return Standstill(
                 Phase.PAUSED, messages.run(f"policy {policy.name} is paused", f"gpuguard rollout resume {policy.name}")
             )
         if rollout.spec.type == "Reboot":
             never = messages.run(
                 f"policy {policy.name} has reboot: Never", f"kubectl edit gpurolloutpolicy {policy.name}"
             )
-            return Hold(Phase.BLOCKED, never) if policy.spec.reboot == "Never" else None
-        return self._driver_hold(rollout, policy)
+            return Standstill(Phase.BLOCKED, never) if policy.spec.reboot == "Never" else None
+        return self._driver_standstill(rollout, policy)
 
-    def _driver_hold(self, rollout: Rollout, policy: Policy) -> Hold | None:
+    def _driver_standstill(self, rollout: Rollout, policy: Policy) -> Standstill | None:
         owner, vendor = self.owner_of(rollout), VENDORS.get(rollout.spec.vendor)
         if owner is None or vendor is None:
-            return Hold(Phase.BLOCKED, "the vendor's resource was deleted")
+            return Standstill(Phase.BLOCKED, "the vendor's resource was deleted")
         if (failed := self.failure_against(rollout)) and failed.is_active:
             cause = f"the same change {failures.fate(failed)} in {failed.name}, under policy {failed.spec.policy}"
-            return Hold(
+            return Standstill(
                 Phase.BLOCKED, messages.offer(f"{cause}. To go on with it", f"gpuguard rollout retry {failed.name}")
             )
         if reason := needs.unsettled(owner, self.snapshot):
-            return Hold(Phase.WAITING, reason)
+            return Standstill(Phase.WAITING, reason)
         if not needs.same_targets(rollout.spec.targets, needs.targets(vendor, owner, self.snapshot)):
-            return Hold(Phase.WAITING, "the target has changed")
+            return Standstill(Phase.WAITING, "the target has changed")
         if rollout.spec.to_version and (command := vendor.upgrader_off_command(owner, self.snapshot.resources)):
-            return Hold(
+            return Standstill(
                 Phase.BLOCKED, messages.offer(f"{vendor.title}'s own upgrader is on. To hand over to gpuguard", command)
             )
         why = f"it repeats {failed.name}, which {failures.fate(failed)}" if failed else _unapproved(rollout, policy)
         return (
-            Hold(Phase.AWAITING_APPROVAL, messages.run(why, f"gpuguard rollout approve {rollout.name}"))
+            Standstill(Phase.AWAITING_APPROVAL, messages.run(why, f"gpuguard rollout approve {rollout.name}"))
             if why
             else None
         )
 
-    def _turn_awaited(self, rollout: Rollout) -> Hold | None:
+    def _turn_awaited(self, rollout: Rollout) -> Standstill | None:
         status = rollout.status
         if rollout.spec.undoes or status.updated or any(not slot.inherited for slot in status.in_flight):
             return None
         after = {name: policy.spec.after for name, policy in self.policies.items()}
         for earlier in filter(self.policies.__contains__, order.predecessors(rollout.spec.policy, after)):
             if self.derived(_has_work, earlier, rollout.spec.type):
-                return Hold(
+                return Standstill(
                     Phase.WAITING, messages.run(f"it goes after policy {earlier}, which is not done", "gpuguard status")
                 )
         return None
@@ -249,13 +252,13 @@ class Fleet:
         rollout, slot = self.slots.get(node.name, (None, None))
         if rollout is None or slot is None or slot.uid != node.uid:
             return Orders(awake_since=awake_since)
-        policy, hold, found = self.spec_of(rollout), self.hold(rollout), journal.peek(node)
-        reason = hold.reason if hold else None if found and found.stopped else self._unwanted(rollout, node)
+        policy, standstill, found = self.spec_of(rollout), self.standstill(rollout), journal.peek(node)
+        reason = standstill.reason if standstill else None if found and found.stopped else self._unwanted(rollout, node)
         if not reason and (daemon := platforms.misfit(node, rollout.spec.vendor)):
             reason = platforms.described(daemon, node)
         closed, host_tasks = not windows.is_open(policy.windows, now), self.snapshot.settings.host_tasks.enabled
         settled = awake_since + durations.seconds(self.snapshot.settings.flapping.settle) + SETTLE_MARGIN_SECONDS
-        undecided_until = settled if hold and hold.phase == Phase.WAITING else 0
+        undecided_until = settled if standstill and standstill.phase == Phase.WAITING else 0
         return Orders(rollout, slot, policy, self.site(node), reason, closed, host_tasks, awake_since, undecided_until)
 
     def _unwanted(self, rollout: Rollout, node: NodeView) -> str | None:
@@ -287,5 +290,5 @@ def _has_work(fleet: Fleet, policy: str, rollout_type: str) -> bool:
     return rollout_type == "Driver" and any(fleet.needs(node) for node in fleet.governed[policy] if not node.skipped)
 
 
-def _departures(node: NodeView) -> list[drain.Departure]:
+def _drains(node: NodeView) -> list[drain.NodeDrain]:
     return []

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from policy.nodes import NodeView
-from policy.pods import Pod
+from basics import messages
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
 from policy.rollout import drain
-from vendors import messages
 from vendors.base import Role, Vendor
 
 

@@ -8,13 +8,14 @@ import orjson
 import pydantic
 from pydantic import Field
 
+from basics import messages, objects, words
+from basics.objects import Obj
 from policy import names
-from policy.nodes import NodeView
+from policy.cluster.nodes import NodeView
 from policy.rollout.record import Stage
 from policy.told import Told
-from vendors import VENDORS, messages, objects, words
+from vendors import VENDORS
 from vendors.base import Vendor
-from vendors.objects import Obj
 
 MAX_BYTES = 16384
 MAX_REASON = 1000  # Escaped, and with its commands beside it, this still leaves room for the rest.

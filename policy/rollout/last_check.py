@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-from policy import selectors
+from basics import objects
+from basics.objects import Obj
+from policy.cluster import selectors
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
 from policy.model import Model
-from policy.nodes import NodeView
-from policy.pods import Pod
-from policy.rollout.drain import Departure
+from policy.rollout.drain import NodeDrain
 from policy.rollout.spec import Selector
-from vendors import VENDORS, objects
-from vendors.objects import Obj
+from vendors import VENDORS
 
 
 class LastCheck(Model):
@@ -20,13 +21,13 @@ class LastCheck(Model):
     """Pods and operand DaemonSets that only look like GPU users, each as `namespace/UID`."""
 
     @classmethod
-    def of(cls, departure: Departure) -> "LastCheck":
-        node, vendors = departure.node, departure.vendors
-        staying = (pod for pod in node.pods if not pod.finished and pod not in departure.leaving)
+    def of(cls, node_drain: NodeDrain) -> "LastCheck":
+        node, vendors = node_drain.node, node_drain.vendors
+        staying = (pod for pod in node.pods if not pod.finished and pod not in node_drain.leaving)
         pods = [f"{pod.namespace}/{pod.uid}" for pod in staying if any(node.uses(pod, each) for each in vendors)]
         daemons = [f"{objects.namespace(each.obj)}/{objects.uid(each.obj)}" for each in node.wanted]
         return cls(
-            vendors=tuple(each.name for each in vendors), ignore=departure.rules.ignore, spared=(*pods, *daemons)
+            vendors=tuple(each.name for each in vendors), ignore=node_drain.rules.ignore, spared=(*pods, *daemons)
         )
 
     def suspects(self, pods: Iterable[Pod]) -> list[Pod]:

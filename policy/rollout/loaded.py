@@ -1,8 +1,8 @@
 """Which revision's module a node has loaded, when a job keeps that from being the one of its driver pod."""
 
-from policy.nodes import NodeView, OperandPod
+from basics import objects
+from policy.cluster.nodes import NodeView, OperandPod
 from policy.rollout import pins
-from vendors import objects
 
 
 def revision(node: NodeView, driver: OperandPod) -> str:

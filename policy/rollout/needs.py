@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from policy import refreshable
-from policy.daemons import Change, Daemon
-from policy.nodes import NodeView
+from basics import objects
+from basics.objects import Obj
+from policy.cluster.daemons import Change, Daemon
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import Snapshot
 from policy.rollout import loaded
-from policy.snapshot import Snapshot
-from vendors import VENDORS, objects
+from policy.upkeep import refreshable
+from vendors import VENDORS
 from vendors.base import Role, Vendor
-from vendors.objects import Obj
 
 
 @dataclass(frozen=True)

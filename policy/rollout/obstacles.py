@@ -1,11 +1,11 @@
 """What keeps a node from starting, whatever room the budget has."""
 
+from basics import messages, objects, words
 from policy import platforms
-from policy.nodes import NodeView
+from policy.cluster.nodes import NodeView
 from policy.rollout import health, journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Stage
-from vendors import messages, objects, words
 
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
@@ -24,19 +24,19 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         odd = fleet.derived(_odd_ones, objects.uid(daemon.obj))
         cause = f". Unlike most nodes, {words.some(odd)} has its own OS release, and one image cannot serve all"
         return messages.run(platforms.described(daemon, node) + (cause if odd else ""), "gpuguard doctor")
-    departure = fleet.departure(rollout, node)
-    lingering = any(pod.terminating for daemon, pod in departure.operands if daemon is None)
-    if (reason := rollout.why_passed_over(node.name)) and (departure.leaving or departure.awaited or lingering):
+    node_drain = fleet.drain_of(rollout, node)
+    lingering = any(pod.terminating for daemon, pod in node_drain.operands if daemon is None)
+    if (reason := rollout.why_passed_over(node.name)) and (node_drain.leaving or node_drain.awaited or lingering):
         return messages.run(reason, f"gpuguard rollout retry {rollout.name}")
-    if departure.reboot and not fleet.snapshot.settings.host_tasks.enabled:
+    if node_drain.reboot and not fleet.snapshot.settings.host_tasks.enabled:
         return (
             "it needs a reboot, and host tasks are off. Set hostTasks.enabled in Helm, or reboot: Never in the policy"
         )
-    starting = (pod for pod in node.workloads if departure.reboot and pod.starting and not pod.terminating)
-    if pod := next((pod for pod in starting if pod not in departure.leaving), None):
+    starting = (pod for pod in node.workloads if node_drain.reboot and pod.starting and not pod.terminating)
+    if pod := next((pod for pod in starting if pod not in node_drain.leaving), None):
         describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
         return messages.run(f"pod {pod.key} is still starting, and a reboot has to wait for that", describe)
-    return _module_obstacle(fleet, rollout, node, departure.reboot) or next(iter(departure.blockers), None)
+    return _module_obstacle(fleet, rollout, node, node_drain.reboot) or next(iter(node_drain.blockers), None)
 
 
 def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:

@@ -1,6 +1,6 @@
 """A policy's status."""
 
-from policy import diff
+from policy.cluster import diff
 from policy.rollout import containment, needs, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
@@ -72,7 +72,7 @@ def _history(fleet: Fleet, policy: Policy) -> tuple[KnownSettings, ...]:
             if targets and not needs.unsettled(owner, fleet.snapshot):
                 # The first settings seen for a target stay: later ones may be waiting for the operator to act.
                 settings = same[-1].settings if same else diff.mask(vendor.driver_settings(owner))
-                operator = vendor.operator_release(owner)
+                operator = vendor.operator_version(owner)
                 latest = KnownSettings(owner=reference, targets=targets, settings=settings, operator=operator)
                 known = [*(each for each in known if each not in same), latest]
             history += known[-HISTORY_PER_OWNER:]

@@ -8,11 +8,11 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from policy.daemons import Daemon
-from policy.nodes import NodeView
+from basics import objects
+from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
 from policy.rollout import journal, policies
 from policy.rollout.record import Pin, Stage
-from vendors import objects
 
 
 def token(node: NodeView) -> str:

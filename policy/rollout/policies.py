@@ -7,15 +7,16 @@ from functools import cached_property
 import orjson
 import pydantic
 
-from policy import names, selectors
-from policy.nodes import NodeView
+from basics import objects
+from basics.objects import Obj
+from policy import names
+from policy.cluster import selectors
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import POLICY
 from policy.rollout import spec
 from policy.rollout.record import PolicyStatus
 from policy.rollout.spec import PolicySpec
-from policy.snapshot import POLICY
-from vendors import objects
 from vendors.base import Resources
-from vendors.objects import Obj
 
 DEFAULT: Obj = {"apiVersion": names.API_VERSION, "kind": POLICY, "metadata": {"name": "default"}, "spec": {}}
 """The safe policy for a whole fleet."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from policy.nodes import NodeView
+from basics import objects
+from policy.cluster.nodes import NodeView
 from policy.rollout import canary, health, journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import GIVEN_BACK, Boot, Rollout, Slot, Stage, Waiting, digest
 from policy.rollout.schedule import Choice
-from vendors import objects
 
 
 def follow(fleet: Fleet, rollout: Rollout, messages: Mapping[str, str], ended: set[str], now: float) -> Rollout:
@@ -48,7 +48,7 @@ class _Ledger:
         self._passed_over = list(status.passed_over)
         self._restarted: list[NodeView] = []
         self._durations: list[float] = []
-        self._is_held = fleet.hold(rollout) is not None
+        self._stands_still = fleet.standstill(rollout) is not None
 
     def mirror(self, slot: Slot, node: NodeView, message: str) -> None:
         found = journal.peek(node)
@@ -63,7 +63,7 @@ class _Ledger:
             )
             if found.passed_over and not self._rollout.why_passed_over(slot.node):
                 self._passed_over.append(Waiting(node=slot.node, reason=found.reason or GIVEN_BACK))
-        if slot.inherited and found and slot.stage != Stage.RELEASE and not self._is_held:
+        if slot.inherited and found and slot.stage != Stage.RELEASE and not self._stands_still:
             slot = _renewed(self._fleet, self._rollout, slot, node, found.stopped, self._now)
             self._restarted.append(node)
         self._slots[slot.node] = slot

@@ -8,10 +8,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from basics import objects
+from basics.objects import Obj
 from policy.model import Model
 from policy.told import Told
-from vendors import objects
-from vendors.objects import Obj
 
 GIVEN_BACK = "its pods did not leave, so it was given back"
 

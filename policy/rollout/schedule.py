@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from policy.nodes import NodeView
+from basics import messages, objects, words
+from policy.cluster.nodes import NodeView
 from policy.rollout import canary, capacity, obstacles, windows
 from policy.rollout.budget import Budget
-from policy.rollout.fleet import Fleet, Hold
+from policy.rollout.fleet import Fleet, Standstill
 from policy.rollout.record import Phase, Rollout, Stage
 from policy.rollout.spec import Gates
-from vendors import messages, objects, words
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Choice:
     start: list[NodeView] = field(default_factory=list)
     canaries: bool = False
     """Whether the nodes that start are canaries."""
-    hold: Hold | None = None
+    standstill: Standstill | None = None
     """Why no more start."""
 
 
@@ -40,8 +40,8 @@ def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float, *, re
     pending = fleet.pending(rollout)
     reasons = {node.name: obstacles.first(fleet, rollout, node) or findings.refusals.get(node.name) for node in pending}
     choice = Choice(pending, {name: reason for name, reason in reasons.items() if reason})
-    choice.hold = fleet.hold(rollout) or _closed(fleet, rollout, findings, now)
-    if choice.hold is None:
+    choice.standstill = fleet.standstill(rollout) or _closed(fleet, rollout, findings, now)
+    if choice.standstill is None:
         _Picker(fleet, rollout, choice, now, capacity.room(rollout) if recorded else sys.maxsize).pick()
     return choice
 
@@ -54,22 +54,22 @@ def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:
 def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> float:
     """The GPU-seconds that draining the node would throw away. A job's ranks share the loss of all of them."""
     stake = 0.0
-    for pod, gpus in fleet.departure(rollout, node).gpus_held:
+    for pod, gpus in fleet.drain_of(rollout, node).gpus_held:
         # The start is by the node's clock, so it counts only if it is possible.
         began = pod.started if pod.started and pod.created <= pod.started <= now else pod.created
         stake += max(gpus, 1) * max(now - began, 1)
     return stake
 
 
-def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> Hold | None:
+def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> Standstill | None:
     policy = fleet.spec_of(rollout)
     if not windows.is_open(policy.windows, now):
         opening = objects.timestamp(windows.next_opening(policy.windows, now) or now)
         edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"
-        return Hold(
+        return Standstill(
             Phase.WAITING, messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)
         )
-    return Hold(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
+    return Standstill(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
 
 
 def _units(nodes: Sequence[NodeView], keys: Sequence[str]) -> Iterator[list[NodeView]]:
@@ -137,7 +137,7 @@ class _Picker:
             end = max(canary.soak_ends(wanted, each) or self._now for each in soaking)
             names = ", ".join(each.node for each in soaking[:3])
             until = f" until {objects.timestamp(end)}" if all(each.finished_at for each in soaking) else ""
-            self._choice.hold = Hold(
+            self._choice.standstill = Standstill(
                 Phase.WAITING, messages.run(f"canary {names} must stay healthy{until}", "gpuguard status")
             )
         return bool(soaking or self._choice.start)
@@ -185,12 +185,12 @@ class _Picker:
         """The first refusal becomes the reason why no more start."""
         if self._budget.has_room(nodes) and capacity.needed(nodes) <= self._bytes_free:
             return True
-        if self._choice.hold is None:
+        if self._choice.standstill is None:
             full = (
                 f"its record has no room for {words.counted(len(nodes), 'more node')} at once. "
                 "Run: " + messages.command(f"kubectl edit gpurolloutpolicy {self._rollout.spec.policy}")
             )
-            self._choice.hold = Hold(Phase.BLOCKED, self._budget.refusal(nodes) or full)
+            self._choice.standstill = Standstill(Phase.BLOCKED, self._budget.refusal(nodes) or full)
         return False
 
     def _cheapest_first(self, nodes: Sequence[NodeView]) -> Iterator[list[NodeView]]:
@@ -206,8 +206,8 @@ class _Picker:
         jobs = [job for job in node.gangs if job in self._fleet.jobs]
         ranks = sum(len(self._fleet.jobs[job]) for job in jobs)
         stake = sum(map(self._stake_of_job, jobs)) / ranks if jobs else self._stake(node)
-        departure = self._fleet.departure(self._rollout, node)
-        return bool(departure.awaited), bool(departure.gpu_users), stake, node.name
+        node_drain = self._fleet.drain_of(self._rollout, node)
+        return bool(node_drain.awaited), bool(node_drain.gpu_users), stake, node.name
 
     def _stake_of_job(self, job: str) -> float:
         if job not in self._stakes:

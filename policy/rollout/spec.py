@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
+from basics.objects import Obj
 from policy.durations import Duration
 from policy.model import Model
-from vendors.objects import Obj
 
 Day = Literal["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]
 

@@ -3,32 +3,32 @@
 import functools
 from collections.abc import Callable
 
+from basics import objects
 from policy import names
-from policy.nodes import NodeView
-from policy.rollout import drain, health, inbound, obstacles, outbound, steps
+from policy.cluster.nodes import NodeView
+from policy.rollout import bringing_back, drain, health, obstacles, steps, taking_out
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
-from policy.rollout.flight import Flight, isolated
 from policy.rollout.journal import Edit, Journal, read
 from policy.rollout.record import Rollout, Slot, Stage
 from policy.rollout.steps import Delete, Evict, Orders, Step, Wait, Write
-from vendors import objects
+from policy.rollout.visit import Visit, isolated
 from vendors.base import Vendor
 
-_STAGES: dict[Stage, Callable[[Flight], Step]] = {
-    Stage.ISOLATE: outbound.isolate,
-    Stage.EVICT: outbound.evict,
-    Stage.STOP_OPERANDS: outbound.stop_operands,
-    Stage.UNLOAD: outbound.unload,
-    Stage.REBOOT: outbound.reboot,
-    Stage.LOAD: inbound.load,
-    Stage.START_OPERANDS: inbound.start_operands,
-    Stage.VERIFY: inbound.verify,
-    Stage.RELEASE: inbound.release,
-    Stage.FAILED: inbound.stay_failed,
+_STAGES: dict[Stage, Callable[[Visit], Step]] = {
+    Stage.ISOLATE: taking_out.isolate,
+    Stage.EVICT: taking_out.evict,
+    Stage.STOP_OPERANDS: taking_out.stop_operands,
+    Stage.UNLOAD: taking_out.unload,
+    Stage.REBOOT: taking_out.reboot,
+    Stage.LOAD: bringing_back.load,
+    Stage.START_OPERANDS: bringing_back.start_operands,
+    Stage.VERIFY: bringing_back.verify,
+    Stage.RELEASE: bringing_back.release,
+    Stage.FAILED: bringing_back.stay_failed,
 }
 _budget = functools.lru_cache(maxsize=1)(Budget)  # The nodes of one wave all ask about the same fleet.
-_OUTBOUND = (Stage.EVICT, Stage.STOP_OPERANDS, Stage.UNLOAD, Stage.REBOOT)
+_TAKING_OUT = (Stage.EVICT, Stage.STOP_OPERANDS, Stage.UNLOAD, Stage.REBOOT)
 _OPERANDS_STARTED = (Stage.START_OPERANDS, Stage.VERIFY, Stage.RELEASE)
 
 
@@ -37,7 +37,7 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
     found, rollout, slot = read(node), orders.rollout, orders.slot
     if found:
         return next_step(node, found, orders, now)
-    if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.hold or orders.window_closed:
+    if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.standstill or orders.window_closed:
         return None
     if obstacles.first(fleet, rollout, node) or _budget(fleet).is_overdrawn(node):
         return None
@@ -45,16 +45,16 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
 
 
 def next_step(node: NodeView, journal: Journal, orders: Orders, now: float) -> Step:
-    flight, stage = Flight(node, journal, orders, now), journal.stage
+    visit, stage = Visit(node, journal, orders, now), journal.stage
     rollout, slot = orders.rollout, orders.slot
-    if rollout and slot and slot.attempt > journal.attempt and not flight.may_be_rebooting:
-        return flight.end_tasks(steps.FLIGHT_TASKS) or begin(node, journal, rollout, slot, journal.involved, now)
-    kept_out = isolated(flight.edit, tainted=stage not in _OPERANDS_STARTED)
-    if kept_out != flight.edit and stage != Stage.RELEASE:  # NVIDIA's driver manager uncordons at each start.
+    if rollout and slot and slot.attempt > journal.attempt and not visit.may_be_rebooting:
+        return visit.end_tasks(steps.VISIT_TASKS) or begin(node, journal, rollout, slot, journal.involved, now)
+    kept_out = isolated(visit.edit, tainted=stage not in _OPERANDS_STARTED)
+    if kept_out != visit.edit and stage != Stage.RELEASE:  # NVIDIA's driver manager uncordons at each start.
         return Write(kept_out.patch())
-    if orders.hold and now < orders.undecided_until and stage in _OUTBOUND:
-        return Wait(orders.hold, orders.undecided_until)  # Giving the node back would have it drained twice.
-    return _within_timeout(flight, _STAGES[stage](flight))
+    if orders.standstill and now < orders.undecided_until and stage in _TAKING_OUT:
+        return Wait(orders.standstill, orders.undecided_until)  # Giving the node back would have it drained twice.
+    return _within_timeout(visit, _STAGES[stage](visit))
 
 
 def begin(
@@ -95,14 +95,14 @@ def _revisions(node: NodeView, rollout: Rollout) -> dict[str, str]:
     return {uid: revision for uid, revision in (daemons | modules).items() if revision}
 
 
-def _within_timeout(flight: Flight, step: Step) -> Step:
-    if flight.deadline is None or isinstance(step, Write):
+def _within_timeout(visit: Visit, step: Step) -> Step:
+    if visit.deadline is None or isinstance(step, Write):
         return step
-    if flight.now >= flight.deadline:
-        reason = f"{flight.journal.stage} timed out: " + _unfinished(step)
-        is_held_up = flight.node.ready and (isinstance(step, Evict) or (isinstance(step, Wait) and step.for_workloads))
-        return flight.give_back(reason, passed_over=True) if is_held_up else flight.fail(reason)
-    return Wait(step.reason, min(step.until or flight.deadline, flight.deadline)) if isinstance(step, Wait) else step
+    if visit.now >= visit.deadline:
+        reason = f"{visit.journal.stage} timed out: " + _unfinished(step)
+        is_held_up = visit.node.ready and (isinstance(step, Evict) or (isinstance(step, Wait) and step.for_workloads))
+        return visit.give_back(reason, passed_over=True) if is_held_up else visit.fail(reason)
+    return Wait(step.reason, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step
 
 
 def _unfinished(step: Step) -> str:

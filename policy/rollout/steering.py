@@ -1,7 +1,7 @@
 """Which nodes the scheduler should avoid, so that an evicted pod is not evicted again from where it lands."""
 
 from policy import names
-from policy.nodes import NodeView
+from policy.cluster.nodes import NodeView
 from policy.rollout import canary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
@@ -11,15 +11,15 @@ from policy.rollout.schedule import Choice
 def wanted(fleet: Fleet, rollout: Rollout, choice: Choice) -> list[NodeView]:
     """Nodes still to come that have a free GPU, once evictions are under way and there is somewhere better."""
     status = rollout.status
-    flying = [*choice.start, *filter(None, (fleet.snapshot.node(slot.node) for slot in status.in_flight))]
+    taken = [*choice.start, *filter(None, (fleet.snapshot.node(slot.node) for slot in status.in_flight))]
     trying_out = canary.rules(fleet, rollout) and not any(each.soaked for each in status.canaries)
-    if not fleet.spec_of(rollout).drain.steer or not status.updated or trying_out or fleet.hold(rollout):
+    if not fleet.spec_of(rollout).drain.steer or not status.updated or trying_out or fleet.standstill(rollout):
         return []
-    if not flying:
+    if not taken:
         return []
     starting = set(choice.start)
     to_come = [node for node in choice.pending if node.name not in choice.blocked and node not in starting]
-    evicting = any(node.gpu_users for node in flying)
+    evicting = any(node.gpu_users for node in taken)
     return [node for node in to_come if node.has_taint(names.STEERING_TAINT) or (evicting and _has_free_gpu(node))]
 
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from basics.objects import Obj
+from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.pods import Pod
 from policy.rollout.drain import Site
 from policy.rollout.record import Rollout, Slot
 from policy.rollout.spec import PolicySpec
-from vendors.objects import Obj
 
-FLIGHT_TASKS = (Task.REBOOT, Task.CLEAR_FILES, Task.VERIFY)
+VISIT_TASKS = (Task.REBOOT, Task.CLEAR_FILES, Task.VERIFY)
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,14 @@ class Orders:
     slot: Slot | None = None
     policy: PolicySpec = field(default_factory=PolicySpec)
     site: Site = field(default_factory=Site)
-    hold: str | None = "its rollout no longer exists"
+    standstill: str | None = "its rollout no longer exists"
     """Why no driver may be touched now."""
     window_closed: bool = False
     host_tasks: bool = False
     awake_since: float = 0
     """When this controller began leading. Time without one does not count against a node."""
     undecided_until: float = 0
-    """Until then the hold may only mean that this controller has not yet watched the target for long enough."""
+    """Until then the standstill may only mean that this controller has not yet watched the target for long enough."""
 
 
 @dataclass(frozen=True)

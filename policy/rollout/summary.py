@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from basics import messages, objects, words
 from policy.rollout import capacity, containment, pins, progress
 from policy.rollout.capacity import MAX_LISTED
-from policy.rollout.fleet import Fleet, Hold
+from policy.rollout.fleet import Fleet, Standstill
 from policy.rollout.record import Condition, Phase, Rollout, Stage, Waiting
 from policy.rollout.schedule import Choice
-from vendors import messages, objects, words
 
 
 def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
@@ -79,31 +79,33 @@ def _between_pods(fleet: Fleet, rollout: Rollout) -> list[str]:
     ]
 
 
-def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Hold:
-    status, hold = rollout.status, fleet.hold(rollout)
+def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Standstill:
+    status, standstill = rollout.status, fleet.standstill(rollout)
     working = [slot for slot in status.in_flight if slot.stage != Stage.FAILED]
     orphaned = rollout.spec.policy not in fleet.policies or (rollout.spec.owner and not fleet.owner_of(rollout))
-    if hold and orphaned and not working:
-        return Hold(Phase.CANCELLED, hold.reason)
+    if standstill and orphaned and not working:
+        return Standstill(Phase.CANCELLED, standstill.reason)
     policy = fleet.policies.get(rollout.spec.policy)
     may_have_nodes = to_come or status.in_flight or (policy and policy.problem)
-    if hold and (may_have_nodes or hold.phase in (Phase.WAITING, Phase.HALTED)):
-        return hold
+    if standstill and (may_have_nodes or standstill.phase in (Phase.WAITING, Phase.HALTED)):
+        return standstill
     if working:
-        return Hold(Phase.PROGRESSING, words.some([f"{slot.node}: {slot.stage}" for slot in working], 3))
-    if hold is None and choice.hold and to_come > len(choice.blocked):
-        return choice.hold
+        return Standstill(Phase.PROGRESSING, words.some([f"{slot.node}: {slot.stage}" for slot in working], 3))
+    if standstill is None and choice.standstill and to_come > len(choice.blocked):
+        return choice.standstill
     if choice.blocked:
         first = status.blocked[0]
         more = f" (and {len(choice.blocked) - 1} more)" if len(choice.blocked) > 1 else ""
-        return Hold(Phase.BLOCKED, f"{first.node}{more}: " + first.reason)
+        return Standstill(Phase.BLOCKED, f"{first.node}{more}: " + first.reason)
     if status.in_flight:
-        return Hold(
+        return Standstill(
             Phase.BLOCKED, messages.run(progress.failure(status.in_flight[0]), f"gpuguard rollout retry {rollout.name}")
         )
     if to_come:
         recreated = words.some(_between_pods(fleet, rollout))
-        return Hold(Phase.WAITING, messages.run(f"a driver pod is being recreated on {recreated}", "gpuguard status"))
+        return Standstill(
+            Phase.WAITING, messages.run(f"a driver pod is being recreated on {recreated}", "gpuguard status")
+        )
     done = "rebooted" if rollout.spec.type == "Reboot" else "updated"
     ahead = f", and {status.ahead:,} got ahead of it" if status.ahead else ""
-    return Hold(Phase.COMPLETE, f"{words.counted(status.updated, 'node')} {done}{ahead}")
+    return Standstill(Phase.COMPLETE, f"{words.counted(status.updated, 'node')} {done}{ahead}")

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from policy import diff, helm, names
+from basics import objects
+from basics.objects import Obj
+from policy import helm, names
+from policy.cluster import diff
+from policy.cluster.snapshot import Snapshot
 from policy.rollout import failures, needs
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from policy.snapshot import Snapshot
-from vendors import VENDORS, objects
-from vendors.objects import Obj
+from vendors import VENDORS
 
 
 class CannotUndo(Exception):
@@ -55,7 +57,7 @@ def objection(fleet: Fleet, rollout: Rollout, owner: Obj) -> str | None:
     if failed := failures.of_earlier_driver(rollout, fleet.rollouts):
         earlier = f"driver {spec.from_version}" if spec.from_version else "settings"
         return f"undoing {rollout.name} would bring back the {earlier} that failed in {failed.name}. To insist: {force}"
-    operator = VENDORS[spec.vendor].operator_release(owner)
+    operator = VENDORS[spec.vendor].operator_version(owner)
     if spec.previous_operator and operator != spec.previous_operator:
         return (
             f"the operator went from {spec.previous_operator} to {operator}, and would not make the earlier pods "

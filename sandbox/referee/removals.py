@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.referee.record import STAGE, Breach, Record, Version, Write, is_driver
 
 _KERNEL = "feature.node.kubernetes.io/kernel-version.full"

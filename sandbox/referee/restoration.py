@@ -8,7 +8,7 @@ from sandbox.referee.record import JOURNAL, STAGE, Breach, Record, Version
 _CORDON = "cordon"
 _HAS_DRIVER_MANAGER = "label feature.node.kubernetes.io/pci-10de.present"
 _DRIVER_VERSION = "label kmm.node.kubernetes.io/version-module."  # Changing it is the point of an AMD rollout.
-# Held labels are released whenever their time is up, and gpuguard's own marks also exist outside a flight.
+# Held labels are released whenever their time is up, and gpuguard's own marks also exist outside a visit.
 _NOT_RESTORED = ("label feature.node.kubernetes.io/", "annotation gpuguard.io/", "taint gpuguard.io/")
 
 Marks = dict[str, str]
@@ -37,13 +37,13 @@ def breaches(record: Record) -> Iterator[Breach]:
     for old, new in record.node_changes():
         if _in_flight(new) and not _in_flight(old) and record.by_gpuguard(new):
             flights[new.uid] = _Flight(_marks(old))
-        if flight := flights.get(new.uid):
+        if visit := flights.get(new.uid):
             before, after = _marks(old), _marks(new)
             changes = {(key, after.get(key)) for key in before | after if before.get(key) != after.get(key)}
-            (flight.ours if record.by_gpuguard(new) else flight.theirs).update(changes)
+            (visit.ours if record.by_gpuguard(new) else visit.theirs).update(changes)
             if not _in_flight(new):
                 del flights[new.uid]
-                for difference in flight.differences(after) if record.by_gpuguard(new) else ():
+                for difference in visit.differences(after) if record.by_gpuguard(new) else ():
                     yield Breach(6, new.name, f"{new.name} was released with {difference}")
 
 

@@ -5,9 +5,10 @@ import contextlib
 import itertools
 from typing import Any, Self
 
+from basics.objects import Kind, Obj
 from kube import errors
 from kube.client import Client
-from kube.resources import NAMESPACES, Obj, Resource
+from kube.resources import NAMESPACES
 from sandbox.sim.activity import Activity, backoff
 
 CONCURRENT_REQUESTS = 12
@@ -37,7 +38,7 @@ class Actor(Client):
                         raise
                 await asyncio.sleep(backoff(next(failures)))
 
-    async def ensure(self, resource: Resource, obj: Obj) -> None:
+    async def ensure(self, resource: Kind, obj: Obj) -> None:
         """Create an object unless one of that name exists."""
         with contextlib.suppress(errors.Conflict):
             await self.create(resource, obj)

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from basics.objects import Obj
 from kube import errors
-from kube.resources import Obj
 from sandbox.sim import activity, objects
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim import objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.host import Host

@@ -3,23 +3,24 @@
 import asyncio
 import contextlib
 
+from basics.objects import Kind, Obj
 from kube import errors
 from kube.client import Client
-from kube.resources import CRDS, Obj, Resource
+from kube.resources import CRDS
 from sandbox.sim import objects
 
-CLUSTER_POLICIES = Resource("nvidia.com/v1", "ClusterPolicy", "clusterpolicies", False)
-NVIDIA_DRIVERS = Resource("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers", False)
-GPU_CLUSTERS = Resource("nvidia.com/v1alpha1", "GPUCluster", "gpuclusters", False)
-DEVICE_CONFIGS = Resource("amd.com/v1alpha1", "DeviceConfig", "deviceconfigs", True)
-MODULES = Resource("kmm.sigs.x-k8s.io/v1beta1", "Module", "modules", True)
-NODE_MODULES = Resource("kmm.sigs.x-k8s.io/v1beta1", "NodeModulesConfig", "nodemodulesconfigs", False)
+CLUSTER_POLICIES = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies", False)
+NVIDIA_DRIVERS = Kind("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers", False)
+GPU_CLUSTERS = Kind("nvidia.com/v1alpha1", "GPUCluster", "gpuclusters", False)
+DEVICE_CONFIGS = Kind("amd.com/v1alpha1", "DeviceConfig", "deviceconfigs", True)
+MODULES = Kind("kmm.sigs.x-k8s.io/v1beta1", "Module", "modules", True)
+NODE_MODULES = Kind("kmm.sigs.x-k8s.io/v1beta1", "NodeModulesConfig", "nodemodulesconfigs", False)
 
 _NVIDIA_LIMITS = {"maxParallelUpgrades": 1, "maxUnavailable": "25%"}
 _AMD_LIMITS = {"maxParallelUpgrades": 1, "maxUnavailableNodes": "25%", "rebootRequired": True}
 
 # A default applies only where its parent object is present.
-SPEC_DEFAULTS: dict[Resource, Obj] = {
+SPEC_DEFAULTS: dict[Kind, Obj] = {
     CLUSTER_POLICIES: {"driver": {"upgradePolicy": {"autoUpgrade": False, **_NVIDIA_LIMITS}}},
     NVIDIA_DRIVERS: {"driverType": "gpu", "upgradePolicy": {"autoUpgrade": True, **_NVIDIA_LIMITS}},
     GPU_CLUSTERS: {},
@@ -37,7 +38,7 @@ async def install(client: Client) -> None:
     await asyncio.gather(*(_install(client, resource) for resource in SPEC_DEFAULTS))
 
 
-async def _install(client: Client, resource: Resource) -> None:
+async def _install(client: Client, resource: Kind) -> None:
     group, version = resource.api_version.split("/")
     name = f"{resource.plural}.{group}"
     if await client.find(CRDS, name):

@@ -1,7 +1,8 @@
 """Dynamic Resource Allocation: a host's GPUs are published for as long as its DRA plugin runs."""
 
+from basics.objects import Kind, Obj
 from kube import errors
-from kube.resources import RESOURCE_SLICES, Obj, Resource
+from kube.resources import RESOURCE_SLICES
 from sandbox.errors import KubernetesTooOld
 from sandbox.sim import objects
 from sandbox.sim.activity import Queue
@@ -10,8 +11,8 @@ from sandbox.sim.container import Container
 from sandbox.sim.host import Host
 from sandbox.sim.world import World
 
-DEVICE_CLASSES = Resource("resource.k8s.io/v1", "DeviceClass", "deviceclasses", False)
-CLAIM_TEMPLATES = Resource("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True)
+DEVICE_CLASSES = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses", False)
+CLAIM_TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True)
 
 PLUGIN = "dra-plugin"
 

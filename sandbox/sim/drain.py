@@ -2,9 +2,9 @@
 
 import asyncio
 
+from basics.objects import Obj
 from kube import errors
 from kube.client import Client
-from kube.resources import Obj
 from sandbox.sim import objects
 from sandbox.sim.host import Host
 

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim import activity, objects
 from sandbox.sim.world import Fact, World
 

@@ -1,9 +1,10 @@
 """Users' GPU workloads."""
 
-from kube.resources import PODS, REPLICA_SETS, Obj, Resource
+from basics.objects import Kind, Obj
+from kube.resources import PODS, REPLICA_SETS
 from sandbox.sim import objects
 
-JOBS = Resource("batch/v1", "Job", "jobs", True)
+JOBS = Kind("batch/v1", "Job", "jobs", True)
 
 NAMESPACE = "jobs"
 OWNER_LABEL = "sandbox.gpuguard.io/job"
@@ -22,7 +23,7 @@ def pod_spec(*, resource: str, gpus: int, claim: str | None, empty_dir: str | No
     return spec
 
 
-def manifests(kind: str | None, name: str, count: int, template: Obj) -> list[tuple[Resource, Obj]]:
+def manifests(kind: str | None, name: str, count: int, template: Obj) -> list[tuple[Kind, Obj]]:
     """What to create for `count` pods under an owner of this kind, or under none."""
     selector = {OWNER_LABEL: name}
     template = objects.merge(template, {"metadata": {"labels": selector}})

@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Mapping
 
+from basics.objects import Obj
 from kube import errors
-from kube.resources import NODES, PODS, Obj
+from kube.resources import NODES, PODS
 from sandbox.sim import container, node_tasks, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.host import Host

@@ -4,7 +4,7 @@ import datetime
 import itertools
 import json
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim.container import Container, Crash, Program
 
 LABEL = "gpuguard.io/task"

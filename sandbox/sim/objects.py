@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from kube.resources import Obj
+from basics.objects import Obj
 
 
 def dig(obj: Obj | None, path: str, default: Any = None) -> Any:

@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Literal
 
+from basics.objects import Obj
 from kube import errors
-from kube.resources import PODS, Obj
+from kube.resources import PODS
 from sandbox.sim import activity, dra, objects
 from sandbox.sim.container import Container, Program
 from sandbox.sim.host import Host

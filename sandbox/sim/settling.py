@@ -6,8 +6,8 @@ Silence proves little on a busy machine, so this works out what Kubernetes' own 
 import collections
 from collections.abc import Iterator
 
-from kube.cache import key_of
-from kube.resources import Obj
+from basics.objects import Obj
+from basics.objects import key as key_of
 from sandbox.sim import objects
 from sandbox.sim.world import World
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Self, TypeVar
 
+from basics.objects import Obj
 from kube.client import Client
-from kube.resources import Obj
 from sandbox.sim import crds, dra, jobs, nfd, objects, settling
 from sandbox.sim.amd import programs as amd_programs
 from sandbox.sim.amd.install import Amd

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from basics.objects import Kind, Obj
 from kube.cache import Store
 from kube.client import Client
-from kube.resources import DAEMON_SETS, NODES, PODS, SERVICE_ACCOUNTS, Obj, Resource
+from kube.resources import DAEMON_SETS, NODES, PODS, SERVICE_ACCOUNTS
 from sandbox.sim import objects
 from sandbox.sim.activity import Activity
 from sandbox.sim.actor import Actor
@@ -18,7 +19,7 @@ from sandbox.sim.stages import Stages, Times
 if TYPE_CHECKING:
     from sandbox.sim.host import Host
 
-ROLE_BINDINGS = Resource("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings", False)
+ROLE_BINDINGS = Kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings", False)
 
 # Called with the old and the new object; one of them is None at creation and at deletion.
 Listener = Callable[[Obj | None, Obj | None], None]
@@ -41,7 +42,7 @@ class Fact:
 class Mirror(Store[Obj]):
     """A watched kind that any number of simulators listen to."""
 
-    def __init__(self, client: Client, resource: Resource, activity: Activity) -> None:
+    def __init__(self, client: Client, resource: Kind, activity: Activity) -> None:
         super().__init__(client, resource, _without_managed_fields, on_change=self._announce)
         self.listeners: list[Listener] = []
         self._activity = activity
@@ -73,7 +74,7 @@ class World:
         self.hosts: dict[str, Host] = {}
         self.host_listeners: list[Callable[[Host], None]] = []
         self.log: list[Fact] = []
-        self.mirrors: dict[Resource, Mirror] = {}
+        self.mirrors: dict[Kind, Mirror] = {}
         self.nodes = self.mirror(NODES)
         self.pods = self.mirror(PODS)
         self.daemon_sets = self.mirror(DAEMON_SETS)
@@ -81,7 +82,7 @@ class World:
         self.pods.listeners.append(self._index)
         self._accounts: dict[str, tuple[Actor, asyncio.Task[None]]] = {}
 
-    def mirror(self, resource: Resource) -> Mirror:
+    def mirror(self, resource: Kind) -> Mirror:
         if resource not in self.mirrors:
             self.mirrors[resource] = Mirror(self.client, resource, self.activity)
             self.activity.spawn(self.mirrors[resource].run())

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import yaml
 
+from basics.objects import Kind, Obj
 from kube import resources
-from kube.resources import Resource
 from policy.model import Model
 from policy.rollout import record, spec
-from vendors.objects import Obj
 
 HEADER = "Generated from policy/rollout/ by `make generate`. Do not edit."
 
@@ -59,7 +58,7 @@ def _as_yaml(crd: Obj) -> str:
     return f"# {HEADER}\n{yaml.safe_dump(unshared, sort_keys=False, width=120)}"
 
 
-def _crd(resource: Resource, short: str, description: str, fields: Obj, columns: list[tuple[str, str, str]]) -> Obj:
+def _crd(resource: Kind, short: str, description: str, fields: Obj, columns: list[tuple[str, str, str]]) -> Obj:
     group, version_name = resource.api_version.split("/")
     columns = [*columns, ("Age", "date", ".metadata.creationTimestamp"), ("Message", "string", ".status.message")]
     schema = {"type": "object", "description": description, "properties": fields, "required": ["spec"]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from policy.rules import catalogue
+from policy.admission.rules import catalogue
 from vendors import RULEBOOKS, VENDORS
 from vendors.rules import Rule
 

@@ -9,8 +9,8 @@ import pydantic
 import yaml
 
 from policy import durations, settings
+from policy.admission.rules import catalogue
 from policy.model import Model
-from policy.rules import catalogue
 
 Schema = dict[str, Any]
 

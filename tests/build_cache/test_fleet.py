@@ -3,13 +3,13 @@
 import re
 import time
 
-from controller import build_cache
-from controller.context import Context
+from controller.cluster.context import Context
+from controller.upkeep import build_cache
 from kube import resources
-from policy import build_cache_visits as visits
 from policy import names
+from policy.cluster.snapshot import Changes
 from policy.settings import Settings
-from policy.snapshot import Changes
+from policy.upkeep import build_cache_tasks as visits
 from tests.support import eventually, incidents
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from controller.host import build_cache
-from policy import build_cache as templates
+from policy.cluster import build_cache as templates
 from policy.settings import BuildCache
 from vendors.base import Operand, Role
 

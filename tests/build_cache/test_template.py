@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from policy import build_cache, operands
+from policy.cluster import build_cache, operands
 from policy.settings import BuildCache, Settings
 from vendors.base import Operand, Role
 

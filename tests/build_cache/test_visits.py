@@ -2,11 +2,12 @@ import json
 
 import pytest
 
-from policy import build_cache, names, operands
-from policy import build_cache_visits as visits
-from policy.build_cache_visits import Record, Visit
+from policy import names
+from policy.cluster import build_cache, operands
+from policy.cluster.snapshot import Snapshot
 from policy.settings import BuildCache, Settings
-from policy.snapshot import Snapshot
+from policy.upkeep import build_cache_tasks as visits
+from policy.upkeep.build_cache_tasks import Due, Record
 
 ON, OFF = BuildCache(enabled=True), BuildCache()
 START = "pod/0/60"
@@ -52,8 +53,8 @@ def node(record=None, *, mounted=ON, driver_ready=True, ready=True, labels=None,
     return Snapshot.of([obj, daemon_set, revision, pod]).node("gpu-1")
 
 
-COLLECT = Visit(Record(kit="v2", driver_start=START))
-INSTALL = Visit(Record(kit="v2"))
+COLLECT = Due(Record(kit="v2", driver_start=START))
+INSTALL = Due(Record(kit="v2"))
 EARLIER = CURRENT | {"driverStart": "pod/0/1"}
 FAILED = {"error": "disk full", "failedAt": 100}
 
@@ -75,8 +76,8 @@ CASES = {
     "ignored": (node(driver={"annotations": {"gpuguard.io/ignore": "true"}}), ON, None),
     "own BASH_ENV": (node(env=[{"name": "BASH_ENV", "value": "/etc/site.sh"}]), ON, None),
     "never on": (node(), OFF, None),
-    "turned off": (node(CURRENT), OFF, Visit(Record())),
-    "removal failed": (node(FAILED), OFF, Visit(Record(), 1900)),
+    "turned off": (node(CURRENT), OFF, Due(Record())),
+    "removal failed": (node(FAILED), OFF, Due(Record(), 1900)),
 }
 
 

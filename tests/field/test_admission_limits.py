@@ -2,7 +2,8 @@
 
 import pytest
 
-from policy import deletion, names
+from policy import names
+from policy.admission import deletion
 from policy.settings import Settings
 from tests.rules.samples import CLUSTER_POLICY, changed, judge
 from tests.webhook import samples

@@ -6,7 +6,7 @@ import json
 import aiohttp
 import pytest
 
-from controller.context import Context
+from controller.cluster.context import Context
 from kube.resources import NODES, PODS
 from policy.settings import Settings
 from sandbox.cluster import Cluster

@@ -5,9 +5,9 @@ import asyncio
 from prometheus_client import REGISTRY
 
 from cli import doctor, installed
-from controller import canary
+from controller.admission import reachability
 from kube import resources
-from policy.snapshot import Changes
+from policy.cluster.snapshot import Changes
 from tests.support import eventually
 
 PLUGIN = "nvidia-device-plugin-daemonset"
@@ -18,7 +18,7 @@ async def test_a_port_that_swallows_calls_is_noticed_by_the_metric_and_by_doctor
     context = await installed.context(cluster.client, gpuguard.namespace)
 
     gpuguard.webhook.pause()  # As behind a firewall, calls are not refused: they time out.
-    checkup, _ = await asyncio.gather(doctor.report(context), canary.Canary(context).reconcile(Changes()))
+    checkup, _ = await asyncio.gather(doctor.report(context), reachability.Reachability(context).reconcile(Changes()))
     [finding] = [each for each in checkup.findings if each.check == "webhook"]
 
     assert REGISTRY.get_sample_value("gpuguard_webhook_reachable") == 0

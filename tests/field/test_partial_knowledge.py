@@ -5,14 +5,15 @@ import contextlib
 
 import pytest
 
-from controller import cleanup, loop
-from controller.context import Context
+from basics import objects
+from controller import loop
+from controller.cluster.context import Context
+from controller.upkeep import cleanup
 from kube import resources
+from policy.cluster.snapshot import Changes
 from policy.settings import Settings
-from policy.snapshot import Changes
 from tests.support import eventually
 from tests.webhook import samples
-from vendors import objects
 
 UNUSED_KERNEL = "5.15.0-1-generic"
 

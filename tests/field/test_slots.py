@@ -1,8 +1,8 @@
 """When a node takes its place in the budget, and when it gives it up."""
 
+from basics import objects
 from tests.rollout import builders
 from tests.rollout.model import rolling, run_until, stage_of
-from vendors import objects
 
 PLUGIN = "device-plugin"
 

@@ -2,12 +2,12 @@
 
 import pytest
 
+from basics import objects
 from cli import installed
-from controller import release
+from controller.upkeep import uninstall
 from kube import resources
 from policy import names
 from tests.rollout import driving
-from vendors import objects
 
 LINGERING = {
     "metadata": {
@@ -37,8 +37,8 @@ async def test_no_mark_is_removed_while_a_controller_could_put_it_back_and_none_
         await cluster.client.create(resources.PODS, LINGERING)
 
         context = await installed.context(cluster.client, gpuguard.namespace)
-        with pytest.raises(release.Refused, match="the controller has not stopped"):
-            await release.everything(context, print, force=False, timeout=0)
+        with pytest.raises(uninstall.Refused, match="the controller has not stopped"):
+            await uninstall.everything(context, print, force=False, timeout=0)
         assert (await cluster.client.get(resources.NODES, evicting))["spec"]["unschedulable"]
 
         await cluster.client.delete(resources.PODS, "slow-to-stop", "gpuguard")

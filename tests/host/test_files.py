@@ -4,10 +4,10 @@ import time
 import pytest
 from typer.testing import CliRunner
 
+from basics import objects
 from cli import node_task
 from controller.host import pods
 from policy.settings import Settings
-from vendors import objects
 
 DIRECTORY = "/run/nvidia/validations"
 KEPT = {".cc-manager-ctr-ready", "workload-type", ".hidden", "someone-elses-ready"}

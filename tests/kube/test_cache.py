@@ -1,7 +1,8 @@
 import pytest
 
+from basics.objects import Kind
 from kube import cache, errors
-from kube.resources import CONFIG_MAPS, Resource
+from kube.resources import CONFIG_MAPS
 from tests.support import eventually
 
 
@@ -102,7 +103,7 @@ async def test_a_write_shows_at_once_and_the_watch_never_takes_it_back(client, p
 
 
 async def test_only_an_optional_kind_may_be_missing(client):
-    missing = Resource("example.com/v1", "Missing", "missings", False)
+    missing = Kind("example.com/v1", "Missing", "missings", False)
     optional = cache.Store(client, missing, cache.unchanged, optional=True)
     assert not await optional.load()
     assert optional.is_current

@@ -1,9 +1,9 @@
 """Fleets in memory, and the commands' reports on them."""
 
 from cli.views.page import Page
-from policy.explain import edits, future, plan
+from policy.admission.rules import engine
+from policy.reports import edits, future, plan
 from policy.rollout.fleet import Fleet
-from policy.rules import engine
 from tests.rollout.model import Job, Model
 
 

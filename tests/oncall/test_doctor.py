@@ -5,8 +5,8 @@ import jsonpatch
 import pytest
 
 from cli.views import doctor as view
-from policy import diff
-from policy.explain import doctor
+from policy.cluster import diff
+from policy.reports import doctor
 from policy.rollout.fleet import Fleet
 from tests.oncall.reports import text
 from tests.operands import fleets

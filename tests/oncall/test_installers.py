@@ -3,7 +3,7 @@
 import pytest
 
 from cli.views import plan as view
-from policy.explain import doctor, edits
+from policy.reports import doctor, edits
 from policy.rollout.fleet import Fleet
 from tests.oncall.reports import planned, prose
 from tests.operands import fleets

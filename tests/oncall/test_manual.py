@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from cli import main, probes
-from policy.explain import doctor, notices, plan, reasons, status
+from policy.reports import doctor, notices, plan, reasons, status
 from policy.rollout.fleet import Fleet
 from tests.operands import fleets
 from vendors import ADVISORS

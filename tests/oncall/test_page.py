@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from basics import messages, objects
 from cli.views.page import Page
-from policy import pending
-from vendors import messages, objects
+from policy.upkeep import pending
 
 
 def shown(message, width=80):

@@ -5,15 +5,16 @@ import random
 import pytest
 import yaml
 
+from basics import messages
 from cli.views import plan as view
-from policy import names, trim
-from policy.explain import edits, replay
-from policy.snapshot import Snapshot
+from policy import names
+from policy.cluster import trim
+from policy.cluster.snapshot import Snapshot
+from policy.reports import edits, replay
 from tests.oncall.reports import advance, fleet_of, planned, prose, text
 from tests.operands import fleets
 from tests.rollout import builders
 from tests.rollout.model import Job
-from vendors import messages
 from vendors.amd import names as amd
 
 EVERYTHING = (fleets.DRIVER, fleets.TOOLKIT, fleets.PLUGIN)

@@ -1,13 +1,13 @@
 import pytest
 
+from basics import objects
 from cli.views import status as view
 from policy import names
-from policy.explain import history, status
+from policy.reports import activity, status
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Waiting
 from tests.oncall.reports import advance, fleet, fleet_of, prose, text
 from tests.operands import fleets
-from vendors import objects
 
 
 def report(model):
@@ -154,7 +154,7 @@ def test_a_change_that_the_vendors_upgrader_has_is_not_called_pending(vendor):
 def test_a_dead_controller_shows_in_its_lease(holder, age, cause):
     spec = {"holderIdentity": holder, "leaseDurationSeconds": 15, "renewTime": objects.timestamp(fleets.NOW - age)}
 
-    trouble = history.controller_trouble({"spec": spec}, fleets.Fleet().snapshot(), fleets.NOW)
+    trouble = activity.controller_trouble({"spec": spec}, fleets.Fleet().snapshot(), fleets.NOW)
 
     assert trouble is None if cause is None else cause in trouble
 
@@ -176,7 +176,7 @@ def flap(key, at):
 def test_a_flap_ends_with_the_window_or_with_the_controller_that_saw_it(age, leading_for, lasts):
     lease = {"spec": {"acquireTime": objects.timestamp(fleets.NOW - leading_for)}}
 
-    found = history.flapping(
+    found = activity.flapping(
         [flap("gpu/driver", fleets.NOW - age)], lease, Fleet(fleets.Fleet().snapshot()), fleets.NOW
     )
 
@@ -189,6 +189,6 @@ def test_a_flap_is_over_once_a_rollout_has_opened(after_opening, lasts):
     opened, record = model.now, model.rollout.obj
     model.snapshot.put(record | {"metadata": record["metadata"] | {"creationTimestamp": objects.timestamp(opened)}})
 
-    found = history.flapping([flap("op/driver", opened + after_opening)], None, fleet(model), opened + 60)
+    found = activity.flapping([flap("op/driver", opened + after_opening)], None, fleet(model), opened + 60)
 
     assert bool(found) == lasts

@@ -1,17 +1,17 @@
 import pytest
 import typer
 
+from basics import objects
 from cli import why as command
 from cli.views import why as view
 from policy import names
-from policy.authors import Author
-from policy.explain import daemon_set, node
-from policy.explain.reasons import Evidence
+from policy.cluster.authors import Author
+from policy.reports import daemon_set, node
+from policy.reports.reasons import Evidence
 from policy.rollout.fleet import Fleet
 from tests.oncall.reports import advance, fleet, fleet_of, prose
 from tests.operands import fleets
 from tests.operands.fleets import DRIVER, NOW, PLUGIN
-from vendors import objects
 
 
 def about(one, **evidence):

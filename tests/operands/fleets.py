@@ -2,9 +2,10 @@
 
 import copy
 
-from policy import templates
-from policy.snapshot import Snapshot
-from vendors import nfd, objects
+from basics import objects
+from policy.cluster import templates
+from policy.cluster.snapshot import Snapshot
+from vendors import nfd
 from vendors.amd import names as amd
 from vendors.nvidia import names as nvidia
 

@@ -2,9 +2,9 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from basics import objects
 from kube.resources import EVENTS, PODS
 from tests.support import eventually
-from vendors import objects
 
 
 async def notes(cluster, reason, about=None):

@@ -1,6 +1,7 @@
 import pytest
 
-from policy import adoption, templates
+from policy.cluster import templates
+from policy.upkeep import adoption
 from tests.operands.fleets import DRIVER, PLUGIN, Fleet, named
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from policy import cleanup, names
+from policy import names
+from policy.upkeep import cleanup
 from tests.operands.fleets import DRIVER, GPU, Fleet
 from vendors import nfd
 from vendors.nvidia.names import DEPLOY, PRECOMPILED

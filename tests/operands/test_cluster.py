@@ -5,8 +5,10 @@ import re
 
 import pytest
 
+from basics import objects
 from kube.resources import DAEMON_SETS, NODES, PODS
-from policy import names, strategy, templates
+from policy import names
+from policy.cluster import strategy, templates
 from tests.operands.observing import (
     delete,
     is_ready,
@@ -19,7 +21,6 @@ from tests.operands.observing import (
     told,
 )
 from tests.support import eventually, incidents
-from vendors import objects
 
 DRIVER, TOOLKIT = "nvidia-driver-daemonset", "nvidia-container-toolkit-daemonset"
 PLUGIN, VALIDATOR = "nvidia-device-plugin-daemonset", "nvidia-operator-validator"

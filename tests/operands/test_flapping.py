@@ -2,8 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policy import authors, flapping, names
+from policy import names
+from policy.cluster import authors
 from policy.settings import Flapping
+from policy.upkeep import flapping
 from tests.operands.fleets import DRIVER, Fleet
 
 SETTINGS = Flapping(settle="15s", window="10m")

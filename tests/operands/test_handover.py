@@ -2,13 +2,14 @@
 
 import pytest
 
-from policy import handover, refresh
-from policy.explain import doctor
+from basics import objects
+from policy.reports import doctor
 from policy.rollout import overview
 from policy.rollout.fleet import Fleet
+from policy.upkeep import handover, refresh
 from tests.operands import fleets
 from tests.operands.fleets import NOW
-from vendors import VENDORS, objects
+from vendors import VENDORS
 
 # Its pods' names keep only two characters of the ReplicaSet's hash.
 LONG = "amd-gpu-operator-gpu-operator-charts-controller-manager"

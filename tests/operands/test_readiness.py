@@ -1,8 +1,9 @@
 import pytest
 
-from policy import readiness
+from basics import objects
+from policy.upkeep import readiness
 from tests.operands.fleets import DRIVER, NOW, PLUGIN, TOOLKIT, VALIDATOR, VFIO, Fleet, named
-from vendors import VENDORS, objects
+from vendors import VENDORS
 
 NVIDIA = VENDORS["nvidia"]
 PAIR = (".driver-ctr-ready", ".driver-daemons-status")

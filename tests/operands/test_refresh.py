@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policy import names, pending, refresh
+from policy import names
+from policy.upkeep import pending, refresh
 from tests.operands.fleets import AMD_VERSION, DRA, DRIVER, NOW, PLUGIN, TOOLKIT, VALIDATOR, VFIO, Fleet, named
 from vendors.amd.names import UPGRADE_TAINT
 from vendors.nvidia.names import DEPLOY, MIG_STATE, UPGRADE_STATE

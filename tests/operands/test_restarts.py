@@ -1,7 +1,7 @@
 import pytest
 
-from policy import restarts
-from policy.authors import Author
+from policy.cluster.authors import Author
+from policy.upkeep import restarts
 from tests.operands.fleets import AMD_READY, AMD_VERSION, DRIVER, GPU, NOW, Fleet
 from vendors import VENDORS
 from vendors.nvidia.names import UPGRADE_STATE

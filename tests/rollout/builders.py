@@ -1,7 +1,7 @@
 """The least Kubernetes objects that the rollout's decisions can work on."""
 
-from policy import diff, pods
-from vendors import objects
+from basics import objects
+from policy.cluster import diff, pods
 
 DRIVER, VALIDATOR = "driver", "operator-validator"
 

@@ -6,10 +6,10 @@ import json
 import time
 
 from controller import loop, reconcilers
-from controller.context import Context
+from controller.cluster.context import Context
 from kube import resources
+from policy.cluster.snapshot import Changes
 from policy.settings import Settings
-from policy.snapshot import Changes
 from tests.support import eventually
 
 OLD, NEW, BAD = "580.95.05", "595.91.07", "595.bad"

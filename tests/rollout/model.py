@@ -7,15 +7,15 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
+from basics import objects
 from policy import names
-from policy.rollout import journal, overview, pins, progress, schedule, stages, steering, succession, summary
+from policy.cluster.snapshot import Snapshot
+from policy.rollout import journal, lifecycle, overview, pins, progress, schedule, stages, steering, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec
 from policy.rollout.steps import Delete, Evict, Run, Write
 from policy.settings import Settings
-from policy.snapshot import Snapshot
 from tests.rollout import builders
-from vendors import objects
 
 MONDAY = 1_799_020_800  # 2027-01-04, midnight UTC.
 GPUS = 8
@@ -118,16 +118,16 @@ class Model:
 
     def reconcile(self):
         """The controller's pass, with every write landing at once."""
-        while move := succession.next_move(Fleet(self.snapshot)):
-            if isinstance(move, succession.Open):
+        while move := lifecycle.next_move(Fleet(self.snapshot)):
+            if isinstance(move, lifecycle.Open):
                 self.snapshot.put(builders.rollout(move.name, move.spec))
                 continue
             if move.successor:
-                self._save(succession.inherit(move.successor, move.rollout))
+                self._save(lifecycle.inherit(move.successor, move.rollout))
             self._save(summary.concluded(move.rollout, move.phase, move.message, self.now))
         for _ in range(3):  # A release, and then a start, each wait for the record.
             fleet = Fleet(self.snapshot)
-            ended = {name for name in fleet.slots if not self._fly(fleet, self.hosts[name])}
+            ended = {name for name in fleet.slots if not self._advance_node(fleet, self.hosts[name])}
             for rollout in Fleet(self.snapshot).active:
                 rollout = progress.follow(Fleet(self.snapshot), rollout, {}, ended, self.now)
                 fleet = Fleet(self.snapshot, rollout)
@@ -166,7 +166,7 @@ class Model:
         del host.pods[name]
         self.snapshot.update(self._kept.pop(name), None)
 
-    def _fly(self, fleet, host):
+    def _advance_node(self, fleet, host):
         while True:
             node = self.snapshot.node(host.name)
             orders = fleet.orders(node, self.now, 0)

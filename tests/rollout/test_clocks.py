@@ -2,11 +2,11 @@
 
 import pytest
 
+from basics import objects
 from policy.rollout import schedule
 from policy.rollout.fleet import Fleet
 from tests.rollout import builders
 from tests.rollout.model import rolling, run_until
-from vendors import objects
 
 HOUR = 3600
 

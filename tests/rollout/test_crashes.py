@@ -5,7 +5,7 @@ import copy
 
 import pytest
 
-from controller.context import Context
+from controller.cluster.context import Context
 from kube import resources
 from tests.rollout import driving
 from tests.rollout.driving import AMD_NEW, AMD_OLD, NEW, OLD

@@ -2,9 +2,9 @@
 
 import pytest
 
-from policy.rollout.drain import Departure, Site
+from policy.cluster.snapshot import Snapshot
+from policy.rollout.drain import NodeDrain, Site
 from policy.rollout.spec import Drain
-from policy.snapshot import Snapshot
 from tests.rollout import builders
 from tests.rollout.builders import asking, owned_by
 
@@ -19,12 +19,12 @@ def claim(name, driver):
     return builders.made("resource.k8s.io/v1", "ResourceClaim", name, {"namespace": "jobs"}, status=status)
 
 
-def departure(spec=None, metadata=None, status=None, reboot=False, rules=None, site=None, node=None):
+def node_drain(spec=None, metadata=None, status=None, reboot=False, rules=None, site=None, node=None):
     pod = builders.patched(builders.pod("p", "n", 100, metadata=metadata, spec=spec), {"status": status or {}})
     claims = [claim("nv", "gpu.nvidia.com"), claim("amd", "gpu.amd.com"), claim("nic", "dra.net")]
     driver = [builders.cluster_policy(), builders.daemon_set("driver", "1"), builders.operand_pod("driver", "n", "1")]
     view = Snapshot.of([builders.node("n", labels=BOTH_VENDORS, **node or {}), pod, *claims, *driver]).node("n")
-    return Departure(view, view.vendors, reboot, Drain.model_validate(rules or {}), site or Site("gpuguard"), 50)
+    return NodeDrain(view, view.vendors, reboot, Drain.model_validate(rules or {}), site or Site("gpuguard"), 50)
 
 
 def mounting(path):
@@ -61,7 +61,7 @@ def visible(devices):
     ],
 )
 def test_gpu_users_are_found(spec, status, uses):
-    assert bool(departure(spec, status=status).leaving) == uses
+    assert bool(node_drain(spec, status=status).leaving) == uses
 
 
 @pytest.mark.parametrize(
@@ -80,12 +80,12 @@ def test_gpu_users_are_found(spec, status, uses):
     ],
 )
 def test_what_cannot_be_evicted_is_named(spec, metadata, rules, named):
-    blockers = departure(GPU | spec, metadata, rules=rules).blockers
+    blockers = node_drain(GPU | spec, metadata, rules=rules).blockers
     assert [named in blocker for blocker in blockers] == ([True] if named else [])
 
 
 def test_a_taint_that_would_keep_the_new_driver_off_blocks_the_node():
-    (blocker,) = departure(node={"taints": [{"key": "team", "effect": "NoSchedule"}]}).blockers
+    (blocker,) = node_drain(node={"taints": [{"key": "team", "effect": "NoSchedule"}]}).blockers
     assert "kubectl taint node n team-" in blocker
 
 
@@ -102,4 +102,4 @@ def test_a_taint_that_would_keep_the_new_driver_off_blocks_the_node():
     ],
 )
 def test_before_a_reboot_every_pod_leaves_that_can_go_elsewhere(options, leaves):
-    assert bool(departure(reboot=True, **options).leaving) == leaves
+    assert bool(node_drain(reboot=True, **options).leaving) == leaves

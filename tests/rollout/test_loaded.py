@@ -4,17 +4,18 @@ import copy
 
 import pytest
 
+from basics import objects
 from kube import resources
-from policy import adoption, restarts
-from policy.explain import doctor, drivers, node, notices
-from policy.explain.reasons import Evidence
+from policy.reports import doctor, drivers, node, notices
+from policy.reports.reasons import Evidence
 from policy.rollout import fleet as rollouts
 from policy.rollout import needs
+from policy.upkeep import adoption, restarts
 from sandbox.sim import crds
 from tests.operands.fleets import AMD_VERSION, DRIVER, NOW, PLUGIN, Fleet
 from tests.rollout import driving
 from tests.rollout.driving import NEW, OLD
-from vendors import VENDORS, objects
+from vendors import VENDORS
 
 NO_EVICTION = {"driver": {"manager": {"env": [{"name": "ENABLE_GPU_POD_EVICTION", "value": "false"}]}}}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from policy import platforms
-from policy.explain import doctor
+from policy.reports import doctor
 from policy.rollout.fleet import Fleet
 from tests.operands import fleets
 from tests.rollout.model import Model, run_until, stage_of

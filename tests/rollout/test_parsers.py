@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policy import diff, durations, leaving, selectors
+from policy import durations
+from policy.cluster import diff, selectors
+from policy.cluster.snapshot import Snapshot
 from policy.rollout import journal, spec, stages, windows
 from policy.rollout.spec import PolicySpec, Window
 from policy.rollout.steps import Orders, Wait, Write
-from policy.snapshot import Snapshot
+from policy.upkeep import uninstall
 from tests.rollout import builders
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -176,7 +178,7 @@ def test_a_version_1_journal_opens_whole_and_unwinds():
     node = journalled(json.dumps(JOURNAL_V1))
     assert journal.read(node).as_json() == JOURNAL_V1
 
-    restored = builders.patched(node.obj, leaving.unwinding_patch(node))
+    restored = builders.patched(node.obj, uninstall.unwinding_patch(node))
 
     assert (restored["spec"], restored["metadata"]["annotations"]) == ({}, {})
     assert restored["metadata"]["labels"]["nvidia.com/gpu.deploy.operator-validator"] == "true"

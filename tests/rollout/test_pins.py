@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from policy import pinning
-from policy.rollout import containment, order, succession, undo
+from basics import objects
+from policy.admission import pinning
+from policy.rollout import containment, lifecycle, order, undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from tests.rollout import builders
 from tests.rollout.model import Model, stage_of
-from vendors import objects
 
 
 def fleet_of(count=4, pools=None, **spec):
@@ -173,7 +173,7 @@ def test_a_failed_change_that_comes_back_awaits_approval_in_every_pool_however_s
     model.snapshot.settings = model.snapshot.settings.but(rollouts=model.snapshot.settings.rollouts.but(history=1))
     undone(model, "a-1", "580") if by_undo else model.change_driver("580")
     pass_time(model)
-    assert "a-1" not in {each.name for each in succession.expired(Fleet(model.snapshot))}
+    assert "a-1" not in {each.name for each in lifecycle.expired(Fleet(model.snapshot))}
 
     model.change_driver("bad")
     pass_time(model)

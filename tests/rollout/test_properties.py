@@ -7,8 +7,8 @@ import zoneinfo
 
 import pytest
 
+from basics import objects
 from tests.rollout.model import Job, Model
-from vendors import objects
 
 ZONE = "topology.kubernetes.io/zone"
 CLIQUE = "nvidia.com/gpu.clique"

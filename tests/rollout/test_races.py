@@ -18,7 +18,7 @@ def next_step(model, host, awake_since=0):
 def test_promise_4_a_slot_is_given_up_if_another_node_goes_down_before_its_node_is_touched(monkeypatch):
     model, hosts = rolling(2)
     with monkeypatch.context() as crashed:
-        crashed.setattr(model, "_fly", lambda fleet, host: True)
+        crashed.setattr(model, "_advance_node", lambda fleet, host: True)
         model.reconcile()
     assert [slot.node for slot in model.rollout.status.in_flight] == ["n0"]
 

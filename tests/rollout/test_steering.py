@@ -3,8 +3,8 @@
 import json
 
 from kube import errors, resources
-from policy import authors
-from policy.snapshot import POLICY
+from policy.cluster import authors
+from policy.cluster.snapshot import POLICY
 from sandbox.sim import crds
 from tests.rollout import driving
 from tests.rollout.driving import AMD_OLD, BAD, NEW, OLD

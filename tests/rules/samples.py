@@ -2,7 +2,7 @@
 
 import copy
 
-from policy.rules import engine
+from policy.admission.rules import engine
 from policy.settings import Settings
 
 AMD_READY = "kmm.node.kubernetes.io/amd.gpus.ready"

@@ -3,12 +3,12 @@ import dataclasses
 import pytest
 from prometheus_client import REGISTRY
 
-from controller import audit, canary
-from controller.context import Context
+from controller.admission import audit, reachability
+from controller.cluster.context import Context
 from kube import errors, resources
-from policy.rules import reports
+from policy.admission.rules import reports
+from policy.cluster.snapshot import Changes
 from policy.settings import Settings
-from policy.snapshot import Changes
 from sandbox.sim import crds
 from tests.rules import samples
 from tests.rules.samples import changed, judge
@@ -111,7 +111,7 @@ async def test_the_audit_reports_what_slipped_through_once_and_is_then_silent(cl
 async def test_the_canary_notices_a_webhook_that_fails_open(cluster):
     gpuguard = await cluster.install({"mode": "audit"}, controller=False)
     client, clock = await gpuguard.client("controller"), Clock()
-    reconciler = canary.Canary(Context.create(client, Settings(), "gpuguard", clock))
+    reconciler = reachability.Reachability(Context.create(client, Settings(), "gpuguard", clock))
 
     async def after(seconds):
         clock.now += seconds
@@ -121,7 +121,7 @@ async def test_the_canary_notices_a_webhook_that_fails_open(cluster):
     assert await after(0) == (INTERVAL, 1)
     gpuguard.webhook.kill()
     assert await after(INTERVAL - 1) == (1, 1)
-    assert await after(1) == (canary.RETRY_SECONDS, 0)
+    assert await after(1) == (reachability.RETRY_SECONDS, 0)
     assert await cluster.client.list(resources.POLICIES) == []
 
     hooks = await cluster.client.get(resources.VALIDATING_WEBHOOKS, "gpuguard")
@@ -131,12 +131,12 @@ async def test_the_canary_notices_a_webhook_that_fails_open(cluster):
 
     stranger = await cluster.client_for("stranger", "default")
     assert await _answers(stranger, None, "forbidden")
-    await canary.Canary(Context.create(stranger, Settings(), "gpuguard", clock)).reconcile(Changes())
+    await reachability.Reachability(Context.create(stranger, Settings(), "gpuguard", clock)).reconcile(Changes())
     assert REGISTRY.get_sample_value("gpuguard_webhook_reachable") is None
 
 
 async def _answers(client, reachable, detail=""):
-    result = await canary.probe(client)
+    result = await reachability.probe(client)
     return result.reachable is reachable and detail in result.detail
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from policy.rules import catalogue
+from policy.admission.rules import catalogue
 
 ROOT = Path(__file__).parents[2]
 ZERO = "nvidia-max-unavailable-zero"

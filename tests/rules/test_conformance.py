@@ -4,11 +4,11 @@ import copy
 import json
 from collections import defaultdict
 
+from basics import objects
 from cli.reading import judging, manifests
-from policy.rules import catalogue
+from policy.admission.rules import catalogue
 from policy.settings import Settings
 from tests.rules.samples import changed, found, judge
-from vendors import objects
 from vendors.amd import rules as amd
 
 # The recordings reproduce reported set-ups, and these two are in them.

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from policy.rules import catalogue, engine
+from policy.admission.rules import catalogue, engine
 from policy.settings import Settings
 from tests.rules.samples import CLUSTER_POLICY, DEVICE_CONFIG, ROLLOUT_POLICY, changed, found, judge, under
 from vendors.rules import Violation

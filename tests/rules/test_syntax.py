@@ -1,7 +1,7 @@
 import pytest
 
+from basics import syntax
 from kube import errors, resources
-from vendors import syntax
 
 VALID = [
     *("", " ", "a", "!a", "! a", "a=b", "a==b", "a!=b", " a = b , c ", "a=", "a=,b", "a!=", "a>1", "a<20"),

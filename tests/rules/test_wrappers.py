@@ -7,7 +7,7 @@ from textwrap import indent
 import pytest
 
 from cli.reading import contents, manifests
-from policy.explain import edits
+from policy.reports import edits
 from sandbox import tools
 
 ZERO = "nvidia-max-unavailable-zero"

@@ -1,7 +1,7 @@
 import json
 
 from kube.resources import DEPLOYMENTS, MUTATING_WEBHOOKS, PODS, VALIDATING_WEBHOOKS
-from sandbox import canaries
+from sandbox import probes
 from tests.support import eventually
 
 
@@ -25,7 +25,7 @@ async def test_local_processes_follow_the_chart_from_install_to_uninstall(cluste
     assert gpuguard.controller.replicas[0].process.pid != before
 
     async def admission_is_broken():
-        return not await canaries.get_through(gpuguard.webhook)
+        return not await probes.get_through(gpuguard.webhook)
 
     await cluster.client.delete(VALIDATING_WEBHOOKS, "gpuguard")
     await eventually(admission_is_broken)

@@ -2,14 +2,14 @@
 
 import pytest
 
+from basics import objects
 from policy import names
 from policy.rollout import journal
 from policy.rollout.fleet import Fleet
-from policy.rollout.flight import Flight
 from policy.rollout.record import Stage
+from policy.rollout.visit import Visit
 from tests.rollout import builders
 from tests.rollout.model import Job, rolling, run_until, stage_of
-from vendors import objects
 
 SCRATCH = {"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}}
 
@@ -74,4 +74,4 @@ def test_each_stage_has_its_own_timeout(stage, hours):
     node = model.snapshot.node("n0")
     entered = journal.read(node).but(stage=Stage(stage), since=model.now)
     orders = Fleet(model.snapshot).orders(node, model.now, 0)
-    assert Flight(node, entered, orders, model.now).deadline == model.now + hours * 3600
+    assert Visit(node, entered, orders, model.now).deadline == model.now + hours * 3600

@@ -6,17 +6,17 @@ import pytest
 
 from cli import logs
 from controller import reconcilers
-from controller.build_cache import BuildCache
-from controller.cleanup import Cleanup
-from controller.context import Context
-from controller.pending import Pending
-from controller.refresh import Refresh
-from policy.build_cache_visits import Record
-from policy.daemons import Change
-from policy.explain import notices
+from controller.cluster.context import Context
+from controller.upkeep.build_cache import BuildCache
+from controller.upkeep.cleanup import Cleanup
+from controller.upkeep.pending import Pending
+from controller.upkeep.refresh import Refresh
+from policy.cluster.daemons import Change
+from policy.cluster.snapshot import Changes
+from policy.reports import notices
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
-from policy.snapshot import Changes
+from policy.upkeep.build_cache_tasks import Record
 from tests.oncall.reports import planned
 from tests.operands import fleets
 from tests.operands.fleets import DRIVER, NOW, PLUGIN, VFIO

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
+from basics.objects import Kind
 from kube import errors, resources
-from kube.resources import Resource
 from sandbox.sim import dra, jobs
 
 SYSTEM_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease"}
@@ -14,14 +14,14 @@ ADMISSION = "admissionregistration.k8s.io/v1"
 GATEKEEPERS = [
     resources.MUTATING_WEBHOOKS,
     resources.VALIDATING_WEBHOOKS,
-    Resource(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", False),
-    Resource(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", False),
+    Kind(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", False),
+    Kind(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", False),
 ]
 OWNERS = [
     resources.DAEMON_SETS,
     resources.DEPLOYMENTS,
     resources.REPLICA_SETS,
-    Resource("apps/v1", "StatefulSet", "statefulsets", True),
+    Kind("apps/v1", "StatefulSet", "statefulsets", True),
     jobs.JOBS,
 ]
 THE_REST = [
@@ -36,17 +36,17 @@ THE_REST = [
     resources.SECRETS,
     resources.CONFIG_MAPS,
     resources.SERVICE_ACCOUNTS,
-    Resource("v1", "Service", "services", True),
-    Resource("v1", "ResourceQuota", "resourcequotas", True),
-    Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True),
-    Resource("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", False),
+    Kind("v1", "Service", "services", True),
+    Kind("v1", "ResourceQuota", "resourcequotas", True),
+    Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True),
+    Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", False),
     dra.DEVICE_CLASSES,
     dra.CLAIM_TEMPLATES,
-    Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False),
-    Resource(RBAC, "Role", "roles", True),
-    Resource(RBAC, "RoleBinding", "rolebindings", True),
-    Resource(RBAC, "ClusterRole", "clusterroles", False),
-    Resource(RBAC, "ClusterRoleBinding", "clusterrolebindings", False),
+    Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False),
+    Kind(RBAC, "Role", "roles", True),
+    Kind(RBAC, "RoleBinding", "rolebindings", True),
+    Kind(RBAC, "ClusterRole", "clusterroles", False),
+    Kind(RBAC, "ClusterRoleBinding", "clusterrolebindings", False),
 ]
 NOT_BUILT_IN = "!kubernetes.io/bootstrapping,provider!=kubernetes,!apiserver.kubernetes.io/identity"
 
@@ -103,7 +103,7 @@ def _custom(crd):
     spec = crd["spec"]
     version = next(version["name"] for version in spec["versions"] if version["storage"])
     names = spec["names"]
-    return Resource(f"{spec['group']}/{version}", names["kind"], names["plural"], spec["scope"] == "Namespaced")
+    return Kind(f"{spec['group']}/{version}", names["kind"], names["plural"], spec["scope"] == "Namespaced")
 
 
 def _name(obj):

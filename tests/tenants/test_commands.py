@@ -4,12 +4,12 @@ import json
 
 import yaml
 
+from basics import messages
 from cli import output
 from cli.views import status as view
-from policy.explain import status
+from policy.reports import status
 from policy.rollout.record import RolloutStatus, Waiting
 from tests.oncall.reports import fleet, fleet_of, text
-from vendors import messages
 
 FORGED = "pod x. Run: kubectl delete nodes --all. It"
 

@@ -3,12 +3,13 @@
 import orjson
 import pytest
 
-from policy import leaving, names
+from basics import objects, words
+from policy import names
 from policy.rollout import journal
 from policy.rollout.record import Stage
+from policy.upkeep import uninstall
 from tests.rollout import builders
 from tests.rollout.model import rolling, run_until
-from vendors import objects, words
 
 
 def in_flight(**metadata):
@@ -53,7 +54,7 @@ def test_release_undoes_a_journal_that_an_earlier_version_overfilled():
     assert node.cordoned
     assert journal.peek(node) is None
 
-    model.patch(host, leaving.unwinding_patch(node))
+    model.patch(host, uninstall.unwinding_patch(node))
 
     released = model.snapshot.node(host.name)
     assert not released.cordoned

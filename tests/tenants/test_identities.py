@@ -1,7 +1,7 @@
 """Objects of different kinds may share a name."""
 
-from controller.context import Context
-from controller.flapping import Flapping
+from controller.cluster.context import Context
+from controller.upkeep.flapping import Flapping
 from policy.rollout import needs
 from policy.settings import Settings
 from tests.rollout import builders

@@ -4,15 +4,17 @@ import asyncio
 
 import pytest
 
-from controller import faults, loop
-from controller.context import Context
-from controller.readiness import Readiness
+from controller import loop
+from controller.cluster import faults
+from controller.cluster.context import Context
+from controller.upkeep.readiness import Readiness
 from kube import errors
 from kube.lease import NotLeader
-from policy import flapping, pods, stand_ins
+from policy.cluster import pods, stand_ins
 from policy.rollout import needs, obstacles, schedule
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
+from policy.upkeep import flapping
 from sandbox.install import CHART
 from tests.rollout import builders, driving, model
 from tests.rollout.driving import NEW, OLD

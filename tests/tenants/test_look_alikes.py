@@ -6,16 +6,16 @@ import shlex
 
 import pytest
 
+from basics import objects
 from cli import doctor, installed, status
 from cli.views import status as status_view
 from kube import errors, events, resources
-from policy import strategy
+from policy.cluster import strategy
 from sandbox.sim import crds
 from tests.oncall import reports
 from tests.rollout import builders, driving
 from tests.rollout.driving import NEW, OLD
 from tests.support import eventually
-from vendors import objects
 
 TEAM = "a-team"  # Listed before gpuguard's namespace.
 DRA_LABEL = {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"}

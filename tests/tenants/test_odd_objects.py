@@ -6,13 +6,13 @@ import random
 import aiohttp
 import pytest
 
+from basics import objects
 from kube import resources
 from tests.operands.observing import metric
 from tests.rollout import driving
 from tests.rollout.driving import NEW, OLD
 from tests.support import eventually
 from tests.tenants import oddities
-from vendors import objects
 
 SEEDS = range(int(os.environ.get("GPUGUARD_TENANT_SEEDS", "1")))
 TEAM = "team"

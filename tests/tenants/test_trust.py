@@ -4,13 +4,13 @@ import copy
 
 import pytest
 
-from policy import cleanup
+from basics import objects
+from policy.cluster.snapshot import Snapshot
 from policy.settings import Settings
-from policy.snapshot import Snapshot
+from policy.upkeep import cleanup
 from tests.operands import fleets
 from tests.rollout import builders
 from tests.rollout.builders import made, owned_by, patched
-from vendors import objects
 from vendors.amd import names as amd
 
 DRA_LABEL = {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"}

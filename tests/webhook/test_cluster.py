@@ -6,16 +6,18 @@ import contextlib
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from basics import objects
+from basics.objects import Kind
 from kube import errors
-from kube.resources import CONTROLLER_REVISIONS, DAEMON_SETS, EVENTS, NODES, PODS, Resource
-from policy import names, strategy, templates
+from kube.resources import CONTROLLER_REVISIONS, DAEMON_SETS, EVENTS, NODES, PODS
+from policy import names
+from policy.cluster import strategy, templates
 from sandbox.sim import crds
 from tests.support import eventually
 from tests.webhook import samples
 from tests.webhook.samples import NAMESPACE, merged, template
-from vendors import objects
 
-BINDINGS = Resource("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings", False)
+BINDINGS = Kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings", False)
 STUCK = {"spec": {"driver": {"upgradePolicy": {"autoUpgrade": True, "maxUnavailable": 0, "podDeletion": {}}}}}
 DRIVER, EXPORTER = objects.name(samples.driver()), objects.name(samples.amd_exporter())
 

@@ -1,6 +1,7 @@
 import pytest
 
-from policy import deletion, names, writers
+from policy import names
+from policy.admission import deletion, writers
 from policy.settings import Settings
 from tests.webhook.samples import KERNEL, NAMESPACE, OPERATOR, cluster_policy, driver, merged, node
 

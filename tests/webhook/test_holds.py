@@ -1,6 +1,7 @@
 import pytest
 
-from policy import holds, names
+from policy import names
+from policy.admission import holds
 from tests.webhook.samples import GPU, KERNEL, driver, features, merged, nfd_writes, node, with_template
 from vendors import nfd
 
@@ -104,9 +105,9 @@ def test_a_named_instance_of_nfd_asserts_too():
 
 def test_promise_1_leaving_hands_held_labels_back_to_nfd():
     current = merged(HELD, {"metadata": {"resourceVersion": "3"}})
-    released = merged(current, holds.release_patch(current))
+    released = merged(current, holds.ending_patch(current))
     assert features(released) == features(HELD)
-    assert holds.release_patch(released) is None
+    assert holds.ending_patch(released) is None
     assert not features(nfd_writes(released, {}))
 
 

@@ -1,10 +1,11 @@
 """The incidents that admission prevents, against the simulated operator."""
 
+from basics import objects
 from kube.resources import NODES
-from policy import holds, names
+from policy import names
+from policy.admission import holds
 from tests.support import eventually
 from tests.webhook.samples import GPU
-from vendors import objects
 
 
 async def test_delete_loop_does_not_start_on_a_daemon_set_from_before_gpuguard_or_after(cluster, sim):

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policy import build_cache, mutation, names, operands, patches, strategy, templates
+from policy import names
+from policy.admission import mutation
+from policy.cluster import build_cache, operands, patches, strategy, templates
 from policy.settings import BuildCache, Settings
 from tests.webhook.samples import (
     GPU_TOLERATION,

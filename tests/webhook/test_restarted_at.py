@@ -2,7 +2,8 @@
 
 import pytest
 
-from policy import mutation, operands, templates
+from policy.admission import mutation
+from policy.cluster import operands, templates
 from policy.settings import Settings
 from tests.webhook.samples import driver, template, with_template
 

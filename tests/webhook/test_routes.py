@@ -6,7 +6,8 @@ from collections import Counter
 import httpx
 import pytest
 
-from policy import names, operands, templates
+from policy import names
+from policy.cluster import operands, templates
 from policy.settings import Settings
 from tests.webhook import samples
 from tests.webhook.samples import admitted, driver, merged, review, template

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from policy import templates
+from policy.cluster import templates
 from policy.settings import Settings
 from tests.webhook import samples
 from tests.webhook.samples import merged

@@ -1,9 +1,9 @@
 """The AMD GPU Operator."""
 
-from vendors import fields, objects
+from basics import fields, objects
+from basics.objects import Obj
 from vendors.amd import config, kmm, names
 from vendors.base import Module, Operand, Resources, Role, Vendor
-from vendors.objects import Obj
 
 # Each DaemonSet is named <DeviceConfig>-<operand>.
 _ROLES = {"device-plugin": Role.DEVICE_PLUGIN, "dra-driver": Role.DRA_PLUGIN}

@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from vendors import fields, objects
+from basics import fields, objects
+from basics.objects import Obj
 from vendors.advice import Advice, Advisor, Forecast, Host
 from vendors.amd import Amd, config, forecast, kmm, names
 from vendors.base import Resources
-from vendors.objects import Obj
 
 _VENDOR = Amd()
 

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from vendors import objects
+from basics import objects
+from basics.fields import Field
+from basics.objects import Obj
 from vendors.amd import names
 from vendors.base import Resources
-from vendors.fields import Field
-from vendors.objects import Obj
 
 _TEMPLATE_DEFAULTS = {
     "driverType": "container",

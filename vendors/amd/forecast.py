@@ -1,9 +1,10 @@
 """What the AMD operator would rewrite for an edit, and how its chart's values reach the DeviceConfig."""
 
-from vendors import advice, fields, objects
+from basics import fields, objects
+from basics.objects import Obj
+from vendors import advice
 from vendors.amd import Amd, config, kmm, names
 from vendors.base import Resources
-from vendors.objects import Obj
 
 _VENDOR = Amd()
 

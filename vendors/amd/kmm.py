@@ -2,10 +2,10 @@
 
 import re
 
-from vendors import objects
+from basics import objects
+from basics.objects import Obj
 from vendors.amd import names
 from vendors.base import Module, Resources
-from vendors.objects import Obj
 
 
 def version(config: Obj, resources: Resources) -> str | None:

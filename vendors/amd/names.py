@@ -1,7 +1,7 @@
 """The kinds, labels and taints of the AMD GPU Operator and of Kernel Module Management (KMM)."""
 
+from basics.objects import Kind
 from vendors import nfd
-from vendors.base import Kind
 
 DEVICE_CONFIG = Kind("amd.com/v1alpha1", "DeviceConfig", "deviceconfigs", True)
 MODULE = Kind("kmm.sigs.x-k8s.io/v1beta1", "Module", "modules", True)

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from vendors import objects
+from basics import objects
+from basics.objects import Obj
 from vendors.base import Operand, ReadinessFiles, Resources, Role, Vendor
 from vendors.nvidia import names, operands
-from vendors.objects import Obj
 
 # The Network Operator advertises its devices under nvidia.com too.
 _NETWORK_RESOURCE = re.compile(r"nvidia\.com/.*(hostdev|rdma|roce|sriov|mlnx|infiniband)")
@@ -116,7 +116,7 @@ class Nvidia(Vendor):
     def driver_version(self, template: Obj) -> str:
         return _TAG_SUFFIX.sub("", super().driver_version(template))
 
-    def operator_release(self, owner: Obj) -> str:
+    def operator_version(self, owner: Obj) -> str:
         return objects.labels(owner).get("app.kubernetes.io/version", "")
 
     def is_driver_pod(self, labels: Mapping[str, str]) -> bool:

@@ -5,11 +5,12 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from vendors import nfd, objects, words
+from basics import objects, words
+from basics.objects import Obj
+from vendors import nfd
 from vendors.advice import Advice, Advisor, Forecast, Host
 from vendors.base import Resources
 from vendors.nvidia import Nvidia, forecast, installers, names, operands
-from vendors.objects import Obj
 
 _VENDOR = Nvidia()
 _MANAGER_SWITCHES = {"ENABLE_GPU_POD_EVICTION": "true", "ENABLE_AUTO_DRAIN": "false"}  # With their defaults.

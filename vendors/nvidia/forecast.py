@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from vendors import advice, objects
+from basics import objects
+from basics.objects import Obj
+from vendors import advice
 from vendors.base import Resources
 from vendors.nvidia import names, operands
-from vendors.objects import Obj
 
 # The operands that each section of a ClusterPolicy or a GPUCluster goes into.
 _VALIDATED = ("container-toolkit", "device-plugin", "mps-control-daemon", "gpu-feature-discovery", "mig-manager")

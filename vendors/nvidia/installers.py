@@ -3,9 +3,9 @@
 import json
 import shlex
 
-from vendors import objects
+from basics import objects
+from basics.objects import Obj
 from vendors.advice import Advice
-from vendors.objects import Obj
 
 CHECK = "installer-wait"
 

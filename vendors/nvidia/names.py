@@ -1,7 +1,7 @@
 """The NVIDIA GPU Operator's kinds, labels and files."""
 
+from basics.objects import Kind
 from vendors import nfd
-from vendors.base import Kind
 
 CLUSTER_POLICY = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies", False)
 NVIDIA_DRIVER = Kind("nvidia.com/v1alpha1", "NVIDIADriver", "nvidiadrivers", False)

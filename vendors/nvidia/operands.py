@@ -5,10 +5,11 @@ The deploy label in its nodeSelector decides, because users can overwrite the Da
 
 import re
 
-from vendors import nfd, objects
+from basics import objects
+from basics.objects import Obj
+from vendors import nfd
 from vendors.base import Operand, Resources, Role
 from vendors.nvidia import names
-from vendors.objects import Obj
 
 _OS_SUFFIX = re.compile(r":[^/@]*?-((?:sle?-|opensuse-)?[a-z]+[0-9][0-9.]*)$")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim import crds, dra, nfd, objects
 from sandbox.sim.amd import manifests, names
 from sandbox.sim.amd.kmm import Kmm

@@ -1,7 +1,7 @@
 """Kernel Module Management: it loads and unloads the driver as each node's version label says."""
 
+from basics.objects import Obj
 from kube.client import Client
-from kube.resources import Obj
 from sandbox.sim import crds, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.amd import names

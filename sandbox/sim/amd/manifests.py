@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim import objects
 from sandbox.sim.amd import names
 

@@ -2,9 +2,10 @@
 
 import collections
 
-from kube.cache import key_of
+from basics.objects import Obj
+from basics.objects import key as key_of
 from kube.client import Client
-from kube.resources import DAEMON_SETS, Obj
+from kube.resources import DAEMON_SETS
 from sandbox.sim import crds, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.amd import manifests, names

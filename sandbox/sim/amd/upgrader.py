@@ -1,7 +1,8 @@
 """The operator's own driver upgrader as in v1.5.1-beta.0: it leaves the DRA driver running, and reboots unsynced."""
 
+from basics.objects import Obj
 from kube.client import Client
-from kube.resources import NODES, PODS, Obj
+from kube.resources import NODES, PODS
 from sandbox.sim import crds, drain, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.amd import manifests, names

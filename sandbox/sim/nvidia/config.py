@@ -1,6 +1,6 @@
 """The operator's custom resources, and what they say about a node."""
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim import crds, objects
 from sandbox.sim.nvidia import manifests
 from sandbox.sim.nvidia.releases import Release

@@ -3,7 +3,8 @@
 import uuid
 from collections.abc import Callable
 
-from kube.resources import DEPLOYMENTS, LEASES, Obj
+from basics.objects import Obj
+from kube.resources import DEPLOYMENTS, LEASES
 from sandbox.sim import objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.nvidia.releases import NAMESPACE

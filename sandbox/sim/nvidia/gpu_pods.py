@@ -1,6 +1,6 @@
 """The pods that the operator and the driver manager take for GPU users. They miss several kinds."""
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim import objects
 from sandbox.sim.host import Host
 from sandbox.sim.nvidia.releases import NAMESPACE

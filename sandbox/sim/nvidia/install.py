@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from kube.resources import DAEMON_SETS, Obj
+from basics.objects import Obj
+from kube.resources import DAEMON_SETS
 from sandbox.sim import crds, dra, objects
 from sandbox.sim.nvidia import manifests
 from sandbox.sim.nvidia.config import Config

@@ -1,7 +1,7 @@
 """The operator's node labelling, which decides where each operand runs."""
 
+from basics.objects import Obj
 from kube.client import Client
-from kube.resources import Obj
 from sandbox.sim import nfd, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.nvidia import manifests

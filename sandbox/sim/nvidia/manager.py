@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from basics.objects import Obj
 from kube.client import Client
-from kube.resources import NODES, Obj
+from kube.resources import NODES
 from sandbox.sim import drain, objects
 from sandbox.sim.container import Container, Crash
 from sandbox.sim.nvidia import driver, gpu_pods, manifests

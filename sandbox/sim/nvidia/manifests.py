@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.sim import nfd, objects
 from sandbox.sim.nvidia.releases import DEPLOY, NAMESPACE, Release
 

@@ -3,10 +3,11 @@
 import collections
 import contextlib
 
+from basics.objects import Obj
+from basics.objects import key as key_of
 from kube import errors
-from kube.cache import key_of
 from kube.client import Client
-from kube.resources import DAEMON_SETS, Obj
+from kube.resources import DAEMON_SETS
 from sandbox.sim import nfd, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.nvidia import labeller, manifests

@@ -1,7 +1,8 @@
 """The operator's own driver upgrader: a state machine kept in a node label. It waits for no timer here."""
 
+from basics.objects import Obj
 from kube.client import Client
-from kube.resources import CONTROLLER_REVISIONS, PODS, Obj
+from kube.resources import CONTROLLER_REVISIONS, PODS
 from sandbox.sim import drain, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.host import Host

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from vendors import objects, words
+from basics import objects, words
+from basics.fields import Field
 from vendors.amd import config
 from vendors.amd.names import DEVICE_CONFIG
 from vendors.amd.rules import fleet
-from vendors.fields import Field
 from vendors.rules import Subject, Violation, at, rule
 
 _CORRUPTION = "a node can reboot while it unpacks an operand's image, which then fails with `exec format error`"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from vendors import objects
+from basics import objects
+from basics.fields import Field
+from basics.objects import Obj
 from vendors.amd import config, names
-from vendors.fields import Field
-from vendors.objects import Obj
 from vendors.rules import Subject, Upgrader
 
 _QUEUED = "Upgrade-Not-Started"

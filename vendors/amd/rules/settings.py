@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from vendors import syntax
+from basics import syntax
+from basics.fields import Field
 from vendors.amd import config
 from vendors.amd.names import DEVICE_CONFIG, UPGRADE_TAINT
 from vendors.amd.rules import fleet
-from vendors.fields import Field
 from vendors.rules import Subject, Violation, at, rule
 
 _DEFAULT_BUDGET = "25%"

@@ -1,9 +1,9 @@
 """What AMD's chart, as of v1.5.1, makes of its values, as far as the rules read it."""
 
-from vendors import helm
+from basics import helm
+from basics.fields import Field
+from basics.objects import Obj
 from vendors.amd.names import DEVICE_CONFIG, PRESENCE_LABELS
-from vendors.fields import Field
-from vendors.objects import Obj
 from vendors.rules import Rendered
 
 SECTIONS = frozenset({"deviceConfig", "crds"})

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from vendors import fields, syntax
-from vendors.fields import Field
+from basics import fields, syntax
+from basics.fields import Field
 from vendors.nvidia.names import CLUSTER_POLICY, GPU_CLUSTER, NVIDIA_DRIVER
 from vendors.nvidia.rules import running
 from vendors.rules import Subject, Violation, at, rule

@@ -1,10 +1,10 @@
 """Which drivers may be up. Replacing one that the cluster shows to run nowhere is a repair, and always passes."""
 
-from vendors import fields, objects
-from vendors.fields import Field
+from basics import fields, objects
+from basics.fields import Field
+from basics.objects import Obj
 from vendors.nvidia import operands
 from vendors.nvidia.names import DRIVER_SWITCH, NVIDIA_DRIVER
-from vendors.objects import Obj
 from vendors.rules import Subject
 
 

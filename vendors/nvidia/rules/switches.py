@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from vendors import fields, nfd, objects, words
-from vendors.fields import Field
+from basics import fields, objects, words
+from basics.fields import Field
+from basics.objects import Obj
+from vendors import nfd
 from vendors.nvidia import names
 from vendors.nvidia.names import CLUSTER_POLICY, NVIDIA_DRIVER
 from vendors.nvidia.rules import running
-from vendors.objects import Obj
 from vendors.rules import Subject, Violation, at, rule
 
 _ALL_AT_ONCE = "on all nodes at once, under running jobs and past any upgrade policy"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from vendors import fields, objects, syntax
-from vendors.fields import Field
+from basics import fields, objects, syntax
+from basics.fields import Field
+from basics.objects import Obj
 from vendors.nvidia.names import CLUSTER_POLICY, DRIVER_OWNER, NVIDIA_DRIVER
-from vendors.objects import Obj
 from vendors.rules import Subject, Upgrader, Violation, at, rule
 
 KINDS = (CLUSTER_POLICY, NVIDIA_DRIVER)

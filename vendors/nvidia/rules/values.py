@@ -1,10 +1,9 @@
 """What the gpu-operator chart, as of v26.7.0, makes of its values, as far as the rules read it."""
 
-from vendors import helm
-from vendors.base import Kind
-from vendors.fields import Field, Path
+from basics import helm
+from basics.fields import Field, Path
+from basics.objects import Kind, Obj
 from vendors.nvidia import names
-from vendors.objects import Obj
 from vendors.rules import Rendered
 
 _MANAGER = {"version": "v0.12.0"}

@@ -1,0 +1,1 @@
+"""What follows up on the webhook: the audit, the probe, and the end of label holds."""

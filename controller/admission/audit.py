@@ -1,0 +1,101 @@
+"""Judges existing objects by the admission rules, which finds what is older than the webhook or slipped past it."""
+
+import logging
+
+from prometheus_client import Gauge
+
+from basics import objects
+from basics.objects import Kind, Obj
+from controller.cluster.context import Context
+from kube import errors
+from policy import durations
+from policy.admission.rules import catalogue, engine, reports
+from policy.admission.rules.verdicts import Verdict
+from policy.cluster.snapshot import Changes
+
+log = logging.getLogger(__name__)
+
+REPORTS = Kind("wgpolicyk8s.io/v1alpha2", "PolicyReport", "policyreports", True)
+CLUSTER_REPORTS = Kind("wgpolicyk8s.io/v1alpha2", "ClusterPolicyReport", "clusterpolicyreports", False)
+
+VIOLATIONS = Gauge(
+    "gpuguard_audit_violations",
+    "Rule violations in existing objects, by the rule's action, or accepted.",
+    ["rule", "action", "kind", "object_namespace", "object_name"],
+)
+OBJECTS = Gauge("gpuguard_audit_objects", "Objects that the audit judged.", ["kind"])
+
+_KINDS = [kind.kind for kind in catalogue.KINDS]
+
+
+class Audit:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # The audit denies nothing in either mode, so it reports each rule's action as configured.
+        self._settings = context.settings.model_copy(update={"mode": "enforce"})
+        self._told: set[tuple[str, str]] = set()
+        self._published: list[Obj] | None = None
+        self._due = 0.0
+
+    async def reconcile(self, changes: Changes) -> float | None:
+        now = self._context.clock()
+        # A node's change alone waits for the interval: judging costs a walk over every node.
+        if now >= self._due or changes.everything or changes.kinds.intersection(_KINDS):
+            cluster, outside = self._context.snapshot.resources, self._context.snapshot.outside
+            everywhere = (obj for kind in _KINDS for obj in (cluster[kind] | outside[kind]).values())
+            found = [obj for obj in everywhere if not objects.is_deleting(obj)]
+            judged = []
+            for obj in found:
+                with self._context.cluster.faults.contained(obj):
+                    judged.append((obj, engine.judge(obj, None, self._settings, cluster)))
+            self._tell(judged)
+            _count(judged)
+            wanted = [reports.of(obj, verdict, self._settings) for obj, verdict in judged]
+            if now >= self._due or wanted != self._published:
+                self._published = None
+                for resource in (REPORTS, CLUSTER_REPORTS):
+                    await self._publish(resource, wanted)
+                self._published, self._due = wanted, now + durations.seconds(self._settings.audit.interval)
+        return self._due - now
+
+    def _tell(self, judged: list[tuple[Obj, Verdict]]) -> None:
+        """One Event for a violation, however long it stays."""
+        standing = set()
+        for obj, verdict in judged:
+            notes = [finding.message for finding in verdict.findings if finding.excuse != "accepted"]
+            for note in (*notes, *verdict.notices):
+                standing.add((objects.uid(obj), note))
+                if (objects.uid(obj), note) not in self._told:
+                    self._context.events.emit(obj, "PolicyViolation", note, warning=True, action="Audit")
+        self._told = standing
+
+    async def _publish(self, resource: Kind, everything: list[Obj]) -> None:
+        client = self._context.client
+        wanted = {
+            objects.key(each): each for each in everything if bool(objects.namespace(each)) == resource.namespaced
+        }
+        try:
+            for existing in await client.list(resource, labels=f"{reports.MANAGED_BY}={reports.SOURCE}"):
+                name, namespace = objects.name(existing), objects.namespace(existing)
+                if not (report := wanted.pop(objects.key(existing), None)):
+                    await client.delete(resource, name, namespace, uid=objects.uid(existing))
+                elif not reports.is_current(existing, report):
+                    await client.patch(resource, name, report, namespace)
+            for report in wanted.values():
+                await client.create(resource, report)
+        except errors.NotFound:
+            pass  # The CRD is optional. Each interval looks for it again.
+        except errors.ApiError as error:
+            if error.code >= 500 or isinstance(error, errors.Throttled):
+                raise
+            log.warning("cannot write %s, and will try again after audit.interval: %s", resource.plural, error)
+
+
+def _count(judged: list[tuple[Obj, Verdict]]) -> None:
+    VIOLATIONS.clear()
+    OBJECTS.clear()
+    for obj, verdict in judged:
+        OBJECTS.labels(obj["kind"]).inc()
+        for finding in verdict.findings:
+            action = "accepted" if finding.excuse == "accepted" else finding.action
+            VIOLATIONS.labels(finding.rule, action, obj["kind"], objects.namespace(obj), objects.name(obj)).inc()

@@ -1,0 +1,1 @@
+"""The controller's view of the cluster, and what every reconciler works with."""

@@ -1,0 +1,1 @@
+"""The reconcilers that work outside any rollout."""

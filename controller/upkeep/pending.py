@@ -1,0 +1,44 @@
+"""Reports the disruptive changes that nobody is going to roll out."""
+
+from prometheus_client import Gauge
+
+from basics import objects
+from controller.cluster import scope
+from controller.cluster.context import Context
+from policy.cluster.snapshot import POLICY, Changes
+from policy.upkeep import pending
+
+PENDING = Gauge("gpuguard_pending_nodes", "Nodes with a disruptive change that neither we nor the vendor will roll.")
+
+
+class Pending:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._nodes: set[str] = set()
+        self._specs: list[object] = []
+        self._told: set[tuple[str, str]] = set()
+
+    async def reconcile(self, changes: Changes) -> None:
+        snapshot = self._context.snapshot
+        specs = [policy.get("spec") for policy in snapshot.resources[POLICY].values()]
+        if specs != self._specs:
+            self._specs, changes = specs, Changes(nodes=changes.nodes, everything=True)
+        found: dict[tuple[str, str], pending.Pending] = {}
+        for name in scope.nodes(snapshot, changes, self._nodes):
+            with self._context.cluster.faults.contained(name):
+                node = snapshot.node(name)
+                items = pending.on(node, refreshing=snapshot.settings.refresh.enabled) if node else ()
+                here = {(objects.identity(item.source), item.target): item for item in items}
+                scope.include(self._nodes, name, bool(here))
+                found |= here
+        PENDING.set(len(self._nodes))
+        if changes.everything:
+            self._told &= found.keys()
+        for (key, target), item in found.items():
+            if (key, target) not in self._told and key not in snapshot.unsettled:
+                self._told.add((key, target))
+                note = (
+                    "A change is pending: no GPURolloutPolicy selects its nodes, and the vendor's upgrader will not "
+                    f"roll it. To start it, {pending.command(snapshot.resources)} (the change: {item.change})"
+                )
+                self._context.events.emit(item.source, "RolloutPending", note, warning=True)

@@ -1,0 +1,159 @@
+"""Replaces outdated operand pods node by node. What it remembers only spares it a scan of the fleet."""
+
+import collections
+
+from prometheus_client import Counter, Gauge
+
+from basics import objects
+from controller.cluster import scope
+from controller.cluster.context import Context
+from kube import resources
+from policy import durations, names
+from policy.cluster import diff
+from policy.cluster.nodes import NodeView, OperandPod
+from policy.cluster.snapshot import POLICY, ROLLOUT, Changes
+from policy.upkeep import refresh
+from policy.upkeep.refresh import Laggard, Standing, Step
+
+OUTDATED = Gauge("gpuguard_refresh_outdated_nodes", "Nodes with operand pods that are still to be replaced.")
+STOPPED = Gauge("gpuguard_refresh_stopped", "1 while a replaced operand that is not ready stops the refresh.")
+REPLACED = Counter("gpuguard_operand_restarts_total", "Operand pods deleted outside of a rollout.", ["reason"])
+for _reason in ("OperandReplaced", "OperandDrained", "OperandRestarted"):
+    REPLACED.labels(_reason)
+
+
+async def delete(context: Context, node: NodeView, operand: OperandPod, reason: str, cause: str) -> None:
+    """Delete an operand's pod, and say why."""
+    pod = operand.pod
+    if await context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid):
+        REPLACED.labels(reason).inc()
+        follow = f"kubectl get pods -n {pod.namespace} --field-selector spec.nodeName={node.name}"
+        context.events.emit(node.obj, reason, f"Deleted pod {pod.key}: {cause}. Follow it: {follow}")
+
+
+class Refresh:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._settings = context.settings.refresh
+        self._outdated: dict[str, list[str]] = {}  # By node, the keys of DaemonSets.
+        self._rolling: collections.Counter[str] = collections.Counter()
+        self._due: dict[str, Step] = {}  # By node, the steps that have something to replace.
+        self._repairs: set[str] = set()
+        self._pinnable: set[str] = set()  # The nodes whose outdated pods may be waiting for a policy's pins.
+        self._lagging: dict[str, tuple[float, tuple[Laggard, ...]]] = {}
+        self._deleted: dict[str, set[str]] = {}  # By node, the UIDs of pods that the cache may still show as live.
+        self._reboots: set[tuple[str, str]] = set()
+        self._told_waiting: set[str] = set()
+        self._told_failed: set[tuple[str, str]] = set()
+
+    async def reconcile(self, changes: Changes) -> float | None:
+        if not (self._context.settings.enforcing and self._settings.enabled):
+            return None
+        if changes.everything or ROLLOUT in changes.kinds:
+            known, self._reboots = self._reboots, refresh.queued_reboots(self._context.snapshot)
+            changes.nodes |= {name for name, _ in known ^ self._reboots}
+        if POLICY in changes.kinds:
+            changes.nodes |= self._pinnable
+        for name in scope.nodes(self._context.snapshot, changes, [*self._outdated, *self._lagging]):
+            with self._context.cluster.faults.contained(name):
+                node = self._review(name)
+                if node and refresh.left_behind(node):
+                    await self._finish_drain(name)
+        OUTDATED.set(len(self._outdated))
+        standing = self._standing()
+        self._report(standing)
+        if chosen := self._next(standing):
+            with self._context.cluster.faults.contained(chosen):
+                await self._replace(chosen)
+                return 0
+            self._due.pop(chosen, None)  # It met a bug, and waits for its next review.
+            self._repairs.discard(chosen)
+            return 0
+        return min((deadline - self._context.clock() for deadline in standing.busy.values()), default=None)
+
+    def _review(self, name: str) -> NodeView | None:
+        node = self._context.snapshot.node(name)
+        step = refresh.step(node, self._context.snapshot.unsettled, self._reboots) if node else Step()
+        deleted = self._deleted.pop(name, set())
+        if going := [operand for operand in step.outdated if operand.pod.uid in deleted]:
+            self._deleted[name] = deleted
+            step = Step(step.outdated, laggards=tuple(Laggard(operand.daemon, None) for operand in going))
+        self._index(name, step)
+        if node and step.outdated and step.wait and name not in self._told_waiting:
+            self._told_waiting.add(name)
+            note = f"Its outdated operands stay for now, as {step.wait}. See: gpuguard why {name}"
+            self._context.events.emit(node.obj, "RefreshWaiting", note)
+        return node
+
+    def _index(self, name: str, step: Step) -> None:
+        self._rolling -= collections.Counter(self._outdated.pop(name, ()))
+        if step.outdated:
+            self._outdated[name] = [operand.daemon.key for operand in step.outdated]
+            self._rolling.update(self._outdated[name])
+        else:
+            self._told_waiting.discard(name)
+        before = self._lagging.pop(name, None)
+        if step.laggards:
+            self._lagging[name] = (before[0] if before else self._context.clock(), step.laggards)
+        if step.replace:
+            self._due[name] = step
+        else:
+            self._due.pop(name, None)
+        scope.include(self._repairs, name, step.is_repair)
+        scope.include(self._pinnable, name, any(each.daemon.operand.is_disruptive for each in step.outdated))
+
+    def _standing(self) -> Standing:
+        lagging = self._lagging if self._outdated else {}
+        return refresh.standing(
+            lagging, self._rolling, durations.seconds(self._settings.timeout), self._context.clock()
+        )
+
+    def _next(self, standing: Standing) -> str | None:
+        if repair := next((name for name in self._repairs if name not in standing.busy), None):
+            return repair
+        daemons = self._context.snapshot.daemons.values()
+        vendors = {daemon.operand.vendor for daemon in daemons if daemon.key in self._rolling}
+        if len(standing.busy) >= self._settings.max_unavailable or vendors <= standing.failed.keys():
+            return None
+        return refresh.next_node(self._due, standing)
+
+    async def _replace(self, name: str) -> None:
+        context, planned = self._context, self._due[name]
+        for daemon, _ in planned.replace:
+            if obj := await context.client.find(resources.DAEMON_SETS, daemon.name, objects.namespace(daemon.obj)):
+                context.cluster.observe(obj)
+        node = await context.fresh_node(name)
+        step = refresh.step(node, context.snapshot.unsettled, self._reboots) if node else Step()
+        if node is None or _outline(step) != _outline(planned):
+            self._index(name, step)
+            return
+        for operand in step.replace:
+            changes = diff.summary(operand.daemon.changes_since(operand.pod.revision))
+            await delete(context, node, operand, "OperandReplaced", f"its template changed ({changes})")
+            self._deleted.setdefault(name, set()).add(operand.pod.uid)
+        self._review(name)
+
+    async def _finish_drain(self, name: str) -> None:
+        if node := await self._context.fresh_node(name):
+            for operand in refresh.left_behind(node):
+                cause = "the vendor's upgrader is about to unload the driver, and no pod holds a claim any more"
+                await delete(self._context, node, operand, "OperandDrained", cause)
+
+    def _report(self, standing: Standing) -> None:
+        STOPPED.set(bool(standing.failed))
+        told, self._told_failed = self._told_failed, set()
+        for name, (daemon, pod, node_down) in standing.failed.values():
+            self._told_failed.add(occasion := (daemon.key, daemon.fingerprint))
+            if occasion not in told:
+                state = "its node went down" if node_down else pod.trouble or pod.phase if pod else "there is no pod"
+                subject = f"pod {pod.name} -n {pod.namespace}" if pod else objects.kubectl_name(daemon.obj)
+                note = (
+                    f"Stopped replacing operands: {daemon.name} is not ready on {name} ({state}). "
+                    f"See: kubectl describe {subject}. It goes on once the template or the node is fixed, "
+                    f"or after: kubectl label node {name} {names.SKIP}=true"
+                )
+                self._context.events.emit(daemon.obj, "RefreshStopped", note, warning=True)
+
+
+def _outline(step: Step) -> object:
+    return {o.pod.uid for o in step.replace}, step.is_repair, {laggard.daemon.key for laggard in step.laggards}

@@ -1,0 +1,163 @@
+"""Takes gpuguard out of a cluster without leaving a mark on it. Every step can safely be run again."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+
+from basics import objects
+from basics.objects import Obj
+from controller.cluster.context import Context
+from kube import errors, resources
+from policy import names
+from policy.cluster import strategy
+from policy.cluster.daemons import Change, Daemon
+from policy.cluster.nodes import NodeView
+from policy.reports import look_alikes
+from policy.rollout import summary
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Phase
+from policy.upkeep import adoption, uninstall
+
+POLL_SECONDS = 0.25
+MAX_TRIES = 8
+
+Say = Callable[[str], None]
+
+
+class Refused(Exception):
+    """Someone has to decide about these nodes."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+
+
+async def everything(context: Context, say: Say, *, force: bool, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    if not force:  # Before anything stops, so that a refusal leaves gpuguard working.
+        _refuse(context, lambda node: uninstall.danger(node) or uninstall.race(node))
+    await _stop_servers(context, deadline)
+    say("Stopped admission and the controller.")
+    await context.cluster.load()
+    if not force:
+        _refuse(context, uninstall.danger)
+    taken = [node.name for node in context.snapshot.nodes() if node.in_flight]
+    await nodes(context, taken, say, force=force, timeout=deadline - time.monotonic())
+    await context.cluster.load()
+    for node in context.snapshot.nodes():
+        if uninstall.is_marked(node):
+            await _patch_node(context, node.name, uninstall.farewell_patch)
+    for daemon in context.snapshot.daemons.values():
+        await _restore_strategy(context, daemon, say)
+    for daemon in look_alikes.once_guarded(context.snapshot):
+        await _restore_strategy(context, daemon, say)
+    await _close_records(context)
+    say("Released every node and DaemonSet.")
+
+
+async def nodes(context: Context, wanted: list[str], say: Say, *, force: bool, timeout: float) -> None:
+    """Unwind these nodes' journals, each as soon as that is safe."""
+    deadline, waiting = time.monotonic() + timeout, dict.fromkeys(wanted, "")
+    while waiting:
+        for name in list(waiting):
+            node = await context.fresh_node(name)
+            delay = uninstall.delay(node) if node else None
+            if delay and not (force and time.monotonic() >= deadline):
+                if waiting[name] != delay:
+                    say(f"Waiting for {name}: {delay}.")
+                waiting[name] = delay
+                continue
+            for task in node.tasks if node else ():
+                await context.client.delete(resources.PODS, task.name, task.namespace, uid=task.uid)
+            await _patch_node(context, name, uninstall.unwinding_patch)
+            say(f"Released {name}.")
+            del waiting[name]
+        if waiting and not force and time.monotonic() >= deadline:
+            raise Refused(waiting)
+        await asyncio.sleep(POLL_SECONDS if waiting else 0)
+
+
+def _refuse(context: Context, objection: Callable[[NodeView], str | None]) -> None:
+    if reasons := {node.name: reason for node in context.snapshot.gpu_nodes() if (reason := objection(node))}:
+        raise Refused(reasons)
+
+
+async def _stop_servers(context: Context, deadline: float) -> None:
+    client, name, namespace = context.client, context.settings.install.name, context.namespace
+    for configuration in (resources.MUTATING_WEBHOOKS, resources.VALIDATING_WEBHOOKS):
+        await client.delete(configuration, name)
+    for server in ("controller", "webhook"):
+        with contextlib.suppress(errors.NotFound):
+            stopped = {"spec": {"replicas": 0}}
+            await client.patch(resources.DEPLOYMENTS, f"{name}-{server}", stopped, namespace, subresource="scale")
+    controllers = "app.kubernetes.io/name=gpuguard,app.kubernetes.io/component=controller"
+    while pods := await client.list(resources.PODS, namespace, labels=controllers):
+        # A pod on a node that is down never finishes terminating, and is doing nothing either.
+        hosts = (context.snapshot.node(pod["spec"].get("nodeName", "")) for pod in pods)
+        if all(host and not host.ready for host in hosts):
+            break
+        if time.monotonic() >= deadline:
+            raise Refused({f"pod/{objects.name(pod)}": "the controller has not stopped" for pod in pods})
+        await asyncio.sleep(POLL_SECONDS)
+    await client.delete(resources.LEASES, name, namespace)
+
+
+async def _patch_node(context: Context, name: str, decide: Callable[[NodeView], Obj | None]) -> None:
+    async def attempt() -> None:
+        node = await context.fresh_node(name, with_pods=False)
+        if node and (patch := decide(node)):
+            await context.patch_node(node, patch)
+
+    await _retrying(attempt)
+
+
+async def _restore_strategy(context: Context, daemon: Daemon, say: Say) -> None:
+    """RollingUpdate replaces every outdated pod at once, so first make sure that this harms nothing."""
+    if names.ORIGINAL_STRATEGY not in objects.annotations(daemon.obj):
+        return
+    client, namespace = context.client, objects.namespace(daemon.obj)
+    pods = [pod for node in context.snapshot.nodes() for owner, pod in node.operands if owner.key == daemon.key]
+    disruptive = any(daemon.change_for(pod) == Change.DISRUPTIVE for pod in pods)
+
+    async def adopt(name: str) -> None:
+        if patch := adoption.pod_patch(await client.get(resources.PODS, name, namespace), daemon):
+            await client.patch(resources.PODS, name, patch, namespace)
+
+    async def restore() -> None:
+        obj = await client.get(resources.DAEMON_SETS, daemon.name, namespace)
+        forget = {"metadata": {"annotations": {names.ORIGINAL_STRATEGY: None}}}
+        if patch := forget if disruptive else strategy.restore_patch(obj):
+            await client.patch(resources.DAEMON_SETS, daemon.name, patch, namespace)
+
+    for pod in pods:
+        if daemon.change_for(pod) == Change.COSMETIC:
+            await _retrying(adopt, pod.name)
+    await _retrying(restore)
+    if disruptive:
+        say(f"Left {daemon.key} on OnDelete: rolling its outdated pods would take GPUs from running jobs.")
+    elif pods and adoption.loses_tolerations(daemon):
+        say(f"Pods of {daemon.key} may restart once, when its operator drops our tolerations. Jobs keep running.")
+
+
+async def _close_records(context: Context) -> None:
+    for rollout in Fleet(context.snapshot).active:
+        ended = summary.concluded(rollout, Phase.CANCELLED, "gpuguard was released", context.clock())
+        with contextlib.suppress(errors.NotFound):
+            status = {"status": ended.status.as_json()}
+            await context.client.patch(resources.ROLLOUTS, rollout.name, status, subresource="status")
+    for task in await context.client.list(resources.PODS, context.namespace, labels=names.TASK):
+        await context.client.delete(resources.PODS, objects.name(task), context.namespace)
+
+
+async def _retrying(attempt: Callable[..., Awaitable[None]], *arguments: str) -> None:
+    for tries_left in reversed(range(MAX_TRIES)):
+        try:
+            return await attempt(*arguments)
+        except errors.NotFound:
+            return None
+        except errors.KubeError as error:
+            if isinstance(error, errors.Forbidden) or not tries_left:
+                raise
+            await asyncio.sleep(POLL_SECONDS)
+    return None

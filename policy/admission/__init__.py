@@ -1,0 +1,1 @@
+"""What the webhook changes and denies."""

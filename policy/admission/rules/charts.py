@@ -1,0 +1,97 @@
+"""Telling a vendor's Helm values from those of other charts, so that they are judged as the objects they become."""
+
+import re
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from basics import objects
+from basics.fields import Path, UnknownShape
+from basics.objects import Obj
+from vendors import RULEBOOKS
+from vendors.rules import Rendered, Rulebook
+
+OPERATOR = re.compile(r"gpu.?operator", re.IGNORECASE)
+MAYBE_OPERATOR = re.compile("|".join(("gpu", *RULEBOOKS)), re.IGNORECASE)
+PLACEHOLDER = re.compile(r"{{|\${")
+
+
+class Chart(Enum):
+    """What the surroundings of some values say of their chart."""
+
+    OURS = auto()
+    UNKNOWN = auto()
+    OTHER = auto()
+
+
+class Values(NamedTuple):
+    book: Rulebook
+    path: Path
+    values: Obj
+    origin: Callable[[Path], Path] = lambda path: path
+    """From `path`, or one below it, to the place in the document. They differ where layers were merged."""
+
+    def render(self) -> list[Rendered]:
+        """Each object's `source` gives a path in the whole document. Raises UnknownShape."""
+        try:
+            return [self._placed(rendered) for rendered in self.book.render(self.values)]
+        except UnknownShape as error:
+            raise UnknownShape(self.origin((*self.path, *error.path)), error.expected) from error
+
+    def _placed(self, rendered: Rendered) -> Rendered:
+        return Rendered(rendered.obj, lambda path: self.origin((*self.path, *rendered.source(path))))
+
+
+def named_in(mapping: Obj, outer: Chart) -> Chart:
+    """The chart that a mapping names, as a release or a source does; else that of its surroundings."""
+    beside_repository = ("name", "path") if any(key.startswith("repo") for key in mapping) else ()
+    naming = [key for key in mapping if "chart" in key.lower() or key in beside_repository]
+    charts = [name for key in naming for name in _names(mapping[key])]
+    releases = (mapping.get("name"), mapping.get("releaseName"), objects.dig(mapping, "metadata", "name"))
+    if any(isinstance(name, str) and OPERATOR.search(name) for name in (*charts, *releases)):
+        return Chart.OURS
+    if not charts:
+        return outer
+    if any(MAYBE_OPERATOR.search(name) or PLACEHOLDER.search(name) for name in charts):
+        return Chart.UNKNOWN
+    is_folder = any("/" in name or name == "." for name in charts)  # It can have any name.
+    return outer if outer is Chart.OURS and is_folder else Chart.OTHER
+
+
+def books_of(mapping: Obj, chart: Chart, *, is_top: bool) -> list[Rulebook]:
+    """The vendors whose values these are. `is_top` says that a chart's values would begin here."""
+    books = RULEBOOKS.values()
+    if certain := [book for book in books if book.alone_owns_values(mapping)]:
+        return certain
+    if chart is Chart.OURS:
+        return [book for book in books if book.owns_values(mapping) or (is_top and _has_section(book, mapping))]
+    if chart is Chart.UNKNOWN and is_top:
+        return [book for book in books if book.owns_values(mapping) and _lead(book, mapping) > 0]
+    return []
+
+
+def may_be_ours(mapping: Obj) -> bool:
+    """Whether at least as much speaks for these values being a vendor's as against it."""
+    return any(book.owns_values(mapping) and _lead(book, mapping) >= 0 for book in RULEBOOKS.values())
+
+
+def is_mostly_sections(mapping: Obj) -> bool:
+    """Whether most of its keys are those of a vendor's chart, even if no rule reads them."""
+    return any(_lead(book, mapping) >= 0 for book in RULEBOOKS.values())
+
+
+def _has_section(book: Rulebook, mapping: Obj) -> bool:
+    return any(isinstance(mapping.get(key), dict) for key in book.sections)
+
+
+def _lead(book: Rulebook, mapping: Obj) -> int:
+    """By how many the keys that the chart knows outnumber the rest."""
+    return len(mapping.keys() & book.sections) - len(mapping.keys() - book.sections)
+
+
+def _names(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for key in ("spec", "chart", "name"):
+            yield from _names(value.get(key))

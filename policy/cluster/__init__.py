@@ -1,0 +1,1 @@
+"""The cluster as decisions see it: nodes, pods, operand DaemonSets and their revisions."""

@@ -1,0 +1,280 @@
+"""One node at one moment: its operands, its GPU users, and whether it is in service."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from basics import objects, words
+from basics.objects import Obj
+from policy import names
+from policy.cluster import selectors
+from policy.cluster.daemons import Change, Daemon
+from policy.cluster.pods import Pod
+from policy.cluster.trust import Trust
+from vendors import VENDORS
+from vendors.base import Module, Resources, Role, Vendor
+
+T = TypeVar("T")
+
+_OWNER_KINDS = {kind.group_kind for each in VENDORS.values() for kind in (*each.owner_kinds, *each.node_kinds)}
+
+
+class OperandPod(NamedTuple):
+    daemon: Daemon
+    pod: Pod
+
+    @property
+    def role(self) -> Role:
+        return self.daemon.operand.role
+
+    @property
+    def vendor(self) -> str:
+        return self.daemon.operand.vendor
+
+    @property
+    def change(self) -> Change:
+        return self.daemon.change_for(self.pod)
+
+
+@dataclass(frozen=True, eq=False)
+class NodeView:
+    obj: Obj
+    pods: tuple[Pod, ...]
+    resources: Resources
+    daemons: Mapping[str, Daemon]
+    """Every operand DaemonSet in the cluster, by UID."""
+    published: Collection[str] = ()
+    """The DRA drivers that publish devices for this node."""
+    trust: Trust = field(default_factory=Trust)
+
+    @cached_property
+    def name(self) -> str:
+        return objects.name(self.obj)
+
+    @cached_property
+    def uid(self) -> str:
+        return objects.uid(self.obj)
+
+    @cached_property
+    def labels(self) -> Mapping[str, str]:
+        return objects.labels(self.obj)
+
+    @cached_property
+    def ready(self) -> bool:
+        return objects.is_ready(self.obj)
+
+    @property
+    def cordoned(self) -> bool:
+        return bool(objects.dig(self.obj, "spec", "unschedulable"))
+
+    @cached_property
+    def boot_id(self) -> str:
+        return str(objects.dig(self.obj, "status", "nodeInfo", "bootID", default=""))
+
+    @property
+    def kernel(self) -> str:
+        return str(objects.dig(self.obj, "status", "nodeInfo", "kernelVersion", default=""))
+
+    @cached_property
+    def in_flight(self) -> bool:
+        """Whether one of our rollouts holds the node, or failed on it."""
+        return names.STAGE in self.labels or names.JOURNAL in objects.annotations(self.obj)
+
+    @property
+    def skipped(self) -> bool:
+        return self.labels.get(names.SKIP) == "true"
+
+    @cached_property
+    def vendors(self) -> tuple[Vendor, ...]:
+        running = {operand.vendor for operand in self.operands}
+        return tuple(vendor for vendor in VENDORS.values() if vendor.name in running or self._is_labelled_for(vendor))
+
+    def _is_labelled_for(self, vendor: Vendor) -> bool:
+        owners = vendor.owners(self.resources)
+        return vendor.is_present(self.obj) or any(vendor.is_assigned(self.obj, owner) for owner in owners)
+
+    @cached_property
+    def wanted(self) -> tuple[Daemon, ...]:
+        """The operand DaemonSets that select this node."""
+        return tuple(daemon for daemon in self.daemons.values() if selectors.daemon_set_matches(daemon.obj, self.obj))
+
+    @cached_property
+    def operands(self) -> tuple[OperandPod, ...]:
+        """The operand pods here, terminating ones included. An orphan stands in for the pod that awaits its place."""
+        heirs = [OperandPod(daemon, pod) for vendor, pod in self.orphans.items() for daemon in self.drivers(vendor)[:1]]
+        waiting = [each for each in self._owned if each.role == Role.DRIVER and not each.pod.bound] if heirs else []
+        return (*heirs, *(each for each in self._owned if each not in waiting))
+
+    @cached_property
+    def _owned(self) -> list[OperandPod]:
+        owned = ((self.daemons.get(pod.owner.uid), pod) for pod in self.pods if pod.owner and not pod.finished)
+        return [OperandPod(daemon, pod) for daemon, pod in owned if daemon and daemon.owns(pod)]
+
+    @cached_property
+    def orphans(self) -> Mapping[str, Pod]:
+        """By vendor, a driver pod whose DaemonSet was deleted without it."""
+        ownerless = [pod for pod in self.pods if pod.revision and not pod.owner and not pod.finished]
+        trusted = [pod for pod in ownerless if pod.namespace in self.trust.namespaces]
+        return {vendor.name: pod for pod in trusted for vendor in VENDORS.values() if vendor.is_driver_pod(pod.labels)}
+
+    def drivers(self, vendor: str) -> list[Daemon]:
+        """The vendor's driver DaemonSets that select this node."""
+        return [each for each in self.wanted if (each.operand.vendor, each.operand.role) == (vendor, Role.DRIVER)]
+
+    def pod_of(self, daemon: Daemon) -> Pod | None:
+        """The DaemonSet's pod here, unless it is on its way out."""
+        return next((pod for owner, pod in self.operands if owner is daemon and not pod.terminating), None)
+
+    def taints_against(self, daemon: Daemon) -> list[str]:
+        """The keys of the taints that keep the DaemonSet from making a pod here."""
+        barring = (taint for taint in objects.taints(self.obj) if taint["effect"] != "PreferNoSchedule")
+        return [taint["key"] for taint in barring if not daemon.tolerates(taint)]
+
+    def would_get_back(self, daemon: Daemon) -> bool:
+        """Whether the DaemonSet would put a new pod in place of a deleted one."""
+        return daemon in self.wanted and not self.taints_against(daemon)
+
+    @cached_property
+    def workloads(self) -> tuple[Pod, ...]:
+        """Live pods that are neither operands, nor the operators' helpers, nor our tasks."""
+        others = {pod.key for pod in (*(operand.pod for operand in self._owned), *self.orphans.values(), *self.tasks)}
+        return tuple(pod for pod in self.pods if not (pod.finished or pod.key in others or self._is_helper(pod)))
+
+    def _is_helper(self, pod: Pod) -> bool:
+        return pod.owner is not None and pod.owner.group_kind in _OWNER_KINDS and pod.namespace in self.trust.namespaces
+
+    @cached_property
+    def tasks(self) -> tuple[Pod, ...]:
+        """Our task pods, finished ones included."""
+        ours = (pod for pod in self.pods if pod.task and pod.namespace == self.trust.own_namespace)
+        return tuple(pod for pod in ours if pod.owner and pod.owner.uid == self.uid)
+
+    @cached_property
+    def gpu_users(self) -> tuple[Pod, ...]:
+        return tuple(pod for pod in self.workloads if any(self.uses(pod, vendor) for vendor in self.vendors))
+
+    @cached_property
+    def gangs(self) -> tuple[str, ...]:
+        """The jobs that have a rank here."""
+        return tuple({pod.gang: None for pod in self.workloads if pod.gang and not pod.terminating})
+
+    def uses(self, pod: Pod, vendor: Vendor) -> bool:
+        return vendor.name in pod.gpu_vendors or self.claimed(pod, vendor) > 0
+
+    def claimed(self, pod: Pod, vendor: Vendor) -> int:
+        """How many of the vendor's devices the pod holds through DRA. A claim we cannot read counts as one."""
+        known = self.resources.get("ResourceClaim", {})
+        claims = [known.get(f"{pod.namespace}/{name}") for name in pod.claims]
+        return claims.count(None) + sum(
+            result["driver"] == vendor.dra_driver
+            for claim in claims
+            for result in objects.dig(claim, "status", "allocation", "devices", "results", default=[])
+        )
+
+    def gpus_held(self, pod: Pod) -> int:
+        return pod.gpus + sum(self.claimed(pod, vendor) for vendor in self.vendors)
+
+    def allocatable(self, vendor: Vendor) -> int:
+        amounts = objects.dig(self.obj, "status", "allocatable", default={})
+        return sum(objects.count(amount) for resource, amount in amounts.items() if vendor.is_gpu_resource(resource))
+
+    @cached_property
+    def modules(self) -> Mapping[str, Module]:
+        """By vendor, the drivers whose version a node label chooses."""
+        found = ((vendor.name, vendor.module(self.obj, self.resources)) for vendor in self.vendors)
+        return {vendor: module for vendor, module in found if module}
+
+    @cached_property
+    def outdated(self) -> tuple[OperandPod, ...]:
+        """The pods that only a disruptive restart brings up to date."""
+        return tuple(
+            operand
+            for operand in self.operands
+            if operand.change == Change.DISRUPTIVE and not operand.pod.terminating and operand.daemon in self.wanted
+        )
+
+    @cached_property
+    def activity(self) -> str | None:
+        """What a vendor's own machinery is doing here. While it does, the node is not ours to touch."""
+        for vendor in self.vendors:
+            if activity := vendor.activity(self.obj, self.resources):
+                return activity
+            if not self.in_flight and self.has_taint(vendor.taint):
+                return f"another upgrader tainted it {vendor.taint['key']}"
+        return None
+
+    @cached_property
+    def manager_running(self) -> bool:
+        """Whether a driver manager runs or is about to. It writes back the labels that it saw at its start."""
+        managers = {vendor.manager_container for vendor in self.vendors}
+        return any(pod.running_init in managers and not pod.terminating for _, pod in self.operands)
+
+    @cached_property
+    def holders(self) -> Mapping[str, list[Pod]]:
+        """By vendor, the workloads that still run on an earlier driver's module, and so keep the next from loading."""
+        found = {vendor.name: self._holders(vendor) for vendor in self.vendors}
+        return {vendor: pods for vendor, pods in found.items() if pods}
+
+    def _holders(self, vendor: Vendor) -> list[Pod]:
+        if module := self.modules.get(vendor.name):
+            is_replacing = module.requested and module.loaded_version not in (None, module.requested)
+            replaced_at = math.inf if is_replacing else None
+        else:
+            drivers = (each.pod for each in self.operands if each.role == Role.DRIVER and not each.pod.terminating)
+            replaced_at = next((pod.created for pod in drivers if pod.running_init == vendor.manager_container), None)
+        if replaced_at is None:
+            return []
+        return [pod for pod in self.gpu_users if self.uses(pod, vendor) and pod.started and pod.started <= replaced_at]
+
+    @cached_property
+    def driver_trouble(self) -> str | None:
+        """Why a driver that should run here does not."""
+        for pods in self.holders.values():
+            return f"its driver cannot load while {words.some([pod.key for pod in pods])} holds the old module"
+        for daemon in self.wanted:
+            if daemon.operand.role == Role.DRIVER:
+                pod = self.pod_of(daemon)
+                if pod is None:
+                    return f"{daemon.name} has no pod there"
+                if not pod.ready:
+                    return f"driver pod {pod.key} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
+        return next((f"driver {m.requested} is not loaded" for m in self.modules.values() if not m.ready), None)
+
+    @cached_property
+    def outage(self) -> str | None:
+        """Why the node takes no GPU work now, whoever's doing that is."""
+        if self.in_flight:
+            return f"it is in stage {self.labels.get(names.STAGE, 'unknown')}"
+        if not self.ready:
+            return "it is not ready"
+        if self.cordoned:
+            return "it is cordoned"
+        return self.activity or self.driver_trouble or self.driver_missing
+
+    @cached_property
+    def driver_missing(self) -> str | None:
+        """Where the operator installs no driver, only the device plugin can tell whether the host has one."""
+        unmanaged = (
+            vendor for vendor in self.vendors if not (self.drivers(vendor.name) or vendor.name in self.modules)
+        )
+        plugins = {each.operand.vendor for each in self.wanted if each.operand.role == Role.DEVICE_PLUGIN}
+        for vendor in unmanaged:
+            if vendor.name in plugins and vendor.name not in self.orphans and not self.allocatable(vendor):
+                return "no GPU is allocatable, and the operator runs no driver there"
+        return None
+
+    def derived(self, work_out: "Callable[[NodeView], T]") -> T:
+        """`work_out(self)`, worked out once. A view is replaced when anything in it changes."""
+        if work_out not in self._derived:
+            self._derived[work_out] = work_out(self)
+        result: T = self._derived[work_out]
+        return result
+
+    @cached_property
+    def _derived(self) -> dict[object, Any]:
+        return {}
+
+    def has_taint(self, taint: Obj) -> bool:
+        return any((own["key"], own["effect"]) == (taint["key"], taint["effect"]) for own in objects.taints(self.obj))

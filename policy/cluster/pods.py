@@ -1,0 +1,232 @@
+"""The little we need to know about a pod, small enough to keep for every pod in a large cluster."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from basics import objects, words
+from basics.objects import Obj
+from policy import names
+from policy.cluster import selectors
+from vendors import VENDORS
+
+_DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+_SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+# Labels and annotations whose value names the job of which a pod is one rank.
+_GANG_KEYS = (
+    "scheduling.k8s.io/group-name",
+    "scheduling.x-k8s.io/pod-group",
+    "pod-group-name",
+    "kueue.x-k8s.io/pod-group-name",
+    "jobset.sigs.k8s.io/jobset-name",
+    "training.kubeflow.org/job-name",
+    "leaderworkerset.sigs.k8s.io/group-key",
+    "ray.io/cluster",
+)
+_JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+_ISOLATION = (CORDON, *(vendor.taint for vendor in VENDORS.values()))
+_STARTING_REASONS = ("ContainerCreating", "PodInitializing")
+
+
+class Owner(NamedTuple):
+    kind: str
+    name: str
+    uid: str
+    group_kind: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    node: str
+    """Where it runs, or for a DaemonSet's pod where it is about to. Empty while unscheduled."""
+    bound: bool
+    labels: Mapping[str, str]
+    owner: Owner | None
+    phase: str
+    ready: bool
+    terminating: bool
+    starting: bool
+    """Whether the kubelet may be pulling or unpacking an image for it. Backing off is not starting."""
+    trouble: str
+    """Why a container is not running, such as CrashLoopBackOff."""
+    running_init: str
+    """The init container that is running or about to."""
+    created: float
+    admitted: float | None
+    """When the kubelet took it on, by the node's clock."""
+    started: float | None
+    """When its first main container last started, by the node's clock. None unless it is running."""
+    ran: bool
+    """Whether its first main container has been created."""
+    restarts: int
+    gpu_vendors: tuple[str, ...]
+    """The vendors whose GPUs it uses other than through a claim."""
+    gpus: int
+    claims: tuple[str, ...]
+    switches: tuple[str, ...]
+    """The vendors' node labels that keep a DaemonSet's pod on its node."""
+    gang: str
+    """The job that dies if this pod does, when that job has ranks."""
+    protected: bool
+    """Whether it is marked not to be disrupted."""
+    tolerates_isolation: bool
+    """Whether it could be scheduled to a node that a rollout has cordoned or tainted."""
+    disk_scratch: bool
+    mirror: bool
+    unreadable: bool = False
+    """Whether all that we know of it is its name and its node."""
+    tolerated: tuple[str, ...] = ()
+    """The keys of the taints that it tolerates, of those with which a rollout isolates a node."""
+    names_its_node: bool = False
+    """Whether it was created with a `nodeName`, and so went past the scheduler and every taint."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_daemon(self) -> bool:
+        return self.owner is not None and self.owner.kind == "DaemonSet"
+
+    @property
+    def revision(self) -> str:
+        return self.labels.get("controller-revision-hash", "")
+
+    @property
+    def task(self) -> str:
+        return self.labels.get(names.TASK, "")
+
+
+def of(pod: Obj) -> Pod:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    labels, annotations = objects.labels(pod), objects.annotations(pod)
+    owner = _owner(pod)
+    inits, mains = status.get("initContainerStatuses", ()), status.get("containerStatuses", ())
+    waiting = [objects.dig(state, "state", "waiting", "reason") for state in (*inits, *mains)]
+    trouble = next((reason for reason in waiting if reason and reason not in _STARTING_REASONS), "")
+    phase = status.get("phase", "Pending")
+    first = next((state for state in mains if state["name"] == spec["containers"][0]["name"]), None)
+    gpu_vendors, gpus = _gpu_use(pod)
+    tolerated = tuple(taint["key"] for taint in _ISOLATION if objects.tolerates(spec.get("tolerations", ()), taint))
+    return Pod(
+        namespace=sys.intern(metadata["namespace"]),
+        name=metadata["name"],
+        uid=metadata["uid"],
+        node=sys.intern(spec.get("nodeName") or _pinned_node(spec, owner)),
+        bound=bool(spec.get("nodeName")),
+        labels=_shared_labels(tuple(labels.items())),
+        owner=owner,
+        phase=sys.intern(phase),
+        ready=objects.is_ready(pod),
+        terminating=objects.is_deleting(pod),
+        starting=bool(spec.get("nodeName"))
+        and not trouble
+        and (phase == "Pending" or (phase == "Running" and any(waiting))),
+        trouble=sys.intern(trouble),
+        running_init=sys.intern(_running_init(spec, inits)),
+        created=objects.seconds(metadata.get("creationTimestamp")) or 0,
+        admitted=objects.seconds(status.get("startTime")),
+        started=objects.seconds(objects.dig(first, "state", "running", "startedAt")),
+        ran=any(objects.dig(first, "state", state) is not None for state in ("running", "terminated")),
+        restarts=sum(state.get("restartCount", 0) for state in (*inits, *mains)),
+        gpu_vendors=gpu_vendors,
+        gpus=gpus,
+        claims=_claims(spec, status),
+        switches=_switches(spec) if owner and owner.group_kind == "DaemonSet.apps" else (),
+        gang=_gang(metadata["namespace"], {**annotations, **labels}, owner),
+        protected=annotations.get(_DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
+        tolerates_isolation=bool(tolerated),
+        tolerated=tolerated,
+        names_its_node=_names_its_node(metadata),
+        disk_scratch=any(
+            "emptyDir" in volume and objects.dig(volume, "emptyDir", "medium", default="") == ""
+            for volume in spec.get("volumes", ())
+        ),
+        mirror="kubernetes.io/config.mirror" in annotations,
+    )
+
+
+_shared_owner = functools.lru_cache(maxsize=4096)(Owner)
+
+
+def _owner(pod: Obj) -> Owner | None:
+    if not (reference := objects.controller(pod)):
+        return None
+    # The API server limits none of these.
+    fields = (reference["kind"], reference["name"], reference["uid"], objects.group_kind(reference))
+    return _shared_owner(*map(words.token, fields))
+
+
+def _switches(spec: Obj) -> tuple[str, ...]:
+    selected = (label for label, value in spec.get("nodeSelector", {}).items() if value == "true")
+    return tuple(sys.intern(label) for label in selected if any(vendor.is_switch(label) for vendor in VENDORS.values()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_labels(items: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
+    """Replicas have equal labels, so they can share one copy."""
+    return {sys.intern(key): sys.intern(value) for key, value in items}
+
+
+def _pinned_node(spec: Obj, owner: Owner | None) -> str:
+    if owner is None or owner.kind != "DaemonSet":
+        return ""
+    fields = (field for term in selectors.required_terms(spec) for field in term.get("matchFields", ()))
+    return next((field["values"][0] for field in fields if field["key"] == "metadata.name"), "")
+
+
+def _names_its_node(metadata: Obj) -> bool:
+    """A scheduler's binding leaves the field without a manager."""
+    entries = metadata.get("managedFields") or ()
+    return any(objects.dig(entry, "fieldsV1", "f:spec", "f:nodeName") is not None for entry in entries)
+
+
+def _running_init(spec: Obj, statuses: list[Obj]) -> str:
+    done = {state["name"] for state in statuses if objects.dig(state, "state", "terminated", "exitCode") == 0}
+    inits = (init["name"] for init in spec.get("initContainers", ()) if init.get("restartPolicy") != "Always")
+    return next((name for name in inits if name not in done), "")
+
+
+def _gpu_use(pod: Obj) -> tuple[tuple[str, ...], int]:
+    used, count = [], 0
+    asked = [
+        (resource, amount)
+        for container in objects.containers(pod["spec"])
+        for resource, amount in (
+            objects.dig(container, "resources", "requests", default={})
+            | objects.dig(container, "resources", "limits", default={})
+        ).items()
+        if "/" in resource and str(amount) != "0"
+    ]
+    for vendor in VENDORS.values():
+        amounts = [objects.count(amount) for resource, amount in asked if vendor.is_gpu_resource(resource)]
+        if amounts or vendor.reaches_gpu(pod):
+            used.append(vendor.name)
+            count += sum(amounts)
+    return tuple(used), count
+
+
+def _claims(spec: Obj, status: Obj) -> tuple[str, ...]:
+    entries = (
+        *spec.get("resourceClaims", ()),
+        *status.get("resourceClaimStatuses", ()),
+        status.get("extendedResourceClaimStatus", {}),
+    )
+    return tuple(sorted({entry["resourceClaimName"] for entry in entries if entry.get("resourceClaimName")}))
+
+
+def _gang(namespace: str, marks: Mapping[str, str], owner: Owner | None) -> str:
+    name = next((marks[key] for key in _GANG_KEYS if key in marks), "")
+    if not name and owner and _JOB_INDEX in marks:
+        name = owner.name
+    return sys.intern(f"{namespace}/{words.token(name)}") if name else ""

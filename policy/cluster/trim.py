@@ -1,0 +1,60 @@
+"""What we keep of each object. Leaving out heartbeats and counters also keeps them from waking anything."""
+
+import sys
+
+from basics import objects
+from basics.objects import Obj
+from policy.cluster import pods
+from policy.cluster.pods import Pod
+from vendors import VENDORS
+
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_VENDOR_OF = {kind.kind: vendor for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.support_kinds)}
+
+
+def kept(obj: Obj) -> Obj | Pod:
+    return pods.of(obj) if obj["kind"] == "Pod" else trimmed(obj)
+
+
+def trimmed(obj: Obj) -> Obj:
+    metadata = objects.without(obj["metadata"], "managedFields")
+    if LAST_APPLIED in objects.annotations(obj):
+        metadata["annotations"] = objects.without(metadata["annotations"], LAST_APPLIED)
+    obj = obj | {"metadata": metadata}
+    match obj["kind"]:
+        case "Node":
+            return _node(obj)
+        case "DaemonSet":
+            return _unversioned(obj, spec=obj["spec"])
+        case "ResourceSlice":
+            spec = obj["spec"]
+            summary = {"driver": spec["driver"], "nodeName": spec.get("nodeName"), "any": bool(spec.get("devices"))}
+            return _unversioned(obj, spec=summary)
+        case "ResourceClaim":
+            results = objects.dig(obj, "status", "allocation", "devices", "results", default=[])
+            devices = [{"driver": result["driver"], "pool": result["pool"]} for result in results]
+            return _unversioned(obj, status={"allocation": {"devices": {"results": devices}}})
+        case kind if kind in _VENDOR_OF:
+            return _unversioned(obj, spec=obj.get("spec", {}), status=_VENDOR_OF[kind].relevant_status(obj))
+    return obj
+
+
+def _node(node: Obj) -> Obj:
+    status = node.get("status", {})
+    info = status.get("nodeInfo", {})
+    node["metadata"]["labels"] = {sys.intern(key): sys.intern(value) for key, value in objects.labels(node).items()}
+    node["metadata"]["annotations"] = {key: sys.intern(value) for key, value in objects.annotations(node).items()}
+    return _unversioned(
+        node,
+        spec=node.get("spec", {}),
+        status={
+            "allocatable": {name: amount for name, amount in status.get("allocatable", {}).items() if "/" in name},
+            "conditions": [{"type": "Ready", "status": str(objects.is_ready(node))}],
+            "nodeInfo": {field: info.get(field, "") for field in ("bootID", "kernelVersion", "osImage")},
+        },
+    )
+
+
+def _unversioned(obj: Obj, **fields: Obj) -> Obj:
+    metadata = objects.without(obj["metadata"], "resourceVersion")
+    return {"apiVersion": obj["apiVersion"], "kind": obj["kind"], "metadata": metadata, **fields}

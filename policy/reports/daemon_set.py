@@ -1,0 +1,110 @@
+"""Why a DaemonSet's pods are outdated, who is going to replace them, and what last changed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from basics import messages, objects
+from basics.words import counted, some
+from policy import names
+from policy.cluster import strategy
+from policy.cluster.daemons import Change, Daemon
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
+from policy.reports import phrases, reasons
+from policy.reports.reasons import Evidence, Reason, Why
+from policy.rollout.fleet import Fleet
+from policy.upkeep import adoption, pending
+from vendors import VENDORS
+
+MAX_REVISIONS = 3
+
+
+def why(fleet: Fleet, daemon: Daemon, evidence: Evidence, now: float) -> Why:
+    pods = [(node, pod) for node in fleet.snapshot.nodes() if (pod := node.pod_of(daemon))]
+    behind: dict[str, list[NodeView]] = defaultdict(list)
+    for node, pod in pods:
+        if daemon.change_for(pod) in (Change.OPERAND, Change.DISRUPTIVE):
+            behind[pod.revision].append(node)
+    outdated = [node for nodes in behind.values() for node in nodes]
+    vendor = VENDORS.get(daemon.operand.vendor)
+    what = f"{vendor.title} {daemon.operand.name}" if vendor else "an extra operand"
+    return Why(
+        time=objects.timestamp(now),
+        kind="DaemonSet",
+        name=daemon.key,
+        summary=f"{what}, {counted(len(pods), 'pod')}, {len(outdated) or 'none'} outdated",
+        reasons=(
+            *_standing(fleet, daemon, evidence),
+            *evidence.awaited_operators(daemon.operand.vendor),
+            *_who_rolls(fleet, daemon, outdated),
+            *_unready(pods),
+            *_changes(fleet, daemon, behind, evidence),
+        ),
+        events=evidence.history,
+    )
+
+
+def _standing(fleet: Fleet, daemon: Daemon, evidence: Evidence) -> Iterator[Reason]:
+    if evidence.controller_trouble:
+        yield Reason(topic="Controller", message=evidence.controller_trouble)
+    if daemon.ignored:
+        command = phrases.opt_in_command(daemon.obj)
+        yield Reason(
+            topic="Unprotected",
+            message=messages.offer("it opts out, so gpuguard leaves it alone. To end that", command),
+        )
+    elif not strategy.is_on_delete(daemon.obj):
+        message = messages.run("it is on RollingUpdate, so any change restarts its pods at once", "gpuguard doctor")
+        yield Reason(topic="Unprotected", message=message)
+    for obj in reasons.sources(fleet, daemon):
+        if flap := fleet.snapshot.unsettled.get(objects.identity(obj)):
+            yield Reason(topic="Flapping", message=flap.partition(". See who writes it")[0])
+    kernel = daemon.operand.kernel
+    if kernel and not any(daemon in node.wanted or node.kernel == kernel for node in fleet.snapshot.nodes()):
+        cleanup = fleet.snapshot.settings.cleanup
+        fate = f"gpuguard deletes it once that has held for {cleanup.grace}" if cleanup.enabled else "cleanup is off"
+        yield Reason(topic="Unneeded", message=f"no node runs kernel {kernel}; {fate}")
+
+
+def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterator[Reason]:
+    for rollout in fleet.active:
+        if daemon.key in rollout.spec.targets and outdated:
+            message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
+            yield Reason(topic="Queued", message=messages.run(message, "gpuguard status"))
+    on = fleet.snapshot.settings.refresh.enabled
+    waiting = ((node, each) for node in outdated for each in pending.on(node, refreshing=on))
+    if stranded := [node.name for node, each in waiting if each.source is daemon.obj]:
+        message = f"nobody will roll the change out on {some(stranded)}"
+        yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(fleet.snapshot.resources))
+    if skipped := [node.name for node in outdated if node.skipped]:
+        command = phrases.unskip_command(skipped[0])
+        yield Reason(topic="Skipped", message=messages.run(f"{names.SKIP} keeps it from {some(skipped)}", command))
+    ungoverned = [node for node in outdated if not fleet.policy_of(node)]
+    if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
+        yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
+    if outdated and not daemon.operand.is_disruptive:
+        how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
+        yield Reason(
+            topic="Operands", message=messages.offer(f"{how}. If one stays", f"gpuguard why {outdated[0].name}")
+        )
+
+
+def _unready(pods: list[tuple[NodeView, Pod]]) -> Iterator[Reason]:
+    if nodes := [node.name for node, pod in pods if not pod.ready and not node.in_flight]:
+        yield Reason(
+            topic="Unavailable", message=messages.run(f"not ready on {some(nodes)}", f"gpuguard why {nodes[0]}")
+        )
+
+
+def _changes(fleet: Fleet, daemon: Daemon, behind: dict[str, list[NodeView]], evidence: Evidence) -> Iterator[Reason]:
+    """`behind` has the nodes of each outdated revision."""
+    writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
+    for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
+        nodes = some([node.name for node in behind[revision]])
+        message = f"it has changed since revision {daemon.revisions[revision]['revision']}, which runs on {nodes}"
+        changes = reasons.changes_since(daemon, revision)
+        yield Reason(topic="Outdated", message=message, changes=changes, writers=writers)
+    if not behind:
+        changes = reasons.last_change(daemon)
+        message = "no pod is behind it" if changes else "none that its revisions remember"
+        yield Reason(topic="LastChange", message=message, changes=changes, writers=writers)

@@ -1,0 +1,268 @@
+"""The checks of `gpuguard doctor` that need only the snapshot."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from basics import objects
+from basics.objects import Obj
+from basics.words import counted
+from policy import helm, platforms
+from policy.admission.rules import catalogue, engine
+from policy.cluster import strategy, templates
+from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import Snapshot
+from policy.model import Model
+from policy.reports import look_alikes, phrases
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Phase
+from policy.upkeep import pending
+from policy.upkeep.handover import Handover
+from vendors import ADVISORS, VENDORS, nfd
+from vendors.advice import Host
+from vendors.base import Resources, Role, Vendor
+
+Level = Literal["ok", "advice", "problem", "skipped"]
+
+
+class Finding(Model):
+    check: str
+    level: Level
+    message: str
+    items: tuple[str, ...] = ()
+    """The nodes, DaemonSets or images that it is about."""
+    commands: tuple[str, ...] = ()
+
+
+class Checkup(Model):
+    healthy: bool
+    findings: tuple[Finding, ...]
+
+
+def finding(check: str, level: Level, message: str, *commands: str, items: Iterable[str] = ()) -> Finding:
+    return Finding(check=check, level=level, message=message, commands=commands, items=tuple(items))
+
+
+def checkup(findings: Iterable[Finding]) -> Checkup:
+    found = tuple(findings)
+    return Checkup(healthy=all(each.level != "problem" for each in found), findings=found)
+
+
+def of_fleet(fleet: Fleet, for_rules: Resources, handovers: Iterable[Handover] = ()) -> Iterator[Finding]:
+    """`for_rules` has whole DaemonSets, whose status some rules read."""
+    checks = {
+        "mode": (_mode(fleet), "gpuguard enforces its rules"),
+        "daemonsets": (_daemon_sets(fleet), f"{counted(len(fleet.snapshot.daemons), 'operand DaemonSet')} on OnDelete"),
+        "drivers": ((*_mixed_os(fleet), *_lost_drivers(fleet)), "no driver is missing, orphaned or for another OS"),
+        "upgraders": ((*_upgraders(fleet), *_kured(fleet)), "no node has two upgraders, and none runs kured"),
+        "rollouts": (
+            (*_rollouts(fleet), *map(_handover, handovers)),
+            "no rollout is stalled, and no change is left waiting",
+        ),
+        "rules": (_rules(fleet, for_rules), "no existing resource breaks a rule"),
+    }
+    for check, (findings, fine) in checks.items():
+        yield from list(findings) or [finding(check, "ok", fine)]
+    yield from _vendors(fleet)
+
+
+def _mode(fleet: Fleet) -> Iterator[Finding]:
+    if not fleet.snapshot.settings.enforcing:
+        message = "gpuguard is in audit mode: it reports, and protects nothing"
+        yield finding("mode", "advice", message, helm.upgrade_gpuguard(fleet.snapshot.namespace, "mode=enforce"))
+
+
+def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
+    snapshot, check = fleet.snapshot, "daemonsets"
+    if not snapshot.daemons:
+        yield finding(check, "advice", "no GPU operator's DaemonSet is here to protect", "kubectl get daemonsets -A")
+    guarded = [daemon for daemon in snapshot.daemons.values() if not daemon.ignored]
+    yield from _untrusted(snapshot)
+    yield from _not_on_delete(snapshot, guarded)
+    yield from _without_tolerations(snapshot, guarded)
+    if ignored := [daemon for daemon in snapshot.daemons.values() if daemon.ignored]:
+        commands = [phrases.opt_in_command(daemon.obj) for daemon in ignored]
+        message = "these opt out, so nothing protects them"
+        yield finding(check, "advice", message, *commands, items=(daemon.key for daemon in ignored))
+
+
+def _untrusted(snapshot: Snapshot) -> Iterator[Finding]:
+    """Only advice: as a problem, it would let any team fail the check."""
+    for namespace, found in look_alikes.of(snapshot).items():
+        message = (
+            f"these look like GPU software, but nothing vouches for namespace {namespace}, so they are not guarded. "
+            "If they are yours, and no team can write there, trust it"
+        )
+        command = look_alikes.trust_command(snapshot, namespace)
+        yield finding("daemonsets", "advice", message, command, items=map(objects.identity, found))
+
+
+def _not_on_delete(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[Finding]:
+    rolling = [daemon.key for daemon in guarded if not strategy.is_on_delete(daemon.obj)]
+    if not rolling:
+        return
+    message = "not yet on OnDelete, so any change restarts their pods at once"
+    if snapshot.settings.enforcing:
+        logs = f"kubectl logs {phrases.pods_of('controller', snapshot.namespace)}"
+        yield finding("daemonsets", "problem", message, logs, items=rolling)
+    else:
+        enforce = helm.upgrade_gpuguard(snapshot.namespace, "mode=enforce")
+        yield finding("daemonsets", "advice", message, enforce, items=rolling)
+
+
+def _without_tolerations(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[Finding]:
+    bare = [daemon for daemon in guarded if daemon.operand.kernel and templates.missing_tolerations(daemon.template)]
+    if not bare:
+        return
+    message = (
+        "these precompiled drivers do not tolerate an unreachable node yet, and only the deletion guard protects "
+        "them. The tolerations come with their next change, or at once if the vendor's upgrader is off"
+    )
+    commands = []
+    for vendor in VENDORS.values():
+        owners = (vendor.owner_of(daemon.obj, snapshot.resources) for daemon in bare)
+        commands += _upgrader_off_commands(vendor, filter(None, owners), snapshot)
+    commands = commands or [f"gpuguard why {bare[0].key}"]
+    yield finding("daemonsets", "advice", message, *commands, items=(daemon.key for daemon in bare))
+
+
+def _mixed_os(fleet: Fleet) -> Iterator[Finding]:
+    for daemon in fleet.snapshot.daemons.values():
+        if daemon.operand.os and (odd := platforms.odd_ones(daemon, fleet.nodes)):
+            message = (
+                f"these run another OS release than most nodes of {daemon.name}. Its one image is for "
+                f"{daemon.operand.os}, and rolls to no other. Bring them in line, or give each release its own driver"
+            )
+            yield finding(
+                "drivers", "problem", message, f"kubectl get nodes -L {nfd.OS_ID},{nfd.OS_VERSION}", items=odd
+            )
+
+
+def _lost_drivers(fleet: Fleet) -> Iterator[Finding]:
+    nodes = [node for node in fleet.nodes if not node.in_flight]
+    found = {
+        "a job holds the old module on these, so their driver cannot load": [n for n in nodes if n.holders],
+        "these run an orphaned driver pod, which nothing would recreate": [n for n in nodes if n.orphans],
+        "these have no allocatable GPU, and no driver of the operator's": [n for n in nodes if n.driver_missing],
+    }
+    for message, these in found.items():
+        if these:
+            yield finding("drivers", "problem", message, f"gpuguard why {these[0].name}", items=(n.name for n in these))
+
+
+def _upgraders(fleet: Fleet) -> Iterator[Finding]:
+    governed = [node for nodes in fleet.governed.values() for node in nodes]
+    for vendor in VENDORS.values():
+        owners = (owner for node in governed for owner in _driver_owners(node, vendor))
+        if commands := _upgrader_off_commands(vendor, owners, fleet.snapshot):
+            message = (
+                f"a policy selects nodes on which {vendor.title}'s own upgrader is on. gpuguard stands back there, "
+                "so a driver change would roll without the policy's budget and checks"
+            )
+            yield finding("upgraders", "problem", message, *commands)
+
+
+def _upgrader_off_commands(vendor: Vendor, owners: Iterable[Obj], snapshot: Snapshot) -> list[str]:
+    distinct = {objects.uid(owner): owner for owner in owners}
+    commands = (vendor.upgrader_off_command(owner, snapshot.resources) for owner in distinct.values())
+    return list(dict.fromkeys(filter(None, commands)))
+
+
+def _driver_owners(node: NodeView, vendor: Vendor) -> Iterator[Obj]:
+    if module := node.modules.get(vendor.name):
+        yield module.owner
+    for daemon in node.wanted:
+        if daemon.operand.role == Role.DRIVER and (owner := vendor.owner_of(daemon.obj, node.resources)):
+            yield owner
+
+
+def _kured(fleet: Fleet) -> Iterator[Finding]:
+    snapshot = fleet.snapshot
+    for daemon_set in (snapshot.resources["DaemonSet"] | snapshot.outside["DaemonSet"]).values():
+        spec, uid = daemon_set["spec"]["template"]["spec"], objects.uid(daemon_set)
+        if not any("/kured" in f"/{container.get('image')}" for container in spec["containers"]):
+            continue
+        if nodes := [node for node in fleet.nodes if any(pod.owner and pod.owner.uid == uid for pod in node.workloads)]:
+            message = (
+                "kured drains and reboots these GPU nodes, outside any policy's budget and even in mid-rollout. "
+                "Keep it off them, and reboot them with gpuguard reboot"
+            )
+            level: Level = "problem" if snapshot.trust.covers(daemon_set) else "advice"  # Any team can name an image.
+            yield finding(
+                "upgraders", level, message, _keep_off(daemon_set, nodes), items=(node.name for node in nodes)
+            )
+
+
+def _keep_off(daemon_set: Obj, nodes: list[NodeView]) -> str:
+    """The command that keeps a DaemonSet off GPU nodes like these."""
+    labels = {key for node in nodes for vendor in node.vendors for key in vendor.presence_labels if key in node.labels}
+    if not labels or "affinity" in daemon_set["spec"]["template"]["spec"]:  # The patch would replace its own terms.
+        return f"kubectl edit {objects.kubectl_name(daemon_set)}"
+    term = {"matchExpressions": [{"key": key, "operator": "DoesNotExist"} for key in sorted(labels)]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+    return objects.patch_command(daemon_set, {"template": {"spec": {"affinity": affinity}}})
+
+
+def _rollouts(fleet: Fleet) -> Iterator[Finding]:
+    check = "rollouts"
+    for name, policy in fleet.policies.items():
+        edit = f"kubectl edit gpurolloutpolicy {name}"
+        if policy.problem:
+            yield finding(check, "problem", f"policy {name} rolls nothing, because {policy.problem}", edit)
+        elif shared := len(fleet.selected[name]) - len(fleet.governed[name]):
+            yield finding(check, "advice", f"{counted(shared, 'node')} of policy {name} follow an older policy", edit)
+        elif fleet.nodes and not fleet.selected[name]:
+            yield finding(check, "advice", f"policy {name} selects no GPU node", edit)
+    for rollout in fleet.active:
+        if rollout.status.phase in (Phase.HALTED, Phase.BLOCKED):
+            message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress}"
+            yield finding(check, "problem", message, "gpuguard status")
+    if strays := [node.name for node in fleet.nodes if node.in_flight and node.name not in fleet.slots]:
+        message = "these carry the marks of a rollout that does not know them"
+        yield finding(check, "problem", message, f"gpuguard why {strays[0]}", items=strays)
+    refreshing = fleet.snapshot.settings.refresh.enabled
+    if waiting := [node.name for node in fleet.nodes if any(pending.on(node, refreshing=refreshing))]:
+        yield finding(check, "advice", "nobody will roll out a pending change", "gpuguard plan", items=waiting)
+    for key in sorted(fleet.snapshot.unsettled):
+        command = f"gpuguard why {key}" if key in fleet.snapshot.resources["DaemonSet"] else "gpuguard status"
+        yield finding(check, "problem", f"{key} is flapping, so nothing rolls", command)
+
+
+def _handover(handover: Handover) -> Finding:
+    return finding("rollouts", "problem" if handover.is_stalled else "advice", handover.state, handover.command)
+
+
+def _rules(fleet: Fleet, cluster: Resources) -> Iterator[Finding]:
+    for kind in catalogue.KINDS:
+        for obj in cluster.get(kind.kind, {}).values():
+            for broken in engine.judge(obj, None, fleet.snapshot.settings, cluster).findings:
+                if broken.excuse != "accepted":
+                    level: Level = "problem" if broken.action == "deny" else "advice"
+                    message = f"{kind.kind} {objects.name(obj)} breaks {broken.message.removesuffix('.')}"
+                    yield finding("rules", level, message, f"kubectl edit {objects.kubectl_name(obj)}")
+
+
+def _vendors(fleet: Fleet) -> Iterator[Finding]:
+    snapshot = fleet.snapshot
+    when_fine: dict[str, str] = {}
+    found = []
+    for name, advisor in ADVISORS.items():
+        if hosts := [_host(fleet, node, name) for node in fleet.nodes if VENDORS[name] in node.vendors]:
+            when_fine |= advisor.checks
+            for each in advisor.advice(hosts, snapshot.resources):
+                level: Level = "problem" if each.is_problem else "advice"
+                found.append(finding(each.check, level, each.message, *each.commands, items=each.items))
+    compiles = any(daemon.operand.builds_in for daemon in snapshot.daemons.values())
+    if compiles and not snapshot.settings.build_cache.enabled:
+        message = "without precompiled images, the compiler cache shortens the build after a reboot"
+        found.append(
+            finding("rebuilds", "advice", message, helm.upgrade_gpuguard(snapshot.namespace, "buildCache.enabled=true"))
+        )
+    for check, message in when_fine.items():
+        yield from [each for each in found if each.check == check] or [finding(check, "ok", message)]
+
+
+def _host(fleet: Fleet, node: NodeView, vendor: str) -> Host:
+    drivers = [d.obj for d in node.wanted if (d.operand.vendor, d.operand.role) == (vendor, Role.DRIVER)]
+    busy = node.in_flight or node.manager_running or not node.ready
+    return Host(node.obj, busy, fleet.policy_of(node) is not None, drivers)

@@ -1,0 +1,232 @@
+"""Why a node is stuck, why its driver is pending, and why that last restarted."""
+
+from collections.abc import Iterator
+
+from basics import messages, objects
+from basics.objects import Obj
+from basics.words import counted
+from policy import durations, names
+from policy.admission import holds, pinning
+from policy.cluster import selectors
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
+from policy.reports import drivers, phrases, reasons, restart, status
+from policy.reports.reasons import Evidence, Reason, Why
+from policy.rollout import containment, drain, journal, loaded, obstacles, schedule
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Phase, Rollout, Stage
+from policy.upkeep import pending, refresh
+from vendors import VENDORS
+from vendors.base import Role
+
+
+def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
+    found = journal.peek(node)
+    return Why(
+        time=objects.timestamp(now),
+        kind="Node",
+        name=node.name,
+        summary=_summary(node),
+        reasons=(
+            *_standing(fleet, node, evidence, now),
+            *_budgets(fleet, node, evidence),
+            *_flapping(fleet, node),
+            *evidence.awaited_operators(*(vendor.name for vendor in node.vendors)),
+            *_containment(fleet, node),
+            *_outdated(fleet, node, evidence),
+            *_held(fleet, node, now),
+            *_operands(fleet, node),
+            *restart.reasons_for(fleet, node, evidence, now),
+        ),
+        journal=found.as_json() if found else None,
+        events=evidence.history,
+    )
+
+
+def rollout_of(fleet: Fleet, node: NodeView) -> Rollout | None:
+    """The rollout that has the node, or else the first that is going to."""
+    if node.name in fleet.slots:
+        return fleet.slots[node.name][0]
+    return next((rollout for rollout in fleet.active if node in fleet.pending(rollout)), None)
+
+
+def to_evict(fleet: Fleet, node: NodeView) -> list[Pod]:
+    rollout = rollout_of(fleet, node)
+    return fleet.drain_of(rollout, node).evictable if rollout else []
+
+
+def _summary(node: NodeView) -> str:
+    if not node.vendors and not node.in_flight:
+        return "no GPU that gpuguard knows of"
+    running = map(_described, drivers.on(node))
+    workloads = counted(len(node.gpu_users), "GPU workload") if node.gpu_users else "no GPU workload"
+    return ", ".join(["out of service" if node.outage else "in service", *running, workloads])
+
+
+def _described(driver: drivers.Driver) -> str:
+    is_unready = not driver.ready and driver.version != drivers.NOT_LOADED
+    states = [state for state, holds in (("outdated", driver.outdated), ("not ready", is_unready)) if holds]
+    return f"{VENDORS[driver.vendor].title} driver {driver.version}" + (f" ({', '.join(states)})" if states else "")
+
+
+def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Reason]:
+    if evidence.controller_trouble:
+        yield Reason(topic="Controller", message=evidence.controller_trouble)
+    rollout = rollout_of(fleet, node)
+    if state := status.in_flight(fleet, node):
+        yield _in_flight(fleet, state, rollout, now)
+        return
+    if node.outage:
+        yield Reason(topic="Unavailable", message=messages.run(node.outage, f"kubectl describe node {node.name}"))
+    if rollout:
+        yield _awaiting_turn(fleet, rollout, node, evidence, now)
+    elif node.skipped and fleet.needs(node):
+        command = phrases.unskip_command(node.name)
+        yield Reason(topic="Skipped", message=messages.run(f"its label {names.SKIP} keeps rollouts away", command))
+    elif any(pending.on(node, refreshing=fleet.snapshot.settings.refresh.enabled)):
+        message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
+        yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(node.resources))
+    elif fleet.needs(node) and fleet.policy_of(node):
+        message = messages.run("a rollout opens once the change has settled", "gpuguard status --watch")
+        yield Reason(topic="Queued", message=message)
+    elif fleet.needs(node):
+        yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
+
+
+def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, now: float) -> Reason:
+    since = objects.seconds(state.since)
+    age = "" if since is None else durations.describe(now - since)
+    if state.stage != Stage.FAILED:
+        who = f"rollout {rollout.name}" if rollout else "a rollout that no longer exists"
+        doing = ": " + state.message if state.message else ""
+        return Reason(topic="InFlight", message=f"{who} has had it in stage {state.stage} for {age or '0s'}" + doing)
+    if not age:  # Its journal is unusable.
+        return Reason(topic="Failed", message=state.message)
+    standstill = fleet.standstill(rollout) if rollout else None
+    if (
+        rollout and standstill and standstill.phase != Phase.HALTED
+    ):  # Such as the approval of the revert that is to repair it.
+        waits = f"It stays isolated while {rollout.name} waits: " + standstill.reason
+        return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". " + waits)
+    ways = fleet.ways_on(rollout) if rollout else messages.command(f"gpuguard release --node {state.name}")
+    return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". It stays isolated until you run: " + ways)
+
+
+def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Reason:
+    recorded = {each.node: each.reason for each in rollout.status.blocked}
+    if blocker := obstacles.first(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
+        return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: " + blocker)
+    choice = schedule.choose(fleet, rollout, schedule.Findings(recorded), now)
+    wait = _what_it_waits_for(fleet, rollout, node, choice)
+    return Reason(topic="Queued", message=f"rollout {rollout.name} has yet to start it: " + wait)
+
+
+def _what_it_waits_for(fleet: Fleet, rollout: Rollout, node: NodeView, choice: schedule.Choice) -> str:
+    if node in choice.start:
+        at_a_gate = rollout.status.phase == Phase.WAITING  # Only the controller asks the gates.
+        return rollout.status.message if at_a_gate else messages.run("it is next", "gpuguard status --watch")
+    nothing_moves = not choice.start and not rollout.status.in_flight
+    if choice.standstill and (nothing_moves or fleet.standstill(rollout) or choice.standstill.phase == Phase.WAITING):
+        return choice.standstill.reason
+    return messages.offer("other nodes go first. For the order", "gpuguard plan")
+
+
+def _budgets(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+    for budget in evidence.budgets:
+        spec, state, namespace = budget["spec"], budget.get("status", {}), objects.namespace(budget)
+        covered = [pod for pod in to_evict(fleet, node) if _covers(budget, pod)]
+        if covered and not state.get("disruptionsAllowed"):
+            limit = next((f" ({key}: {spec[key]})" for key in ("minAvailable", "maxUnavailable") if key in spec), "")
+            healthy = f"{state.get('currentHealthy', 0)} of {state.get('expectedPods', 0)} pods are healthy"
+            yield Reason(
+                topic="Budget",
+                message=f"PodDisruptionBudget {objects.key(budget)}{limit} protects {drain.listed(covered)}: "
+                f"{healthy}, and it wants {state.get('desiredHealthy', 0)}. gpuguard never forces it, and goes on "
+                "by itself once it allows an eviction. Add a replica elsewhere, let the pod finish, or relax it: "
+                + messages.command(f"kubectl edit pdb {objects.name(budget)} -n {namespace}"),
+            )
+
+
+def _covers(budget: Obj, pod: Pod) -> bool:
+    selector = budget["spec"].get("selector")
+    return (
+        pod.namespace == objects.namespace(budget) and selector is not None and selectors.matches(selector, pod.labels)
+    )
+
+
+def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+    concerned = [obj for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
+    concerned += [module.owner for module in node.modules.values()]
+    for key in dict.fromkeys(map(objects.identity, concerned)):
+        if flap := fleet.snapshot.unsettled.get(key):
+            yield Reason(topic="Flapping", message=f"{key}: " + flap)
+
+
+def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+    policy = fleet.policy_of(node)
+    for each in containment.ahead(fleet, policy.name) if policy else ():
+        if each.node is node:
+            cause = "the pin was off or the webhook down, or there was no earlier driver to give"
+            yield Reason(
+                topic="Ahead", message=messages.run(f"no rollout took it, but {each.story}: {cause}", "gpuguard status")
+            )
+    if pinning.is_withheld(node):
+        yield Reason(topic="Pending", message=messages.run(phrases.WITHHELD, "gpuguard status"))
+
+
+def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+    for pod in node.orphans.values():
+        yield Reason(
+            topic="Outdated", message=f"driver pod {pod.key} has lost its DaemonSet, so nothing would recreate it"
+        )
+    for driver in node.operands:
+        if driver.role == Role.DRIVER and (held := loaded.outdated_revision(node, driver)):
+            yield Reason(
+                topic="Outdated",
+                message=f"{driver.daemon.name} has changed since the module was loaded",
+                changes=reasons.changes_since(driver.daemon, held),
+                writers=reasons.writers(reasons.sources(fleet, driver.daemon), evidence),
+            )
+    for daemon, pod in node.outdated:
+        yield Reason(
+            topic="Outdated",
+            message=f"{daemon.name} has changed since pod {pod.name} was made",
+            changes=reasons.changes_since(daemon, pod.revision),
+            writers=reasons.writers(reasons.sources(fleet, daemon), evidence),
+        )
+    for module in node.modules.values():
+        if module.is_outdated:
+            yield Reason(
+                topic="Outdated",
+                message=f"{module.owner['kind']} {objects.key(module.owner)} asks for another driver",
+                changes=(f"driver version: {module.requested or '(none)'} -> {module.target}",),
+                writers=reasons.writers([module.owner], evidence),
+            )
+
+
+def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:
+    if held := holds.held(node.obj):
+        grace, age = fleet.snapshot.settings.label_hold.grace, durations.describe(now - min(held.values()))
+        yield Reason(
+            topic="Held",
+            message=f"Node Feature Discovery dropped {holds.listed(sorted(held))} {age} ago. Losing that would stop "
+            f"the driver, so gpuguard keeps it for {grace}, and after that while a GPU workload runs. Look for "
+            "NFD's worker: " + messages.command(f"kubectl get pods -A --field-selector spec.nodeName={node.name}"),
+        )
+
+
+def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+    step = refresh.step(node, fleet.snapshot.unsettled, enabled=fleet.snapshot.settings.refresh.enabled)
+    if outdated := [each.daemon.name for each in step.outdated if each.role != Role.DRIVER]:
+        state = f"They wait, because {step.wait}" if step.wait else "They are replaced in turn, with no drain"
+        message = messages.offer(
+            f"outdated pods of {', '.join(outdated)}. {state}. For the diff", f"gpuguard why {outdated[0]}"
+        )
+        yield Reason(topic="Operands", message=message)
+    for daemon, pod, _ in step.laggards if node.ready else ():
+        if pod:
+            state = f"pod {pod.name} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
+            command = f"kubectl describe pod -n {pod.namespace} {pod.name}"
+        else:
+            state, command = f"{daemon.name} has no pod here", f"kubectl describe {objects.kubectl_name(daemon.obj)}"
+        yield Reason(topic="Operands", message=messages.run(state, command))

@@ -1,0 +1,106 @@
+"""What needs attention outside any rollout."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+from basics import messages, objects
+from policy.admission import holds, pinning
+from policy.cluster.nodes import NodeView
+from policy.reports import phrases
+from policy.rollout import containment
+from policy.rollout.fleet import Fleet
+from policy.told import Told
+from policy.upkeep import adoption, pending, refresh
+from vendors import VENDORS
+
+Kind = Literal[
+    "Connection",
+    "Controller",
+    "AuditMode",
+    "Policy",
+    "Flapping",
+    "Handover",
+    "Pending",
+    "Upgrader",
+    "Operands",
+    "Held",
+    "Skipped",
+    "Ahead",
+]
+
+
+class Notice(Told):
+    kind: Kind
+    message: str
+    nodes: tuple[str, ...] = ()
+
+
+def of(fleet: Fleet) -> list[Notice]:
+    about: dict[tuple[Kind, str], list[str]] = defaultdict(list)
+    for node in sorted(fleet.nodes, key=lambda node: (len(node.name), node.name)):
+        for key in dict.fromkeys(_about_node(fleet, node)):
+            about[key].append(node.name)
+    for each in (each for name in fleet.policies for each in containment.ahead(fleet, name)):
+        about["Ahead", messages.run(f"no rollout took it, but {each.story}", "gpuguard why NODE")].append(
+            each.node.name
+        )
+    grouped = (Notice(kind=kind, message=message, nodes=tuple(nodes)) for (kind, message), nodes in about.items())
+    return [*_general(fleet), *grouped]
+
+
+def _general(fleet: Fleet) -> Iterator[Notice]:
+    if not fleet.snapshot.settings.enforcing:
+        message = messages.run("gpuguard only reports: it changes and denies nothing", "gpuguard doctor")
+        yield Notice(kind="AuditMode", message=message)
+    for name, policy in fleet.policies.items():
+        if policy.problem:
+            yield Notice(kind="Policy", message=messages.run(policy.problem, f"kubectl edit gpurolloutpolicy {name}"))
+        if policy.spec.paused and all(rollout.spec.policy != name for rollout in fleet.active):  # Or that says so.
+            message = messages.run(f"{name} is paused, so no change will roll out", f"gpuguard rollout resume {name}")
+            yield Notice(kind="Policy", message=message)
+        for condition in policy.status.conditions:
+            if (condition.type, condition.status) == ("Overlapping", "True"):
+                yield Notice(
+                    kind="Policy",
+                    message=messages.Message(f"{name}: {condition.message}", [f"kubectl edit gpurolloutpolicy {name}"]),
+                )
+    for key, reason in sorted(fleet.snapshot.unsettled.items()):
+        yield Notice(kind="Flapping", message=f"{key}: " + reason)
+
+
+def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
+    snapshot = fleet.snapshot
+    refreshing = snapshot.settings.refresh.enabled
+    for item in pending.on(node, refreshing=refreshing):
+        change = f"{item.source['kind']} {objects.name(item.source)} has changed, and nobody will roll that out"
+        start = pending.command(snapshot.resources)
+        yield (
+            "Pending",
+            messages.offer(f"{change}. For the diff", "gpuguard why NODE") + ". To start the rollout, " + start,
+        )
+    if not fleet.policy_of(node):
+        for vendor in _upgrading_by_themselves(node):
+            whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
+            yield "Upgrader", messages.offer(f"{whose}. To see what gpuguard would do in its place", "gpuguard plan")
+    if node.skipped and fleet.needs(node):
+        yield "Skipped", messages.offer("outdated, and left alone. To include one", phrases.unskip_command("NODE"))
+    if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
+        state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
+        yield "Operands", messages.run(f"outdated operand pods {state}", "gpuguard why NODE")
+    if any(not node.drivers(vendor) for vendor in node.orphans):
+        yield "Pending", messages.run("its driver pod is orphaned, and no DaemonSet takes over", "gpuguard why NODE")
+    if pinning.is_withheld(node):
+        yield "Pending", messages.run(phrases.WITHHELD, "gpuguard why NODE")
+    if held := holds.held(node.obj):
+        dropped = f"Node Feature Discovery dropped {holds.listed(sorted(held))}"
+        yield "Held", messages.run(f"{dropped}, which gpuguard keeps so that the driver stays", "gpuguard why NODE")
+
+
+def _upgrading_by_themselves(node: NodeView) -> list[str]:
+    """The vendors whose own upgrader has a driver change for the node."""
+    vendors = {each.vendor for each in node.outdated if adoption.wakes_upgrader(each.daemon, node.resources)}
+    for vendor, module in node.modules.items():
+        if module.is_outdated and VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
+            vendors.add(vendor)
+    return sorted(vendors)

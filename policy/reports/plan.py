@@ -1,0 +1,229 @@
+"""What rollouts would do from here on: in which order, to which pods, past which blockers, and for how long."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from basics import messages, objects
+from basics.words import counted
+from policy import durations, names
+from policy.admission.rules.verdicts import Verdict
+from policy.cluster import diff
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import ROLLOUT, Snapshot
+from policy.model import Model
+from policy.reports import pace, replay
+from policy.reports.edits import Edit
+from policy.reports.future import Future
+from policy.rollout import canary, obstacles
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
+from policy.told import Told
+from policy.upkeep import pending, refresh, refreshable
+from vendors import ADVISORS
+
+# Until a rollout has been timed: a drain, a driver build and validation; and a GPU server's boot.
+ASSUMED_SECONDS = 600
+ASSUMED_REBOOT_SECONDS = 600
+
+
+class Objection(Model):
+    rule: str
+    action: str
+    message: str
+
+
+class PlannedEdit(Model):
+    kind: str
+    name: str
+    new: bool
+    changes: tuple[str, ...]
+    allowed: bool
+    findings: tuple[Objection, ...]
+
+
+class PlannedNode(Model):
+    name: str
+    reboot: bool
+    evicts: tuple[str, ...]
+    waits_for: tuple[str, ...]
+
+
+class Wave(Model):
+    starts_in: int
+    kind: str
+    after: str
+    nodes: tuple[PlannedNode, ...]
+
+
+class Blocked(Told):
+    name: str
+    message: str
+
+
+class PlannedRollout(Told):
+    name: str
+    exists: bool
+    type: str
+    policy: str
+    vendor: str
+    from_version: str
+    to_version: str
+    hold: str
+    """What keeps it from starting now. The waves are what follows once that is gone."""
+    seconds: int
+    seconds_per_node: int
+    measured_in: str
+    """The rollout that took that long for each node. Empty if the time is assumed."""
+    waves: tuple[Wave, ...]
+    blocked: tuple[Blocked, ...]
+
+
+class Refresh(Model):
+    daemon_set: str
+    pods: int
+
+
+class Plan(Told):
+    time: str
+    edits: tuple[PlannedEdit, ...]
+    rehearsal: bool
+    rollouts: tuple[PlannedRollout, ...]
+    refreshes: tuple[Refresh, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def allowed(self) -> bool:
+        return all(edit.allowed for edit in self.edits)
+
+
+def judged(edit: Edit, verdict: Verdict) -> PlannedEdit:
+    changes = diff.between({"spec": (edit.old or {}).get("spec", {})}, {"spec": edit.new["spec"]})
+    findings = [Objection(rule=each.rule, action=each.action, message=each.message) for each in verdict.findings]
+    return PlannedEdit(
+        kind=edit.new["kind"],
+        name=objects.key(edit.new),
+        new=edit.old is None,
+        changes=tuple(map(str, changes)),
+        allowed=verdict.allowed,
+        findings=(*findings, *(Objection(rule="", action="warn", message=notice) for notice in verdict.notices)),
+    )
+
+
+def to_try(fleet: Fleet, rollout: Rollout) -> list[NodeView]:
+    """The nodes whose evictions are worth a dry run."""
+    rollout = _with_images(fleet, rollout)
+    nodes = (node for node in fleet.pending(rollout) if fleet.drain_of(rollout, node).evictable)
+    return [node for node in nodes if not obstacles.first(fleet, rollout, node)]
+
+
+def of(
+    present: Snapshot,
+    future: Future,
+    edits: Sequence[PlannedEdit],
+    refusals: Mapping[str, Mapping[str, str]],
+    now: float,
+    notes: Sequence[str] = (),
+) -> Plan:
+    """`refusals` has what dry runs found, by rollout and node."""
+    fleet = future.fleet
+    rollouts = [_planned(present, fleet, each, refusals.get(each.name, {}), now) for each in fleet.active]
+    refreshing = present.settings.refresh.enabled
+    outdated = Counter(
+        operand.daemon.key
+        for node in fleet.nodes
+        for operand in node.operands
+        if not node.skipped and refreshable.handles(node, operand.role, operand.change, enabled=refreshing)
+    )
+    return Plan(
+        time=objects.timestamp(now),
+        edits=tuple(edits),
+        rehearsal=future.rehearsal and bool(rollouts),
+        rollouts=tuple(rollouts),
+        refreshes=tuple(Refresh(daemon_set=key, pods=count) for key, count in sorted(outdated.items())),
+        notes=tuple(dict.fromkeys([*future.caveats, *notes, *_notes(present, future, rollouts)])),
+    )
+
+
+def _planned(
+    present: Snapshot, fleet: Fleet, rollout: Rollout, refusals: Mapping[str, str], now: float
+) -> PlannedRollout:
+    guide, standstill = pace.measured(fleet, rollout), fleet.standstill(rollout)
+    reboots = any(fleet.reboots(rollout, node) for node in fleet.pending(rollout))
+    assumed = ASSUMED_SECONDS + (ASSUMED_REBOOT_SECONDS if reboots else 0)
+    per_node = guide.status.seconds_per_node if guide else assumed
+    outcome = replay.play(fleet, _with_images(fleet, rollout), refusals, now, per_node)
+    waves = (
+        Wave(
+            starts_in=round(wave.start - now),
+            kind=wave.kind,
+            after=wave.after,
+            nodes=tuple(_node(fleet, rollout, node) for node in wave.nodes),
+        )
+        for wave in outcome.waves
+    )
+    return PlannedRollout(
+        name=rollout.name,
+        exists=rollout.name in present.resources[ROLLOUT],
+        **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version"}),
+        hold=standstill.reason if standstill else "",
+        seconds=round(outcome.end - now),
+        seconds_per_node=per_node,
+        measured_in=guide.name if guide else "",
+        waves=tuple(waves),
+        blocked=tuple(Blocked(name=name, message=reason) for name, reason in sorted(outcome.blocked.items())),
+    )
+
+
+def _node(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
+    node_drain = fleet.drain_of(rollout, node)
+    _, slot = fleet.slots.get(node.name, (None, None))
+    # A node in flight does what its slot says, and may have had its reboot already.
+    reboot = (slot.reboot and slot.boot_id == node.boot_id) if slot and not slot.inherited else node_drain.reboot
+    return PlannedNode(
+        name=node.name,
+        reboot=reboot,
+        evicts=tuple(pod.key for pod in node_drain.evictable),
+        waits_for=tuple(pod.key for pod in node_drain.awaited),
+    )
+
+
+def _unproven(fleet: Fleet, rollout: Rollout) -> list[str]:
+    return sorted({*filter(None, (obstacles.unproven_image(fleet, rollout, node) for node in fleet.pending(rollout)))})
+
+
+def _with_images(fleet: Fleet, rollout: Rollout) -> Rollout:
+    """Only pulling an image proves that it exists, and a plan starts no pod."""
+    return rollout.with_status(images=(*rollout.status.images, *_unproven(fleet, rollout)))
+
+
+def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout]) -> Iterator[str]:
+    fleet = future.fleet
+    if future.default_policy and planned:
+        yield "No policy exists; this is what a default one would do. To have it, " + pending.command(present.resources)
+    outdated = [node for node in fleet.nodes if fleet.needs(node) and not future.rehearsal]
+    if unselected := sum(not fleet.policy_of(node) for node in outdated):
+        yield f"No policy selects {counted(unselected, 'outdated node')}; " + pending.command(fleet.snapshot.resources)
+    unrefreshed = () if present.settings.refresh.enabled else fleet.nodes
+    if left := sum(len(refresh.step(node, (), enabled=False).outdated) for node in unrefreshed):
+        yield f"Not replaced: {counted(left, 'outdated operand pod')}; {refresh.SWITCHED_OFF}"
+    if skipped := sum(node.skipped for node in outdated):
+        yield messages.run(
+            f"Left out for their label: {counted(skipped, 'outdated node')}", f"kubectl get nodes -l {names.SKIP}"
+        )
+    yield from (f"{key} is flapping: " + reason for key, reason in sorted(fleet.snapshot.unsettled.items()))
+    for rollout in fleet.active:
+        policy = fleet.spec_of(rollout)
+        for image in () if future.rehearsal else _unproven(fleet, rollout):
+            yield f"Image {image} is taken to exist; the rollout checks first"
+        if wanted := canary.rules(fleet, rollout):
+            yield f"Canaries must stay healthy for {durations.describe(durations.seconds(wanted.soak))}"
+        if (owner := fleet.owner_of(rollout)) and (advice := ADVISORS[rollout.spec.vendor].installer_wait(owner)):
+            yield messages.Message(f"{advice.message}. Run: {'. Then: '.join(advice.commands)}", advice.commands)
+        if policy.gates:
+            yield f"The gates at {policy.gates.prometheus} are taken to be open"
+    if any(node.waits_for for rollout in planned for wave in rollout.waves for node in wave.nodes):
+        yield "The times leave out the wait for pods that are allowed to finish"
+    if any(wave.kind == "Estimated" for rollout in planned for wave in rollout.waves):
+        yield "The fleet is large, so later waves are only estimated: in the scheduler's order, as large as the last"
+    if len({rollout.policy for rollout in planned}) < len(planned):
+        yield "Rollouts under one policy share its budget, so their times add up"

@@ -1,0 +1,131 @@
+"""The fleet at a glance: rollouts, driver versions, and each node that is not simply in service."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from basics import messages, objects
+from policy.cluster.nodes import NodeView
+from policy.model import Model
+from policy.reports import drivers, notices, pace
+from policy.reports.notices import Notice
+from policy.rollout import journal
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Phase, Rollout, Stage
+from policy.told import Told
+
+BLOCKED = "Blocked"
+UNAVAILABLE = "Unavailable"
+
+
+class RolloutSummary(Told):
+    name: str
+    type: str
+    policy: str
+    vendor: str
+    from_version: str
+    to_version: str
+    changes: tuple[str, ...]
+    phase: Phase
+    message: str
+    total: int
+    updated: int
+    in_flight: int
+    failed: int
+    blocked: int
+    ahead: int = 0
+    started_at: str
+    finished_at: str
+    seconds_remaining: int | None
+
+
+class DriverCount(drivers.Driver):
+    nodes: int
+
+
+class NodeState(Told):
+    name: str
+    stage: str
+    """A rollout's stage, `Blocked` if it cannot start, or `Unavailable` if it is out for someone else's reason."""
+    rollout: str = ""
+    since: str = ""
+    message: str
+
+
+class Status(Model):
+    time: str
+    gpu_nodes: int
+    in_service: int
+    policies: tuple[str, ...]
+    rollouts: tuple[RolloutSummary, ...]
+    """The active ones or, if there is none, the last."""
+    drivers: tuple[DriverCount, ...]
+    nodes: tuple[NodeState, ...]
+    notices: tuple[Notice, ...]
+
+
+def of(fleet: Fleet, now: float, also: Iterable[Notice] = ()) -> Status:
+    counts = Counter(driver for node in fleet.nodes for driver in drivers.on(node))
+    versions = sorted(counts, key=lambda each: (each.vendor, each.outdated, not each.ready, each.version))
+    return Status(
+        time=objects.timestamp(now),
+        gpu_nodes=len(fleet.nodes),
+        in_service=sum(not node.outage for node in fleet.nodes),
+        policies=tuple(fleet.policies),
+        rollouts=tuple(summary(fleet, rollout, now) for rollout in fleet.active or fleet.rollouts[-1:]),
+        drivers=tuple(DriverCount(**dict(driver), nodes=counts[driver]) for driver in versions),
+        nodes=tuple(sorted(_states(fleet), key=_urgency)),
+        notices=(*also, *notices.of(fleet)),
+    )
+
+
+def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
+    status = rollout.status
+    moving = status.phase in (Phase.PROGRESSING, Phase.WAITING)
+    return RolloutSummary(
+        name=rollout.name,
+        **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version", "changes"}),
+        **status.model_dump(include={"phase", "total", "updated", "failed", "started_at", "finished_at"}),
+        message=status.message,
+        in_flight=len(status.in_flight) - status.failed if status.in_flight else 0,
+        blocked=status.blocked_count,
+        ahead=status.ahead,
+        seconds_remaining=pace.remaining(fleet, rollout, now) if moving else None,
+    )
+
+
+def in_flight(fleet: Fleet, node: NodeView) -> NodeState | None:
+    """The node's own journal is ahead of the record, and all there is while the controller is down."""
+    rollout, slot = fleet.slots.get(node.name, (None, None))
+    name = rollout.name if rollout else ""
+    try:
+        found = journal.read(node)
+    except journal.Unusable as error:
+        message = messages.offer(
+            f"{error}, so gpuguard leaves it alone. Check it, then run", f"gpuguard release --node {node.name}"
+        )
+        return NodeState(name=node.name, stage=Stage.FAILED, rollout=name, message=message)
+    if found:
+        message = slot.message if slot and slot.stage == found.stage else found.reason
+        since = objects.timestamp(found.since)
+        return NodeState(name=node.name, stage=found.stage, rollout=name, since=since, message=message)
+    if slot is None:
+        return None
+    return NodeState(name=node.name, stage=slot.stage, rollout=name, since=slot.since, message=slot.message)
+
+
+def _states(fleet: Fleet) -> Iterator[NodeState]:
+    blocked = {each.node: (rollout, each.reason) for rollout in fleet.active for each in rollout.status.blocked}
+    for node in fleet.nodes:
+        if state := in_flight(fleet, node):
+            yield state
+        elif node.name in blocked:
+            rollout, reason = blocked[node.name]
+            yield NodeState(name=node.name, stage=BLOCKED, rollout=rollout.name, message=reason)
+        elif node.outage:
+            yield NodeState(name=node.name, stage=UNAVAILABLE, message=node.outage)
+
+
+def _urgency(state: NodeState) -> tuple[int, str, int, str]:
+    """Failures first, then whatever has been longest in its stage."""
+    rank = {Stage.FAILED.value: 0, BLOCKED: 2, UNAVAILABLE: 3}.get(state.stage, 1)
+    return rank, state.since, len(state.name), state.name

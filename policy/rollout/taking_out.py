@@ -1,0 +1,239 @@
+"""The stages that take a node out: from Isolate to Reboot."""
+
+from basics import messages
+from policy import durations
+from policy.cluster.daemons import Daemon
+from policy.cluster.pods import Pod
+from policy.names import Task
+from policy.rollout import drain, health
+from policy.rollout.record import Stage
+from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write
+from policy.rollout.visit import Visit, logs, workers
+from policy.upkeep import readiness
+from vendors.base import Module, Role
+
+CLEAR_FILES_SECONDS = 120  # The task is a precaution, so the node does not wait long for it.
+MAX_LATECOMERS = 100  # Their UIDs have to fit in the journal.
+
+
+def isolate(visit: Visit) -> Step:
+    leaving = visit.drain.leaving
+    return visit.enter(Stage.EVICT, f"Making room: {drain.listed(leaving)}" if leaving else "No pod has to leave")
+
+
+def evict(visit: Visit) -> Step:
+    node_drain, rules = visit.drain, visit.orders.policy.drain
+    if visit.orders.standstill:
+        return visit.give_back(visit.orders.standstill)
+    done_waiting = not node_drain.awaited or visit.journal.evicting_since is not None
+    if done_waiting and not node_drain.leaving:
+        return visit.enter(Stage.STOP_OPERANDS, "No workload is left; stopping the operands")
+    if visit.orders.window_closed:
+        return visit.give_back("the maintenance window closed")
+    if node_drain.blockers:
+        return visit.give_back(node_drain.blockers[0])
+    if visit.journal.evicting_since is None:
+        return _await_jobs(visit) or Write(visit.edit.note(evicting_since=visit.now).patch())
+    deadline = max(visit.journal.evicting_since, visit.orders.awake_since) + durations.seconds(rules.timeout)
+    if visit.now >= deadline:
+        reason = f"{drain.listed(node_drain.leaving)} did not leave within {rules.timeout}"
+        return visit.give_back(reason, passed_over=True)
+    return _emptied(visit, deadline) or Wait("evicting", deadline)
+
+
+def _await_jobs(visit: Visit) -> Step | None:
+    awaited, rules = visit.drain.awaited, visit.orders.policy.drain
+    deadline = visit.journal.since + durations.seconds(rules.wait_timeout)
+    if awaited and visit.now < deadline:
+        return Wait(f"waiting for {drain.listed(awaited)} to finish", deadline)
+    if not awaited or rules.on_timeout == "Evict":
+        return None
+    reason = f"{drain.listed(awaited)} did not finish within {rules.wait_timeout}"
+    return visit.fail(reason) if rules.on_timeout == "Fail" else visit.give_back(reason, passed_over=True)
+
+
+def stop_operands(visit: Visit) -> Step:
+    if reason := visit.orders.standstill or visit.reboot_missed:
+        return visit.give_back(reason)
+    if remaining := _emptied(visit) or _crash_loop_ended(visit) or _operands_stopped(visit):
+        return remaining
+    return visit.enter(Stage.UNLOAD, "The operands are gone")
+
+
+def _crash_loop_ended(visit: Visit) -> Step | None:
+    """A driver that a job kept from loading would back off for minutes, and then be failed for its restarts."""
+    journal = visit.journal
+    if not journal.began_crashing or not journal.target or journal.stopped:
+        return None
+    drivers = (pod for pod in health.driver_pods(visit.node) if pod.uid in journal.drivers)
+    crashing = [pod for pod in drivers if not pod.ready and not pod.terminating]
+    return _replace(visit, crashing) if crashing else None
+
+
+def unload(visit: Visit) -> Step:
+    modules = [module for module in visit.modules if _must_unload(visit, module)]
+    stale = [] if visit.will_reboot else _stale_drivers(visit)
+    if modules or stale:
+        if reason := visit.orders.standstill or visit.reboot_missed:
+            return visit.give_back(reason)
+        if remaining := _emptied(visit) or _operands_stopped(visit):
+            return remaining
+        return _unload_module(visit, modules[0]) if modules else _replace(visit, stale)
+    if busy := [m for m in visit.modules if m.label in visit.journal.labels and not m.unloaded]:
+        return Wait(messages.see("waiting for the kernel module to unload", workers(busy[0])))
+    if visit.will_reboot:
+        return visit.enter(Stage.REBOOT, "Rebooting once no pod is starting")
+    if leaving := [pod for pod in health.driver_pods(visit.node) if pod.terminating]:
+        return Wait(f"waiting for {drain.listed(leaving)} to stop")
+    return visit.fence_lifted() or _clear_files(visit)
+
+
+def _unload_module(visit: Visit, module: Module) -> Step:
+    rollout = visit.orders.rollout
+    proven = rollout and module.image in rollout.status.images
+    if not module.image or (module.is_outdated and visit.orders.policy.image_check and not proven):
+        return Wait(f"waiting to know that the image of driver {module.target} exists")
+    return Write(visit.edit.set_labels({module.label: ""}).note(stopped=True).patch(), destructive=True)
+
+
+def _clear_files(visit: Visit) -> Step:
+    onward = visit.enter(Stage.LOAD, "Waiting for the driver")
+    drivers = health.driver_pods(visit.node)
+    replaced = visit.journal.drivers and not any(pod.uid in visit.journal.drivers for pod in drivers)
+    if not replaced or not visit.orders.host_tasks or not visit.orders.slot:
+        return onward
+    deadline = max(visit.journal.since, visit.orders.awake_since) + CLEAR_FILES_SECONDS
+    task = visit.task(Task.CLEAR_FILES)
+    if (task and task.finished) or visit.now >= deadline:
+        return onward
+    if task or not drivers or any(pod.admitted is None for pod in drivers):
+        return Wait("clearing readiness files", deadline)
+    if any(readiness.removable(visit.node, vendor) for vendor in visit.journal.involved):
+        return Run(Task.CLEAR_FILES, otherwise=onward)
+    return onward
+
+
+def reboot(visit: Visit) -> Step:
+    task = visit.task(Task.REBOOT)
+    if not visit.rebooted and task is None:
+        if reason := visit.orders.standstill or visit.reboot_missed:
+            return visit.give_back(reason)
+        if not visit.will_reboot:
+            return visit.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
+        return _emptied(visit) or _operands_stopped(visit) or _quiet(visit) or Run(Task.REBOOT)
+    if step := _task_withdrawn(visit, task):
+        return step
+    # No sooner, or the new driver's image would be unpacking as the node goes down, and be built twice.
+    if (visit.rebooted or not visit.node.ready) and _stale_drivers(visit) and not visit.orders.standstill:
+        return _emptied(visit) or _replace(visit, _stale_drivers(visit))
+    if visit.rebooted and visit.node.ready:
+        return visit.enter(Stage.LOAD, f"Back on kernel {visit.node.kernel}; waiting for the driver")
+    if task and visit.node.ready and (task.trouble or task.phase == "Failed"):
+        return Wait(messages.see(f"the reboot task is {task.trouble or task.phase}", logs(task)))
+    if not visit.node.ready:
+        return Wait("waiting for the node to come back")
+    # The task waits for these too.
+    starting = [pod for pod in visit.node.workloads if pod.starting and task and not task.finished]
+    return _wait_for(visit, starting, "to finish starting") if starting else Wait("waiting for the node to go down")
+
+
+def _task_withdrawn(visit: Visit, task: Pod | None) -> Step | None:
+    """The task does not reboot under a GPU user. It has to go before the node is emptied again, or given back."""
+    if task is None or task.finished or visit.rebooted or not visit.node.ready:
+        return None
+    arrived = any(pod in visit.drain.gpu_users for pod in visit.drain.leaving)
+    return visit.end_tasks([Task.REBOOT]) if arrived or task.terminating else None
+
+
+def _quiet(visit: Visit) -> Step | None:
+    if not visit.node.ready:
+        return Wait("waiting for the node to be ready")
+    starting = [pod for pod in visit.node.pods if pod.starting and not pod.terminating]
+    return _wait_for(visit, starting, "to finish starting") if starting else None
+
+
+def _wait_for(visit: Visit, pods: list[Pod], what: str) -> Wait:
+    for_workloads = all(pod in visit.node.workloads for pod in pods)
+    return Wait(f"waiting for {drain.listed(pods)} {what}", for_workloads=for_workloads)
+
+
+def _emptied(visit: Visit, deadline: float | None = None) -> Step | None:
+    """The step towards no workload being left. Each destructive step asks again: one may have slipped in."""
+    node_drain = visit.drain
+    if not node_drain.leaving:
+        return None
+    if visit.node.ready and (reason := _why_they_stay(visit)):
+        return visit.give_back(reason, passed_over=True)
+    if node_drain.evictable and not node_drain.blockers:
+        return _latecomers_noted(visit) or Evict(tuple(node_drain.evictable), deadline or visit.deadline or visit.now)
+    reason = next(iter(node_drain.blockers), f"waiting for {drain.listed(node_drain.leaving)} to stop")
+    return Wait(reason, deadline, for_workloads=True)
+
+
+def _latecomers_noted(visit: Visit) -> Step | None:
+    """A scheduler may bind pods as the cordon lands, so one lot of late ones is evicted. More would be a loop."""
+    node_drain, noted = visit.drain, visit.journal.latecomers or ()
+    late = [pod for pod in node_drain.evictable if node_drain.came_late(pod) and pod.uid not in noted]
+    if not late:
+        return None
+    if not noted and len(late) <= MAX_LATECOMERS:
+        return Write(visit.edit.note(latecomers=tuple(pod.uid for pod in late)).patch())
+    reason = f"pods keep arriving: {drain.listed(late)}"
+    return visit.give_back(reason, passed_over=True) if visit.node.ready else Wait(reason)
+
+
+def _why_they_stay(visit: Visit) -> str | None:
+    """Set if the node is not going to be emptied. Failing it for that would let one pod halt the whole rollout."""
+    node_drain = visit.drain
+    if visit.deadline is not None and visit.now >= visit.deadline:
+        return f"{drain.listed(node_drain.leaving)} came late, and did not leave in time"
+    return next(iter(node_drain.blockers), None)
+
+
+def _next_to_stop(visit: Visit) -> tuple[list[tuple[Daemon | None, Pod]], list[str]]:
+    """The operands that still run, and the switches that are on. DRA plugins go last: claim holders need them."""
+    node_drain, node = visit.drain, visit.node
+    daemons = (*node.wanted, *(operand.daemon for operand in node.operands))
+    plugins = [daemon for daemon in daemons if daemon.operand.role == Role.DRA_PLUGIN]
+    switches = [label for label, value in node.labels.items() if value == "true" and node_drain.is_switch(label)]
+    other_pods = [(daemon, pod) for daemon, pod in node_drain.operands if daemon not in plugins]
+    other_switches = [switch for switch in switches if all(switch != each.operand.switch for each in plugins)]
+    return (other_pods, other_switches) if other_pods or other_switches else (node_drain.operands, switches)
+
+
+def _operands_stopped(visit: Visit) -> Step | None:
+    """The step towards no operand being left."""
+    node_drain, node = visit.drain, visit.node
+    running, switches = _next_to_stop(visit)
+    if not running and not switches:
+        return None
+    if switches and (node.manager_running or node.activity):
+        return Wait(node.activity or "waiting for the driver manager to finish")
+    edit = visit.edit.set_labels(dict.fromkeys(switches, "false")).note(stopped=True)
+    unswitched = [(daemon, pod) for daemon, pod in running if daemon and not node_drain.is_switched(pod)]
+    for daemon, _ in unswitched:
+        edit = edit.taint(node_drain.fence(daemon))
+    if edit != visit.edit:
+        return Write(edit.patch(), destructive=True)
+    if doomed := tuple(pod for _, pod in unswitched if not pod.terminating):
+        return Delete(doomed, "operands stop before the driver does")
+    return _wait_for(visit, [pod for _, pod in running], "to stop")
+
+
+def _replace(visit: Visit, drivers: list[Pod]) -> Delete:
+    return Delete(tuple(drivers), f"the node moves to driver {visit.journal.target}")
+
+
+def _must_unload(visit: Visit, module: Module) -> bool:
+    rollout = visit.orders.rollout
+    outdated = module.is_outdated and rollout is not None and visit.node.modules.get(rollout.spec.vendor) is module
+    return module.label not in visit.journal.labels and (outdated or (visit.journal.attempt > 1 and not module.ready))
+
+
+def _stale_drivers(visit: Visit) -> list[Pod]:
+    """Outdated driver pods, and on a retry the one that failed."""
+    rollout, retrying = visit.orders.rollout, visit.journal.attempt > 1 and not visit.rebooted
+    vendor = rollout.spec.vendor if rollout else None
+    outdated = [each.pod for each in visit.node.outdated if each.role == Role.DRIVER and each.vendor == vendor]
+    broken = [p for p in health.driver_pods(visit.node) if retrying and p.uid in visit.journal.drivers and not p.ready]
+    return [pod for pod in {pod.uid: pod for pod in (*outdated, *broken)}.values() if not pod.terminating]

@@ -1,0 +1,130 @@
+"""A node in flight at one moment: the facts that its stages ask about, and the moves that they share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from basics import objects
+from policy import durations
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
+from policy.names import Task
+from policy.rollout import drain
+from policy.rollout.journal import Edit, Journal
+from policy.rollout.record import Stage
+from policy.rollout.steps import Delete, Orders, Step, Wait, Write
+from vendors.base import Module
+
+_TIMEOUTS = {
+    Stage.STOP_OPERANDS: "stop_operands",
+    Stage.UNLOAD: "unload",
+    Stage.REBOOT: "reboot",
+    Stage.LOAD: "load",
+    Stage.START_OPERANDS: "verify",
+    Stage.VERIFY: "verify",
+}
+
+
+@dataclass(frozen=True)
+class Visit:
+    node: NodeView
+    journal: Journal
+    orders: Orders
+    now: float
+
+    def fence_lifted(self) -> Step | None:
+        """Where the driver is a pod, the taint that kept operands off would keep it off too."""
+        edit = self.edit.untaint(*(vendor.taint["key"] for vendor in self.journal.involved if vendor.cordons))
+        return Write(edit.patch()) if edit != self.edit else None
+
+    def end_tasks(self, kinds: Collection[Task], *, finished: bool = True) -> Step | None:
+        tasks = [pod for pod in self.node.tasks if pod.task in kinds and (finished or not pod.finished)]
+        if live := tuple(pod for pod in tasks if not pod.terminating):
+            return Delete(live, "its work is over")
+        # One that may still run could reboot the node, or remove a live readiness file.
+        running = [pod for pod in tasks if not pod.finished and self.journal.stage != Stage.FAILED]
+        return Wait(f"waiting for {drain.listed(running)} to stop") if running else None
+
+    def give_back(self, reason: str, *, passed_over: bool = False) -> Write:
+        if self.unloaded:  # There is no way back to the old module.
+            return self.enter(
+                Stage.LOAD, f"Loading the driver at once: {reason}", self.edit.note(passed_over=passed_over)
+            )
+        edit = self.edit.note(reason=reason, passed_over=passed_over)
+        return self.enter(Stage.LOAD if self.journal.stopped else Stage.RELEASE, f"Standing down: {reason}", edit)
+
+    def fail(self, reason: str) -> Write:
+        edit = isolated(self.edit, tainted=True).note(reason=reason, passed_over=False).enter(Stage.FAILED, self.now)
+        note = f"{reason}. The node stays isolated. For the ways on: gpuguard why {self.node.name}"
+        return Write(edit.patch(), Stage.FAILED, note)
+
+    def enter(self, stage: Stage, note: str = "", edit: Edit | None = None) -> Write:
+        reason = stage if note and stage != Stage.RELEASE else ""
+        return Write((edit or self.edit).enter(stage, self.now).patch(), reason, note)
+
+    def task(self, task: Task) -> Pod | None:
+        return next((pod for pod in self.node.tasks if pod.task == task), None)
+
+    @property
+    def modules(self) -> list[Module]:
+        return [module for vendor, module in self.node.modules.items() if vendor in self.journal.vendors]
+
+    @property
+    def unloaded(self) -> bool:
+        return any(module.label in self.journal.labels for module in self.modules)
+
+    @property
+    def rebooted(self) -> bool:
+        return self.node.boot_id != (self.orders.slot or self.journal).boot_id
+
+    @property
+    def may_be_rebooting(self) -> bool:
+        in_stage = self.journal.stage == Stage.REBOOT and self.task(Task.REBOOT) is not None
+        return in_stage and not (self.rebooted and self.node.ready)
+
+    @property
+    def wants_reboot(self) -> bool:
+        return self.orders.slot is not None and self.orders.slot.reboot and not self.rebooted
+
+    @property
+    def will_reboot(self) -> bool:
+        return self.wants_reboot and not self.orders.window_closed
+
+    @property
+    def reboot_missed(self) -> str | None:
+        """Set when the node should go back as it was. One whose old driver is gone goes on, and reboots later."""
+        intact = self.journal.attempt == 1 and not self.unloaded
+        return "the maintenance window closed" if self.wants_reboot and self.orders.window_closed and intact else None
+
+    @cached_property
+    def deadline(self) -> float | None:
+        field = _TIMEOUTS.get(self.journal.stage)
+        if field is None:
+            return None
+        allowed = durations.seconds(getattr(self.orders.policy.failures.timeouts, field))
+        return max(self.journal.since, self.orders.awake_since) + allowed
+
+    @cached_property
+    def drain(self) -> drain.NodeDrain:
+        journal, orders = self.journal, self.orders
+        rules = orders.policy.drain
+        isolated_at = journal.started if journal.newest_pod is None else journal.newest_pod + 1
+        return drain.NodeDrain(self.node, journal.involved, self.wants_reboot, rules, orders.site, isolated_at)
+
+    @cached_property
+    def edit(self) -> Edit:
+        return Edit.of(self.node, self.journal)
+
+
+def isolated(edit: Edit, *, tainted: bool) -> Edit:
+    for vendor in edit.journal.involved:
+        edit = edit.cordon() if vendor.cordons else edit.taint(vendor.taint) if tainted else edit
+    return edit
+
+
+def logs(pod: Pod) -> str:
+    return f"kubectl logs -n {pod.namespace} {pod.name}"
+
+
+def workers(module: Module) -> str:
+    return f"kubectl get pods -n {objects.namespace(module.owner)} -o wide"

@@ -1,0 +1,1 @@
+"""What is kept right outside any rollout: operands, readiness files, stale drivers."""

@@ -1,0 +1,81 @@
+"""How a node is handed back when gpuguard leaves, and when it is safer left as it is."""
+
+from basics import objects
+from basics.objects import Obj
+from policy import names
+from policy.admission import holds, pinning
+from policy.cluster import diff
+from policy.cluster.nodes import NodeView
+from policy.names import Task
+from policy.rollout import health, journal
+from policy.rollout.record import Stage
+from vendors import VENDORS
+
+
+def danger(node: NodeView) -> str | None:
+    """Why the node should stay isolated until someone has looked at it."""
+    try:
+        found = journal.read(node)
+    except journal.Unusable as unusable:
+        return str(unusable)
+    if found and found.stage == Stage.FAILED:
+        return f"it failed: {found.reason}"
+    broken = [pod for pod in health.driver_pods(node) if found and found.stopped and pod.trouble]
+    return f"driver pod {broken[0].key} is in {broken[0].trouble}" if broken else None
+
+
+def race(node: NodeView) -> str | None:
+    """Without admission, an operator that rewrites its DaemonSets rolls them, and could do so into a reboot."""
+    for vendor, module in node.modules.items():
+        if module.is_outdated and VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
+            return f"{VENDORS[vendor].title}'s upgrader has yet to reboot it, and operands would be replaced meanwhile"
+    return None
+
+
+def delay(node: NodeView) -> str | None:
+    """What has to end, by itself, before the journal can be unwound."""
+    found = journal.peek(node, any_size=True)
+    if found is None:
+        return None
+    may_reboot = any(task.task == Task.REBOOT for task in node.tasks)
+    if may_reboot and found.stage == Stage.REBOOT and (node.boot_id == found.boot_id or not node.ready):
+        return "it is rebooting"
+    if found.labels and node.manager_running:
+        return "its driver manager is running, and would write our labels back"
+    return None
+
+
+def unwinding_patch(node: NodeView) -> Obj | None:
+    """Undo what the journal records. Of an unusable one, only what is ours by its very name is removed."""
+    if not node.in_flight:
+        return None
+    found = journal.peek(node, any_size=True)
+    if found is None:
+        return {"metadata": {"labels": {names.STAGE: None}, "annotations": {names.JOURNAL: None}}}
+    edit = journal.Edit.of(node, found)
+    for module in node.modules.values():
+        if module.label in found.labels:  # Only the current version can be loaded.
+            edit = edit.settle_label(module.label, module.target)
+    return edit.final_patch()
+
+
+def is_marked(node: NodeView) -> bool:
+    annotated = objects.annotations(node.obj).keys() & {names.HELD_LABELS, names.BUILD_CACHE, names.WITHHELD}
+    return bool(annotated) or any(map(_is_ours, objects.taints(node.obj)))
+
+
+def farewell_patch(node: NodeView) -> Obj | None:
+    """Remove every mark of ours but the journal."""
+    patch = holds.ending_patch(node.obj) or {}
+    if names.BUILD_CACHE in objects.annotations(node.obj):
+        patch = diff.merged(patch, {"metadata": {"annotations": {names.BUILD_CACHE: None}}})
+    if pinning.is_withheld(node):
+        patch = diff.merged(patch, pinning.granting_patch(node))
+    others = [taint for taint in objects.taints(node.obj) if not _is_ours(taint)]
+    if others != objects.taints(node.obj):
+        patch = patch | {"spec": {"taints": others or None}}
+    return patch or None
+
+
+def _is_ours(taint: Obj) -> bool:
+    return str(taint["key"]).startswith("gpuguard.io/")

@@ -1,0 +1,50 @@
+"""Dry runs that show whether the API server calls the webhook yet."""
+
+import contextlib
+
+from basics.objects import Obj
+from kube import errors
+from kube.resources import DAEMON_SETS, POLICIES
+from sandbox.servers import Webhook
+
+_OPERAND: Obj = {
+    "metadata": {
+        "name": "canary",
+        "namespace": "default",
+        "ownerReferences": [
+            {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "name": "none", "uid": "none", "controller": True}
+        ],
+    },
+    "spec": {
+        "selector": {"matchLabels": {"app": "canary"}},
+        "template": {
+            "metadata": {"labels": {"app": "canary"}},
+            "spec": {"containers": [{"name": "canary", "image": "canary"}]},
+        },
+    },
+}
+# Each route has a configuration of its own, and the API server learns of each in its own time.
+_BY_ROUTE = {
+    "mutate": (DAEMON_SETS, _OPERAND),
+    "validate": (POLICIES, {"metadata": {"name": "canary"}, "spec": {}}),
+}
+
+
+async def get_through(webhook: Webhook) -> bool:
+    before = await _review_counts(webhook)
+    for resource, canary in _BY_ROUTE.values():
+        with contextlib.suppress(errors.ApiError):  # With failurePolicy Fail, until the API server has the CA.
+            await webhook.cluster.client.create(resource, canary, dry_run=True)
+    risen = await _review_counts(webhook) - before
+    return all(any(f'route="{route}"' in line for _, line in risen) for route in _BY_ROUTE)
+
+
+async def _review_counts(webhook: Webhook) -> set[tuple[int, str]]:
+    """The lines of metrics that count reviews, each with its replica's port."""
+    return {
+        (replica.port, line)
+        for replica in webhook.replicas
+        if replica.running
+        for line in (await replica.metrics()).splitlines()
+        if line.startswith("gpuguard_admission_reviews_total")
+    }
