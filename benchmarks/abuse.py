@@ -12,8 +12,7 @@ from sandbox import control_plane, servers
 from sandbox.cluster import Cluster
 from sandbox.install import Installation
 from sandbox.processes import HOST
-from tests.rollout import builders
-from tests.support import eventually
+from tests.support import builders, eventually
 from webhook import connections, reviews
 
 CONCURRENT, CHUNK_BYTES = 80, 2**18

@@ -18,7 +18,7 @@ from controller import reconcilers
 from controller.cluster.context import Context
 from policy.cluster.snapshot import Changes
 from policy.settings import Settings
-from tests.rollout import builders
+from tests.support import builders
 
 SIZES = (500, 5000)
 PODS_PER_NODE, EVENTS = 20, 2000

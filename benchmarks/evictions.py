@@ -7,7 +7,7 @@ import random
 import statistics
 
 from basics import objects
-from tests.rollout.model import GPUS, Job, Model
+from tests.support.model import GPUS, Job, Model
 
 NODES, BUSY, BUDGET, SEEDS = 200, 0.7, 10, 5
 

@@ -19,7 +19,7 @@ from policy.cluster.snapshot import Changes
 from policy.rollout import capacity
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
-from tests.rollout import builders
+from tests.support import builders
 
 SIZES = (500, 5000)
 ROUNDS = 3

@@ -23,7 +23,7 @@ from sandbox import control_plane, servers
 from sandbox.cluster import Cluster
 from sandbox.install import Installation
 from sandbox.processes import HOST, Process
-from tests.webhook import samples
+from tests.support import samples
 from vendors import nfd
 
 RECORDING = Path(__file__).resolve().parents[2] / "shared/upstream/reviews/nvidia-v26.7.0-driver-version-change.jsonl"

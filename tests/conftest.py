@@ -15,6 +15,8 @@ from sandbox.referee import Referee
 from sandbox.sim import Simulation
 from tests.support import wipe
 
+pytest_plugins = ["tests.support.tls"]
+
 UPSTREAM = Path(__file__).resolve().parents[2] / "shared" / "upstream"
 
 # The tests start gpuguard hundreds of times, and compiling it anew would be a third of each start.
@@ -113,3 +115,20 @@ def pytest_runtest_makereport(item):
         for log in sorted(plane.workspace.logs.glob("gpuguard-*.log")):
             report.sections.append((log.name, "\n".join(log.read_text(errors="replace").splitlines()[-40:])))
     return report
+
+
+@pytest.fixture
+def bugs(monkeypatch):
+    """Makes a function fail for the arguments that `when` accepts."""
+
+    def plant(owner, name, when):
+        sound = getattr(owner, name)
+
+        def faulty(*arguments):
+            if when(*arguments):
+                raise ZeroDivisionError
+            return sound(*arguments)
+
+        monkeypatch.setattr(owner, name, faulty)
+
+    return plant

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from kube.resources import Obj
+from basics.objects import Obj
 from sandbox.referee.record import STAGE, Breach, Record, Version
 from sandbox.sim.objects import is_ready
 

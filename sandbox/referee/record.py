@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kube.resources import Obj
+from basics.objects import Obj
 
 STAGE = "gpuguard.io/stage"
 JOURNAL = "gpuguard.io/journal"

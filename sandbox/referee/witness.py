@@ -7,9 +7,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import orjson
 
+from basics.objects import Kind, Obj
 from kube import cache, errors, resources
 from kube.client import Client
-from kube.resources import Obj, Resource
 from sandbox.cluster import Cluster
 from sandbox.referee.record import Record, Version, Write, is_driver
 
@@ -17,7 +17,7 @@ from sandbox.referee.record import Record, Version, Write, is_driver
 class _History(cache.Store[Obj]):
     """A cache that forgets nothing."""
 
-    def __init__(self, client: Client, resource: Resource) -> None:
+    def __init__(self, client: Client, resource: Kind) -> None:
         super().__init__(client, resource, self._keep, on_change=self._keep_deletion, optional=True)
         self.versions: dict[tuple[str, int, bool], Version] = {}
         self.latest: dict[str, Obj] = {}

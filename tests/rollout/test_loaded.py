@@ -12,9 +12,9 @@ from policy.rollout import fleet as rollouts
 from policy.rollout import needs
 from policy.upkeep import adoption, restarts
 from sandbox.sim import crds
-from tests.operands.fleets import AMD_VERSION, DRIVER, NOW, PLUGIN, Fleet
-from tests.rollout import driving
-from tests.rollout.driving import NEW, OLD
+from tests.support import driving
+from tests.support.driving import NEW, OLD
+from tests.support.fleets import AMD_VERSION, DRIVER, NOW, PLUGIN, Fleet
 from vendors import VENDORS
 
 NO_EVICTION = {"driver": {"manager": {"env": [{"name": "ENABLE_GPU_POD_EVICTION", "value": "false"}]}}}

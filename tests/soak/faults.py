@@ -7,8 +7,7 @@ import functools
 from kube import errors, resources
 from sandbox.referee.budget import NOTICE_SECONDS
 from sandbox.servers import NAMESPACE, RELEASE
-from tests.rollout import driving
-from tests.support import eventually
+from tests.support import driving, eventually
 
 STAGE = "gpuguard.io/stage"
 

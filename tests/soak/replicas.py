@@ -116,7 +116,7 @@ class Replicas:
         async def holder():
             lease = await self._admin.get(resources.LEASES, servers.RELEASE, servers.NAMESPACE)
             claim = f"leading as {lease['spec'].get('holderIdentity') or 'nobody'}"
-            return next((each for each in self._live if each is not other_than and claim in each.output()), None)
+            return next((each for each in self._live if each is not other_than and claim in each.output()), False)
 
         return await eventually(holder)
 

@@ -9,15 +9,14 @@ import random
 import time
 from unittest import mock
 
-from controller.cluster import Cluster
+from controller.cluster.watches import Cluster
 from kube import resources
 from sandbox.referee import Referee
 from sandbox.sim import Simulation
-from tests.rollout import driving
 from tests.soak import faults, verdict
 from tests.soak.replicas import Replicas
 from tests.soak.scenario import ZONE
-from tests.support import eventually
+from tests.support import driving, eventually
 
 QUIET_SECONDS = 2.5  # A fault that waits for a write that is not coming strikes after this long.
 MAX_WRITES = 300  # To nodes. A node's turn takes about 15, so this many mean that it goes round in circles.

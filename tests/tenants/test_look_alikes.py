@@ -12,10 +12,8 @@ from cli.views import status as status_view
 from kube import errors, events, resources
 from policy.cluster import strategy
 from sandbox.sim import crds
-from tests.oncall import reports
-from tests.rollout import builders, driving
-from tests.rollout.driving import NEW, OLD
-from tests.support import eventually
+from tests.support import builders, driving, eventually, reports
+from tests.support.driving import NEW, OLD
 
 TEAM = "a-team"  # Listed before gpuguard's namespace.
 DRA_LABEL = {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"}

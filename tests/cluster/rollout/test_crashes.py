@@ -1,0 +1,88 @@
+"""Promise 6, and writes that fail or whose answer is lost."""
+
+import asyncio
+import copy
+
+import pytest
+
+from controller.cluster.context import Context
+from kube import resources
+from tests.support import driving
+from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
+
+
+async def one_write(client, settings):
+    """Run a new controller until its first write has landed, and kill it before it learns the answer."""
+    mortal, written = copy.copy(client), asyncio.get_running_loop().create_future()
+    alone = asyncio.Lock()
+
+    async def request(method, path, query=None, *rest, **options):
+        if method == "GET" or (query or {}).get("dryRun") or path.endswith("/events"):
+            return await client.request(method, path, query, *rest, **options)
+        async with alone:
+            await client.request(method, path, query, *rest, **options)
+            written.set_result(f"{method} {path}")
+            return await asyncio.Future()
+
+    mortal.request = request
+    life = asyncio.create_task(driving.run_controller(Context.create(mortal, settings, "gpuguard")))
+    try:
+        await asyncio.wait([life, written], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        life.cancel()
+        await asyncio.wait([life])  # Awaiting it directly would hide our own cancellation behind its.
+    if not life.cancelled():
+        life.result()
+    return written.result()
+
+
+@pytest.mark.parametrize(("vendor", "reboot"), [("nvidia", "Never"), ("nvidia", "Always"), ("amd", "Auto")])
+async def test_promise_6_killed_after_every_write_the_rollout_still_finishes(cluster, sim, referee, vendor, reboot):
+    nodes = await sim.add_nodes(2, vendor=vendor)
+    await (sim.install_nvidia(OLD) if vendor == "nvidia" else sim.install_amd(AMD_OLD, dra=True))
+    await sim.run_jobs(nodes[:1], claim=vendor == "amd")
+    gpuguard = await cluster.install(controller=False)
+    client, settings = await gpuguard.client("controller"), driving.settings_of(gpuguard)
+    await cluster.client.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": {"reboot": reboot}})
+    before, target, writes = await driving.marks(cluster), NEW if vendor == "nvidia" else AMD_NEW, []
+
+    async def die_again_and_again():
+        while True:
+            writes.append(await one_write(client, settings))
+
+    await getattr(sim, vendor).set_driver(version=target)
+    async with asyncio.TaskGroup() as group:
+        dying = group.create_task(die_again_and_again())
+        for updated in (1, 2):
+            await driving.rollout(cluster, check=lambda status, wanted=updated: status["updated"] >= wanted)
+        await driving.rollout(cluster, "Complete", "default-1", says="2 nodes updated")
+        dying.cancel()
+
+    assert len(writes) > 40
+    assert driving.drivers(sim, nodes) == [target, target]
+    assert [sim.host(node).reboots for node in nodes] == [0 if reboot == "Never" else 1] * 2
+    assert driving.stopped(sim) == nodes[:1]
+    assert await driving.marks(cluster) == before
+
+
+async def test_promise_6_failed_writes_and_lost_answers_are_retried_until_they_hold(cluster, sim, referee, proxy):
+    nodes = await sim.add_nodes(2)
+    await sim.install_nvidia(OLD)
+    await sim.run_jobs()
+    await cluster.install(api_server=proxy.url)
+    await driving.policy(cluster)
+    await sim.settled(ready=True)
+    before = await driving.marks(cluster)
+
+    def fail_the_next_write_too(request, code):
+        if request.verb == "PATCH" and "/nodes/" in request.path and code == 200:
+            proxy.inject(proxy.random.choice([500, 409, "lost"]), verb="PATCH", path="/nodes/")
+
+    proxy.on_answer = fail_the_next_write_too
+    proxy.inject("lost", verb="POST", path="/gpurollouts")
+    await sim.nvidia.set_driver(version=NEW)
+    await driving.rollout(cluster, "Complete")
+
+    assert [each["metadata"]["name"] for each in await cluster.client.list(resources.ROLLOUTS)] == ["default-1"]
+    assert driving.drivers(sim, nodes) == [NEW, NEW]
+    assert await driving.marks(cluster) == before

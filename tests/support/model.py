@@ -1,0 +1,273 @@
+"""A fleet in memory and in virtual time, driven by the rollout's own decisions.
+
+It has only what those decisions read: a driver and a validator on each node, jobs, and a scheduler.
+"""
+
+import itertools
+import random
+from dataclasses import dataclass, field
+
+from basics import objects
+from policy import names
+from policy.cluster.snapshot import Snapshot
+from policy.rollout import journal, lifecycle, overview, pins, progress, schedule, stages, steering, summary
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Boot, RolloutSpec
+from policy.rollout.steps import Delete, Evict, Run, Write
+from policy.settings import Settings
+from tests.support import builders
+
+MONDAY = 1_799_020_800  # 2027-01-04, midnight UTC.
+GPUS = 8
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    ranks: int = 1
+    gpus: int = GPUS
+    started: float = MONDAY
+    pods: dict = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    obj: dict
+    pods: dict = field(default_factory=dict)
+    driver_ready_at: float = 0
+    back_at: float | None = None
+    reboots: int = 0
+    broken: bool = False
+    """Whether a new driver never loads here."""
+    free: int = GPUS
+
+    @property
+    def schedulable(self):
+        return objects.is_ready(self.obj) and not self.obj["spec"].get("unschedulable")
+
+
+class Model:
+    def __init__(self, seed=0, tick=60, build=120, boot=180):
+        self.random, self.now, self.step, self.build, self.boot = random.Random(seed), MONDAY, tick, build, boot
+        self.snapshot = Snapshot(Settings(host_tasks={"enabled": True}), "gpuguard")
+        self.hosts, self.jobs, self.queue, self.version = {}, {}, [], None
+        self.evictions, self.gpu_seconds_lost = 0, 0
+        self.bad, self.pinning = set(), True  # The versions that never load, and whether admission is up.
+        self.on_start = self.on_reboot = self.on_driver_stop = lambda host: None
+        self._kept, self._serial = {}, itertools.count(1)
+        self.snapshot.put(builders.cluster_policy())
+        self._install(builders.VALIDATOR, "v1")
+        self.change_driver("580")
+
+    def change_driver(self, version):
+        self.version = version
+        self._install(builders.DRIVER, version)
+
+    def add_policy(self, spec, name="default"):
+        self.snapshot.put(builders.policy(name, **spec))
+
+    def request_reboot(self, host, policy="default"):
+        boot = Boot(node=host.name, boot_id=self.snapshot.node(host.name).boot_id)
+        self.snapshot.put(
+            builders.rollout(f"reboot-{host.name}", RolloutSpec(type="Reboot", policy=policy, reboots=[boot]))
+        )
+
+    def add_node(self, name, **details):
+        host = self.hosts[name] = Host(name, builders.node(name, **details))
+        self.patch(host, {})
+        self._put(host, builders.operand_pod(builders.DRIVER, name, self._admitted(host), created=self.now))
+        self._put(host, builders.operand_pod(builders.VALIDATOR, name, "v1", created=self.now))
+        return host
+
+    def add_job(self, job, hosts):
+        self.jobs[job.name] = job
+        for host in hosts:
+            labels = {"training.kubeflow.org/job-name": job.name} if job.ranks > 1 else {}
+            pod = builders.job(f"{job.name}-{next(self._serial)}", host.name, job.gpus, job.started, labels=labels)
+            job.pods[objects.name(pod)] = host
+            host.free -= job.gpus
+            self._put(host, pod)
+
+    def patch(self, host, patch):
+        host.obj = builders.patched(host.obj, patch)
+        self.snapshot.put(host.obj)
+
+    def set_ready(self, host, ready):
+        self.patch(host, {"status": {"conditions": [{"type": "Ready", "status": str(ready)}]}})
+
+    def driver_of(self, host):
+        return next((pod for name, pod in host.pods.items() if name.startswith(builders.DRIVER)), None)
+
+    def version_of(self, host):
+        return objects.labels(self.driver_of(host) or {}).get("controller-revision-hash")
+
+    @property
+    def rollout(self):
+        return Fleet(self.snapshot).rollouts[-1]
+
+    def run(self, hours=72, each_tick=lambda: None):
+        """Until the rollout ends or halts. Returns its phase."""
+        for _ in range(int(hours * 3600 / self.step)):
+            each_tick()
+            self.reconcile()
+            if self.rollout.status.phase.is_final or self.rollout.status.halt:
+                break
+            self.tick()
+        return self.rollout.status.phase
+
+    def reconcile(self):
+        """The controller's pass, with every write landing at once."""
+        while move := lifecycle.next_move(Fleet(self.snapshot)):
+            if isinstance(move, lifecycle.Open):
+                self.snapshot.put(builders.rollout(move.name, move.spec))
+                continue
+            if move.successor:
+                self._save(lifecycle.inherit(move.successor, move.rollout))
+            self._save(summary.concluded(move.rollout, move.phase, move.message, self.now))
+        for _ in range(3):  # A release, and then a start, each wait for the record.
+            fleet = Fleet(self.snapshot)
+            ended = {name for name in fleet.slots if not self._advance_node(fleet, self.hosts[name])}
+            for rollout in Fleet(self.snapshot).active:
+                rollout = progress.follow(Fleet(self.snapshot), rollout, {}, ended, self.now)
+                fleet = Fleet(self.snapshot, rollout)
+                choice = schedule.choose(fleet, rollout, schedule.Findings(), self.now)
+                rollout = progress.open_slots(fleet, rollout, choice, self.now)
+                self._save(summary.summarised(fleet, rollout, choice, self.now))
+                self._steer({node.name for node in steering.wanted(fleet, rollout, choice)})
+        fleet = Fleet(self.snapshot)
+        for policy in fleet.policies.values():
+            self.snapshot.put(policy.obj | {"status": overview.status(fleet, policy, self.now).as_json()})
+
+    def tick(self):
+        """Time passes: hosts boot, pods start, and queued jobs find room."""
+        self.now += self.step
+        for host in self.hosts.values():
+            if host.back_at is not None and self.now >= host.back_at:
+                self._boot(host)
+            if objects.is_ready(host.obj):
+                self._run_operands(host)
+        self.queue = [job for job in self.queue if not self._schedule(job)]
+
+    def evict(self, name):
+        """Evicting one rank ends them all."""
+        for job in [job for job in self.jobs.values() if name in job.pods]:
+            self.evictions += len(job.pods)
+            self.gpu_seconds_lost += job.ranks * job.gpus * (self.now - job.started)
+            for pod, host in job.pods.items():
+                host.free += job.gpus
+                self.remove(host, pod)
+            job.pods = {}
+            self.queue.append(job)
+
+    def remove(self, host, name):
+        if name.startswith(builders.DRIVER):
+            self.on_driver_stop(host)
+        del host.pods[name]
+        self.snapshot.update(self._kept.pop(name), None)
+
+    def _advance_node(self, fleet, host):
+        while True:
+            node = self.snapshot.node(host.name)
+            orders = fleet.orders(node, self.now, 0)
+            step = stages.decide(fleet, node, orders, self.now)
+            match step:
+                case Write():
+                    if not node.in_flight:
+                        self.on_start(host)
+                    self.patch(host, step.patch)
+                case Evict():
+                    for pod in step.pods:
+                        self.evict(pod.name)
+                case Delete():
+                    for pod in step.pods:
+                        self.remove(host, pod.name)
+                case Run():
+                    self._put(host, builders.task(step.task, host.obj, finished=step.task != "reboot"))
+                    if step.task == "reboot":
+                        self.on_reboot(host)
+                        self.set_ready(host, False)
+                        host.back_at = self.now + self.boot
+                case _:
+                    return step is not None and journal.peek(node) is not None
+
+    def _boot(self, host):
+        host.back_at, host.reboots = None, host.reboots + 1
+        self.patch(host, {"status": {"nodeInfo": {"bootID": f"boot-{host.reboots + 1}"}}})
+        self.set_ready(host, True)
+        for pod in [pod for pod in host.pods.values() if names.TASK in objects.labels(pod)]:
+            self._put(host, builders.patched(pod, {"status": {"phase": "Succeeded"}}))
+        if driver := self.driver_of(host):
+            driver["status"]["containerStatuses"][0]["restartCount"] += 1
+            self._put(host, driver)
+
+    def _run_operands(self, host):
+        driver, serial = self.driver_of(host), next(self._serial)
+        if driver is None:
+            host.driver_ready_at = self.now + self.build - self.step
+            driver = builders.operand_pod(builders.DRIVER, host.name, self._admitted(host), self.now, False, serial)
+            self._put(host, driver)
+        loads = not host.broken and self.version_of(host) not in self.bad
+        if not objects.is_ready(driver) and self.now >= host.driver_ready_at and loads:
+            self._put(host, builders.patched(driver, {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}))
+        validator = next((name for name in host.pods if name.startswith(builders.VALIDATOR)), None)
+        wanted = objects.labels(host.obj)[builders.switch(builders.VALIDATOR)] == "true"
+        if validator and not wanted:
+            self.remove(host, validator)
+        elif wanted and not validator:
+            self._put(host, builders.operand_pod(builders.VALIDATOR, host.name, "v1", self.now, True, serial))
+
+    def _admitted(self, host):
+        pinned = pins.for_new_pod(self.snapshot.node(host.name), f"uid-{builders.DRIVER}") if self.pinning else None
+        return pinned or self.version
+
+    def _schedule(self, job):
+        """As kube-scheduler scores: away from PreferNoSchedule taints, then to the emptiest node."""
+        fitting = [host for host in self.hosts.values() if host.free >= job.gpus and host.schedulable]
+        if len(fitting) < job.ranks:
+            return False
+        fitting.sort(key=lambda host: (bool(objects.taints(host.obj)), -host.free, self.random.random()))
+        job.started = self.now
+        self.add_job(job, fitting[: job.ranks])
+        return True
+
+    def _steer(self, wanted):
+        for host in self.hosts.values():
+            if (names.STEERING_TAINT in objects.taints(host.obj)) != (host.name in wanted):
+                self.patch(host, {"spec": {"taints": [names.STEERING_TAINT] if host.name in wanted else None}})
+
+    def _install(self, name, version):
+        on_delete = {"spec": {"updateStrategy": {"type": "OnDelete"}}}
+        self.snapshot.put(builders.patched(builders.daemon_set(name, version), on_delete))
+        self.snapshot.put(builders.revision(name, version, next(self._serial)))
+
+    def _put(self, host, pod):
+        name, kept = objects.name(pod), builders.kept(pod)
+        host.pods[name] = pod
+        self.snapshot.update(self._kept.get(name), kept)
+        self._kept[name] = kept
+
+    def _save(self, rollout):
+        self.snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
+
+
+def rolling(count, **spec):
+    """A fleet under one policy, whose driver has just been changed."""
+    model = Model()
+    hosts = [model.add_node(f"n{index}") for index in range(count)]
+    model.add_policy(spec)
+    model.change_driver("595")
+    return model, hosts
+
+
+def stage_of(host):
+    return host.obj["metadata"]["labels"].get("gpuguard.io/stage")
+
+
+def run_until(model, host, stage):
+    for _ in range(10):
+        model.reconcile()
+        if stage_of(host) == stage:
+            return
+        model.tick()
+    raise AssertionError(f"{host.name} never waited in {stage}")

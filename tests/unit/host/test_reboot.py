@@ -1,0 +1,80 @@
+"""No test here can reach this machine's init: each gives a stand-in for the host, with a made-up boot ID."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from typer.testing import CliRunner
+
+from cli import node_task
+from controller.host import machine, pods, reboot
+from policy.rollout.last_check import LastCheck
+from policy.settings import Settings
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can chroot")
+
+
+def test_the_pod_hands_the_check_to_the_task_and_a_bad_one_is_refused(monkeypatch, tmp_path):
+    check, given = LastCheck(vendors=["amd"], ignore={"matchLabels": {"a": "b"}}, spared=["op/uid"]), []
+    arguments = pods.reboot(Settings(), "default", "gpu", "made-up", check)["spec"]["containers"][0]["args"][1:]
+    monkeypatch.setattr(reboot, "run", lambda *arguments: given.append(arguments[-1]))
+    monkeypatch.setattr(node_task.common, "with_cluster", lambda run: run(None))
+    environment = {pods.HOST_ROOT_VARIABLE: str(tmp_path)}
+
+    assert CliRunner().invoke(node_task.app, arguments, env=environment).exit_code == 0
+    refused = CliRunner().invoke(node_task.app, [*arguments[:-1], "{]"], env=environment)
+
+    assert (given, refused.exit_code, "--gpu-users is invalid" in refused.stderr) == ([check], 2, True)
+
+
+def test_there_is_no_default_host():
+    arguments = ["reboot", "--node", "gpu", "--boot-id", "made-up"]
+
+    result = CliRunner().invoke(node_task.app, arguments, env={pods.HOST_ROOT_VARIABLE: None})
+
+    assert result.exit_code == 2
+    assert "Missing option" in result.stderr
+
+
+def test_a_host_without_proc_is_named(tmp_path):
+    with pytest.raises(machine.HostError, match="is the host mounted"):
+        machine.Machine(tmp_path).boot_id()
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """A root with nothing but a shell. The commands get names that no real machine has."""
+    monkeypatch.setattr(machine, "REBOOT_COMMANDS", (("stand-in-first", "please"), ("stand-in-second",)))
+    listing = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=True).stdout
+    for file in ("/bin/sh", *(word for word in listing.split() if word.startswith("/"))):
+        (tmp_path / file[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, tmp_path / file[1:])
+    return tmp_path
+
+
+def add_program(root, name, ending=""):
+    (root / "bin" / name).write_text(f'#!/bin/sh\necho "$0 $*" >>/requests\n{ending}\n')
+    (root / "bin" / name).chmod(0o755)
+
+
+@needs_root
+def test_only_the_hosts_own_commands_are_tried_in_order(root):
+    with pytest.raises(machine.HostError, match="has neither"):
+        machine.Machine(root).reboot()
+    for name in ("stand-in-second", "stand-in-first"):
+        add_program(root, name)
+        machine.Machine(root).reboot()
+
+    assert (root / "requests").read_text().split() == ["/bin/stand-in-second", "/bin/stand-in-first", "please"]
+
+
+@needs_root
+def test_a_refusal_by_the_init_system_is_final(root):
+    add_program(root, "stand-in-first", "echo inhibited >&2; exit 1")
+    add_program(root, "stand-in-second")
+
+    with pytest.raises(machine.HostError, match="status 1: inhibited"):
+        machine.Machine(root).reboot()
+
+    assert "second" not in (root / "requests").read_text()

@@ -1,0 +1,54 @@
+import re
+import typing
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from cli import main, probes
+from policy.reports import doctor, notices, plan, reasons, status
+from policy.rollout.fleet import Fleet
+from tests.support import fleets
+from vendors import ADVISORS
+
+DOCS = Path(__file__).resolve().parents[3] / "docs"
+
+
+def documented(command):
+    section = (DOCS / "commands.md").read_text().partition(f"\n## {command}\n")[2].partition("\n## ")[0]
+    return {word for quoted in re.findall(r"`([^`\n]+)`", section) for word in re.findall(r"[\w-]+", quoted)}
+
+
+@pytest.mark.parametrize(
+    ("command", "report", "values"),
+    [
+        ("status", status.Status, notices.Kind),
+        ("why", reasons.Why, reasons.Topic),
+        ("plan", plan.Plan, None),
+        ("doctor", doctor.Checkup, doctor.Level),
+    ],
+)
+def test_every_field_of_the_json_is_in_the_manual(command, report, values):
+    schema = report.model_json_schema()
+    fields = {field for model in (schema, *schema["$defs"].values()) for field in model.get("properties", ())}
+
+    assert fields | set(typing.get_args(values)) <= documented(command)
+
+
+def test_every_check_is_in_the_manual():
+    snapshot = fleets.Fleet().snapshot()
+    checks = {each.check for each in doctor.of_fleet(Fleet(snapshot), snapshot.resources)}
+
+    assert checks.union(probes.PROBES, *(each.checks for each in ADVISORS.values())) <= documented("doctor")
+
+
+def test_the_picture_loads_nothing():
+    assert re.findall(r"\w+://[^\"]*", (DOCS / "status.svg").read_text()) == ["http://www.w3.org/2000/svg"]
+
+
+@pytest.mark.parametrize("command", ["", "status", "plan", "release", "sandbox up"])
+def test_help_shows_no_value_after_a_flag(command):
+    result = CliRunner().invoke(main.build(command.split()), [*command.split(), "--help"])
+
+    assert result.exit_code == 0
+    assert "<bool>" not in result.output

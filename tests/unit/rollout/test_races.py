@@ -1,0 +1,122 @@
+"""What can change between a decision and its step, or between one leader and the next."""
+
+from policy import names
+from policy.rollout import stages, undo
+from policy.rollout.budget import Budget
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
+from policy.rollout.steps import Delete, Wait, Write
+from tests.support import builders
+from tests.support.model import Job, rolling, run_until, stage_of
+
+
+def next_step(model, host, awake_since=0):
+    fleet, node = Fleet(model.snapshot), model.snapshot.node(host.name)
+    return stages.decide(fleet, node, fleet.orders(node, model.now, awake_since), model.now)
+
+
+def test_promise_4_a_slot_is_given_up_if_another_node_goes_down_before_its_node_is_touched(monkeypatch):
+    model, hosts = rolling(2)
+    with monkeypatch.context() as crashed:
+        crashed.setattr(model, "_advance_node", lambda fleet, host: True)
+        model.reconcile()
+    assert [slot.node for slot in model.rollout.status.in_flight] == ["n0"]
+
+    model.set_ready(hosts[1], False)
+    model.reconcile()
+
+    assert (stage_of(hosts[0]), model.rollout.status.in_flight) == (None, ())
+    assert "used up by n1 (it is not ready)" in model.rollout.status.message
+
+
+def test_promise_4_a_driver_pod_that_has_no_node_yet_counts_against_the_budget():
+    model, hosts = rolling(2)
+    model.remove(hosts[1], model.driver_of(hosts[1])["metadata"]["name"])
+    pinned = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}]}
+    spec = {"nodeName": None, "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": pinned}}}
+    model.snapshot.put(builders.patched(builders.operand_pod("driver", "n1", "595", ready=False), {"spec": spec}))
+
+    model.reconcile()
+
+    assert stage_of(hosts[0]) is None
+    assert "used up by n1 (driver pod op/driver-n1-0 is not ready)" in model.rollout.status.message
+
+
+def test_promise_6_a_new_leader_keeps_a_node_in_flight_while_it_waits_for_the_target_to_settle():
+    model, hosts = rolling(1, drain={"waitFor": {}})
+    model.add_job(Job("train"), hosts)
+    run_until(model, hosts[0], "Evict")
+    model.snapshot.unsettled["op/driver"] = "waiting until it has stayed the same for 15s"
+
+    assert isinstance(next_step(model, hosts[0], awake_since=model.now - 14), Wait)
+    assert "Standing down" in next_step(model, hosts[0], awake_since=model.now - 60).note
+
+
+def test_a_driver_pod_that_is_newer_than_the_reboot_is_not_expected_to_restart():
+    model, (host,) = rolling(1, reboot="Always")
+    run_until(model, host, "Reboot")
+
+    model.change_driver("600")
+
+    assert model.run(hours=2) == "Complete", model.rollout.status.message
+    assert (model.version_of(host), host.reboots) == ("600", 1)
+
+
+def test_a_node_on_which_a_daemon_never_finishes_starting_is_passed_over_for_a_reboot():
+    model, hosts = rolling(2, reboot="Always")
+    agent = builders.pod("agent", "n0", metadata={"ownerReferences": builders.owned_by("DaemonSet", "agent")})
+    model.snapshot.put(builders.patched(agent, {"status": {"phase": "Pending"}}))
+
+    assert model.run(hours=1) == "Blocked"
+    assert "n0: pod jobs/agent is still starting" in model.rollout.status.message
+    assert [host.reboots for host in hosts] == [0, 1]
+
+
+def test_a_stage_whose_deletion_never_takes_times_out():
+    model, (host,) = rolling(1)
+    run_until(model, host, "Verify")
+    validator = builders.operand_pod("operator-validator", "n0", "v1", created=0)
+    model.snapshot.put(validator)
+    model.driver_of(host)["status"]["containerStatuses"][0]["restartCount"] += 1
+    model.snapshot.put(model.driver_of(host))
+    model.patch(host, next_step(model, host).patch)
+    assert (stage_of(host), type(next_step(model, host))) == ("Verify", Delete)
+
+    model.now += 901
+    step = next_step(model, host)
+
+    assert isinstance(step, Write)
+    assert "Verify timed out: op/operator-validator-n0-0 had still to be deleted" in step.note
+
+
+def test_a_node_that_takes_a_soaking_canarys_name_is_not_mistaken_for_it():
+    model, hosts = rolling(2, canary={"soak": "1h"})
+    assert model.run(hours=0.5) == "Waiting"
+
+    hosts[0].obj["metadata"]["uid"] = "its-replacement"
+    model.patch(hosts[0], {"status": {"nodeInfo": {"bootID": "first-boot"}}})
+
+    assert model.run(hours=2) == "Complete", model.rollout.status.message
+    assert [each.node for each in model.rollout.status.canaries] == ["n1"]
+
+
+def test_an_undo_is_not_taken_for_that_of_an_earlier_rollout_of_the_same_name():
+    model, _ = rolling(1)
+    model.reconcile()
+    earlier = model.rollout
+    owner = builders.patched(builders.cluster_policy(), {"metadata": {"annotations": {names.UNDO: undo.mark(earlier)}}})
+    later = Rollout.of(builders.patched(earlier.obj, {"metadata": {"uid": "another"}}))
+
+    assert (undo.is_written(earlier, owner), undo.is_written(later, owner)) == (True, False)
+
+
+def test_promise_8_a_node_that_is_out_is_told_to_wait_for_the_one_in_flight_and_not_for_itself():
+    model, (down, waiting) = rolling(2, drain={"waitFor": {}})
+    model.add_job(Job("long", started=model.now - 3600), [down])
+    model.add_job(Job("short"), [waiting])
+    run_until(model, waiting, "Evict")
+
+    model.patch(down, {"spec": {"unschedulable": True}})
+    fleet = Fleet(model.snapshot)
+
+    assert "used up by n1 (it is in stage Evict) and 1 more" in Budget(fleet).refusal([model.snapshot.node("n0")])
