@@ -89,11 +89,15 @@ async def test_promise_10_look_alikes_are_left_alone_and_steer_nothing(cluster, 
     # One job on both nodes, whose name is 200 kB of commands.
     marks = {"annotations": {"scheduling.k8s.io/group-name": COMMAND * 6000}}
     for node in nodes:
-        spec = {"nodeName": node, "containers": [builders.asking("nvidia.com/gpu")[0] | {"image": "busybox"}]}
+        spec = {
+            "nodeSelector": {"kubernetes.io/hostname": node},
+            "containers": [builders.asking("nvidia.com/gpu")[0] | {"image": "busybox"}],
+        }
         owner = {"ownerReferences": builders.owned_by("DeviceConfig", "mine", "example.com/v1")}
         await team.create(
             resources.PODS, {"metadata": {"name": node, "namespace": TEAM, **marks, **owner}, "spec": spec}
         )
+    await sim.settled()
     await sim.nvidia.set_driver(version=NEW)
     record = await driving.rollout(cluster, "Blocked", says="multi-node job")
     assert len(json.dumps(record["status"])) < 10_000
