@@ -49,6 +49,12 @@ class Tree(NamedTuple):
     value: Any
     line: int
     children: Mapping[str | int, "Tree"] = MappingProxyType({})
+    size: int = 1
+    """How many keys and values it holds, itself included."""
+    characters: int = 0
+    """How long its strings are, together."""
+    height: int = 0
+    """How deep it nests. 0 for a scalar."""
     is_block: bool = False
     """Whether it is a text whose lines are those of the file, from the next one on."""
 
@@ -88,7 +94,12 @@ def of_json(text: str, budget: Budget | None = None) -> list[Tree]:
 
 
 def sequence(items: list[Tree], line: int) -> Tree:
-    return Tree([item.value for item in items], line, dict(enumerate(items)))
+    return Tree([item.value for item in items], line, dict(enumerate(items)), *_extent(items))
+
+
+def _extent(members: list[Tree]) -> tuple[int, int, int]:
+    characters = sum(len(each.value) if isinstance(each.value, str) else each.characters for each in members)
+    return 1 + sum(each.size for each in members), characters, 1 + max((each.height for each in members), default=0)
 
 
 def _mapping(members: list[Tree], line: int) -> Tree:
@@ -106,7 +117,7 @@ def _mapping(members: list[Tree], line: int) -> Tree:
         else:
             name = key.value if isinstance(key.value, str) else json.dumps(key.value)
             children[name] = child._replace(line=key.line) if is_collection else child
-    return Tree({key: child.value for key, child in children.items()}, line, children)
+    return Tree({key: child.value for key, child in children.items()}, line, children, *_extent(members))
 
 
 class _Composer(Composer, CParser, BaseResolver):

@@ -2,6 +2,6 @@
 
 from sandbox.sim.simulation import Simulation
 from sandbox.sim.stages import Times
-from sandbox.sim.world import Fact
+from sandbox.sim.view import Fact
 
 __all__ = ["Fact", "Simulation", "Times"]

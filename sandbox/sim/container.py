@@ -3,14 +3,12 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from basics.objects import Obj
 from kube import errors
 from sandbox.sim import activity, objects
-
-if TYPE_CHECKING:
-    from sandbox.sim.pod import Pod
+from sandbox.sim.host import Host
 
 # What a container does. Returning is exit code 0, and cancellation is a signal to stop.
 Program = Callable[["Container"], Awaitable[None]]
@@ -25,8 +23,21 @@ def is_missing(image: str) -> bool:
     return "missing" in image
 
 
+class Parent(Protocol):
+    """A pod, as far as its containers are concerned."""
+
+    host: Host
+    name: str
+    obj: Obj
+    creating: str
+    done: bool
+    stopping_gracefully: bool
+
+    def changed(self) -> None: ...
+
+
 class Container:
-    def __init__(self, pod: "Pod", spec: Obj, program: Program, *, init: bool) -> None:
+    def __init__(self, pod: Parent, spec: Obj, program: Program, *, init: bool) -> None:
         self.pod = pod
         self.host = pod.host
         self.name: str = spec["name"]

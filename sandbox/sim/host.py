@@ -6,23 +6,38 @@ import dataclasses
 import time
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from basics.objects import Obj
 from sandbox.sim import activity, objects
-from sandbox.sim.world import Fact, World
-
-if TYPE_CHECKING:
-    from sandbox.sim.pod import Pod
+from sandbox.sim.view import Fact, View
 
 UNREACHABLE = "node.kubernetes.io/unreachable"
 NOT_READY = "node.kubernetes.io/not-ready"
 NOTICE_SECONDS = 10
 
 
+class Resident(Protocol):
+    """A pod, as far as its host is concerned."""
+
+    name: str
+    obj: Obj
+    done: bool
+
+    @property
+    def role(self) -> str: ...
+    @property
+    def is_running(self) -> bool: ...
+    @property
+    def is_starting(self) -> bool: ...
+    @property
+    def tasks(self) -> list[asyncio.Task[None] | None]: ...
+    def resume(self) -> None: ...
+
+
 @dataclasses.dataclass(eq=False)
 class Host:
-    world: World = dataclasses.field(repr=False)
+    world: View = dataclasses.field(repr=False)
     name: str
     vendor: str | None
     kernel: str
@@ -36,7 +51,7 @@ class Host:
         self.up = True
         self.next_kernel: str | None = None
         self.features: dict[str, str] = {}
-        self.pods: dict[str, Pod] = {}
+        self.pods: dict[str, Resident] = {}
         self.images: set[str] = set()
         self.corrupt_images: set[str] = set()
         self.cache_kit = False
@@ -90,9 +105,7 @@ class Host:
     def changed(self) -> None:
         self._changed.set()
         self._changed.clear()
-        if self.world.hosts.get(self.name) is self:
-            for listener in self.world.host_listeners:
-                listener(self)
+        self.world.host_changed(self.name, self)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for something about this host, its node or its pods."""

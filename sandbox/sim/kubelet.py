@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import cast
 
 from basics.objects import Obj
 from kube import errors
@@ -50,7 +51,7 @@ class Kubelet:
             host.up = False
             self._world.activity.spawn(host.halt())
         elif not host.up:
-            for pod in host.pods.values():
+            for pod in _pods(host).values():
                 self._enqueue(pod)
         host.changed()
 
@@ -69,7 +70,7 @@ class Kubelet:
             host.pods[uid] = Pod(host, obj, _role(obj), self._program, self._enqueue)
             if host.up and not objects.is_terminating(obj):
                 host.pods[uid].resume()
-        if pod := host.pods.get(uid):
+        if pod := _pods(host).get(uid):
             pod.obj = obj
             if gone or objects.is_terminating(obj):
                 pod.delete()
@@ -104,7 +105,7 @@ class Kubelet:
     async def _report_pod(self, key: str) -> None:
         name, uid = key.split("/")
         host = self._world.hosts.get(name)
-        if not host or not (pod := host.pods.get(uid)) or objects.has_finished(pod.obj):
+        if not host or not (pod := _pods(host).get(uid)) or objects.has_finished(pod.obj):
             return
         if host.up:
             status = pod.status()
@@ -120,6 +121,11 @@ class Kubelet:
                 )
                 pod.reported = status
                 self._world.pods.observe(written)
+
+
+def _pods(host: Host) -> dict[str, Pod]:
+    """Only the kubelet puts pods on a host."""
+    return cast(dict[str, Pod], host.pods)
 
 
 def _role(pod: Obj) -> Role:

@@ -18,7 +18,8 @@ from sandbox.sim.kubelet import Kubelet
 from sandbox.sim.nvidia import programs as nvidia_programs
 from sandbox.sim.nvidia.install import Flavour, Nvidia
 from sandbox.sim.stages import Gate, Stage, Times
-from sandbox.sim.world import Fact, World
+from sandbox.sim.view import Fact
+from sandbox.sim.world import World
 
 T = TypeVar("T")
 

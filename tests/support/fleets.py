@@ -5,6 +5,7 @@ import copy
 from basics import objects
 from policy.cluster import templates
 from policy.cluster.snapshot import Snapshot
+from tests.support import builders
 from vendors import nfd
 from vendors.amd import names as amd
 from vendors.nvidia import names as nvidia
@@ -146,17 +147,12 @@ def named(operands):
 
 
 def _object(api_version, kind, name, namespace="gpu", **metadata):
-    metadata |= {"name": name, "uid": f"uid-{name}", "resourceVersion": "1"}
-    return {
-        "apiVersion": api_version,
-        "kind": kind,
-        "metadata": metadata | ({"namespace": namespace} if namespace else {}),
-    }
+    place = {"namespace": namespace} if namespace else {}
+    return builders.made(api_version, kind, name, metadata | place | {"resourceVersion": "1"})
 
 
 def _owned_by(owner):
-    identity = {"name": objects.name(owner), "uid": objects.uid(owner), "controller": True}
-    return {"ownerReferences": [{"apiVersion": owner["apiVersion"], "kind": owner["kind"], **identity}]}
+    return {"ownerReferences": builders.owned_by(owner["kind"], objects.name(owner), owner["apiVersion"])}
 
 
 def _ready(ready):

@@ -9,7 +9,8 @@ from kube.resources import DAEMON_SETS
 from sandbox.sim import crds, objects
 from sandbox.sim.activity import Queue
 from sandbox.sim.amd import manifests, names
-from sandbox.sim.world import Fact, Mirror, World
+from sandbox.sim.view import Fact, Mirror
+from sandbox.sim.world import World
 
 PASS_DELAY_SECONDS = 0.05
 

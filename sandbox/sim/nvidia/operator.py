@@ -14,7 +14,8 @@ from sandbox.sim.nvidia import labeller, manifests
 from sandbox.sim.nvidia.config import Config
 from sandbox.sim.nvidia.manifests import Pool
 from sandbox.sim.nvidia.releases import RELEASES
-from sandbox.sim.world import Fact, Mirror, World
+from sandbox.sim.view import Fact, Mirror
+from sandbox.sim.world import World
 
 PASS_DELAY_SECONDS = 0.05
 
