@@ -78,6 +78,7 @@ def _revise(snapshot: Snapshot, daemon_set: Obj, template: Obj) -> None:
         "name": f"{objects.name(daemon_set)}-planned-{number}",
         "namespace": objects.namespace(daemon_set),
         "labels": {daemons.REVISION_LABEL: f"planned-{number}"},
+        "creationTimestamp": NEWEST,
         "ownerReferences": [{"uid": uid, "controller": True}],
     }
     snapshot.put(daemon_set | {"spec": daemon_set["spec"] | {"template": template}})

@@ -8,6 +8,7 @@ from basics.words import counted
 from policy import durations, names
 from policy.admission.rules.verdicts import Verdict
 from policy.cluster import diff
+from policy.cluster.daemons import Change
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import ROLLOUT, Snapshot
 from policy.model import Model
@@ -211,6 +212,9 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
             f"Left out for their label: {counted(skipped, 'outdated node')}", f"kubectl get nodes -l {names.SKIP}"
         )
     yield from (f"{key} is flapping: " + reason for key, reason in sorted(fleet.snapshot.unsettled.items()))
+    stale = ((each, node) for node in outdated for each in node.operands if each.change == Change.OPERAND)
+    if any(refresh.came_with_driver(operand, node) for operand, node in stale):
+        yield "Operands that change with the driver are replaced by each node's drain, and not before"
     for rollout in fleet.active:
         policy = fleet.spec_of(rollout)
         for image in () if future.rehearsal else _unproven(fleet, rollout):

@@ -74,9 +74,9 @@ def step(
     due = [each for each in due if _has_settled(each, node, unsettled) and not pins.keeps_back(node, each.daemon)]
     if down := _down_already(due):
         return Step(outdated, _first_wave(down), is_repair=True, laggards=laggards)
-    if due and all(_came_with_driver(operand, node) for operand in due):
+    if due and all(came_with_driver(operand, node) for operand in due):
         return Step(outdated, laggards=laggards, wait="they changed with the driver, whose drain will replace them")
-    replace = _first_wave([operand for operand in due if not _came_with_driver(operand, node)])
+    replace = _first_wave([operand for operand in due if not came_with_driver(operand, node)])
     if any(operand.role == Role.DRA_PLUGIN for operand in replace) and (pod := _claim_in_motion(node)):
         return Step(outdated, laggards=laggards, wait=f"pod {pod.key} needs the DRA plugin to start or stop")
     return Step(outdated, replace, laggards=laggards)
@@ -169,7 +169,7 @@ def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str 
     return None
 
 
-def _came_with_driver(operand: OperandPod, node: NodeView) -> bool:
+def came_with_driver(operand: OperandPod, node: NodeView) -> bool:
     """As in an operator upgrade. They are one change, which reaches a node when a rollout takes it."""
     drivers = (each.daemon for each in node.outdated if each.role == Role.DRIVER and each.vendor == operand.vendor)
     driver = next(drivers, None)

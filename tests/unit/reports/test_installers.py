@@ -62,3 +62,13 @@ def test_a_plan_says_what_it_cannot_foresee_of_values_or_of_another_charts_resou
     resource = {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "metadata": metadata, "spec": VALUES}
 
     assert (edits.UNFORESEEN in planned(snapshot, fleets.NOW, resource if chart else VALUES).notes) == warns
+
+
+@pytest.mark.parametrize(("values", "waits"), [({}, False), (VALUES, True)])
+def test_a_plan_leaves_an_operand_that_changes_with_the_driver_to_the_drain(values, waits):
+    fleet = fleets.Fleet(fleets.DRIVER, fleets.PLUGIN)
+    fleet.owner["spec"]["devicePlugin"] = {"version": "1"}
+
+    plan = planned(fleet.snapshot(), fleets.NOW, values | {"devicePlugin": {"version": "2"}})
+
+    assert any("by each node's drain" in note for note in plan.notes) == waits

@@ -7,6 +7,7 @@ from policy.reports import doctor
 from policy.rollout import overview
 from policy.rollout.fleet import Fleet
 from policy.upkeep import handover, refresh
+from sandbox.install import CHART
 from tests.support import fleets
 from tests.support.fleets import NOW
 from vendors import VENDORS
@@ -121,3 +122,9 @@ def test_a_policy_keeps_its_readiness_while_a_rewritten_template_has_no_revision
     conditions = overview.status(view, view.policies["mine"], NOW).conditions
 
     assert next(each.reason for each in conditions if each.type == "Ready") == before
+
+
+@pytest.mark.parametrize("role", ["controller", "viewer"])
+@pytest.mark.parametrize("vendor", VENDORS.values(), ids=VENDORS)
+def test_the_chart_lets_us_read_each_operators_lease(vendor, role):
+    assert vendor.operator_lease in (CHART / "templates" / "rbac" / f"{role}.yaml").read_text()
