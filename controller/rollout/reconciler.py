@@ -13,7 +13,7 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import POLICY, ROLLOUT, Changes
 from policy.rollout import canary, containment, progress, schedule, steering, summary, windows
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout, Stage
+from policy.rollout.record import Rollout
 from policy.rollout.schedule import Choice, Findings
 
 
@@ -41,7 +41,7 @@ class Rollouts:
         self._busy = True  # So that a pass that fails is repeated in full.
         context = self._context
         retry_at = await self._records.open_and_close()
-        if any(slot.stage == Stage.PREFLIGHT for _, slot in self._fleet().slots.values()):
+        if any(not slot.begun for _, slot in self._fleet().slots.values()):
             await context.cluster.catch_up_on_nodes()
         report = await self._visits.advance(self._fleet())
 

@@ -13,7 +13,6 @@ from controller.cluster import faults
 from controller.cluster.context import Context
 from controller.rollout import metrics, pods
 from kube import errors, resources
-from policy import names
 from policy.cluster import stand_ins
 from policy.cluster.nodes import NodeView
 from policy.names import Task
@@ -21,6 +20,7 @@ from policy.rollout import drain, journal, stages
 from policy.rollout.fleet import Fleet
 from policy.rollout.last_check import LastCheck
 from policy.rollout.record import Stage
+from policy.rollout.stage_table import STAGES, Traits
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
 from policy.rollout.visit import Visit
 from vendors.base import Role
@@ -32,9 +32,6 @@ MAX_STEPS_PER_PASS = 8
 RETRY_SECONDS = 0.5
 MAX_CAUSE = 400  # A refusal can quote whatever a team wrote in its pod or budget.
 REPEAT_SECONDS = 5  # As kubectl drain repeats an eviction.
-
-# Leaving these is safe only while no reboot task, or no driver manager, runs. The cache may not have seen one yet.
-_HANG_ON_PODS = (Stage.REBOOT, Stage.START_OPERANDS)
 
 
 @dataclass
@@ -127,7 +124,7 @@ class Visits:
     ) -> NodeView | None:
         """The node from the API server, if that leads to the same step. If not, the cache has to catch up first."""
         destructive = step is not None and (not isinstance(step, Write) or step.destructive)
-        with_pods = destructive or cached.labels.get(names.STAGE) in _HANG_ON_PODS
+        with_pods = destructive or _traits(cached).hangs_on_pods
         node = await self._context.fresh_node(
             cached.name, with_pods=with_pods, linearizable=_may_end_work(cached, step)
         )
@@ -191,12 +188,17 @@ class Visits:
         return Wait("", now + RETRY_SECONDS)
 
 
+def _traits(node: NodeView) -> Traits:
+    found = journal.peek(node)
+    return STAGES[found.stage] if found else Traits()
+
+
 def _may_end_work(node: NodeView, step: Step | None) -> bool:
     """Whether the step would take the GPUs from a pod that we had overlooked."""
-    stage = node.labels.get(names.STAGE)
-    if stage == Stage.STOP_OPERANDS:
+    traits = _traits(node)
+    if traits.stops_managers:
         return any(operand.role == Role.DEVICE_MANAGER for operand in node.operands)
-    return stage == Stage.REBOOT or (stage == Stage.UNLOAD and not isinstance(step, Run))
+    return traits.ends_work and not (isinstance(step, Run) and step.task == Task.CLEAR_FILES)
 
 
 def eviction_refusal(pod: str, namespace: str, error: errors.ApiError) -> str:

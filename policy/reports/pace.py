@@ -7,7 +7,7 @@ from basics import objects
 from policy import durations
 from policy.rollout import canary, spec
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout, Stage
+from policy.rollout.record import Rollout
 
 
 def measured(fleet: Fleet, rollout: Rollout) -> Rollout | None:
@@ -21,7 +21,7 @@ def measured(fleet: Fleet, rollout: Rollout) -> Rollout | None:
 def remaining(fleet: Fleet, rollout: Rollout, now: float) -> int | None:
     """Seconds of work left on the nodes that are not blocked. Time outside windows is not counted."""
     status, guide = rollout.status, measured(fleet, rollout)
-    working = [slot for slot in status.in_flight if slot.stage != Stage.FAILED]
+    working = [slot for slot in status.in_flight if not slot.failed]
     to_come = max(status.total - status.updated - len(status.in_flight) - status.blocked_count - status.ahead, 0)
     if guide is None or not (working or to_come):
         return None

@@ -10,7 +10,7 @@ from policy.cluster.nodes import NodeView
 from policy.rollout import budget, canary, journal, progress, schedule, windows
 from policy.rollout.fleet import Fleet, Standstill
 from policy.rollout.policies import Policy
-from policy.rollout.record import Rollout, Slot, Stage
+from policy.rollout.record import Rollout, Slot
 
 # Each choice looks at every node, so choosing one node at a time for thousands would take minutes.
 # The rollouts of one plan share these.
@@ -130,7 +130,7 @@ class _Replay:
         failed, own, ends = {}, [], [self._now]
         for name, (rollout, slot) in self._fleet.slots.items():
             node, is_own = self._fleet.snapshot.node(name), rollout.name == self._rollout.name
-            if slot.stage == Stage.FAILED and not slot.inherited:
+            if slot.failed and not slot.inherited:
                 if is_own:
                     failed[name] = messages.run("it failed: " + slot.message, "gpuguard rollout retry")
             elif node and is_own:

@@ -9,7 +9,7 @@ import orjson
 
 from basics import messages
 from policy.cluster.nodes import NodeView
-from policy.rollout.record import Rollout, RolloutStatus, Stage, Waiting, digest
+from policy.rollout.record import Rollout, RolloutStatus, Waiting, digest
 
 MAX_BYTES = 1_000_000  # The rest of the MiB is for what the API server adds.
 MAX_NODE_BYTES = 800_000  # For the spec and the lists of nodes. Canaries, and messages about the whole, come on top.
@@ -62,7 +62,7 @@ def _with_messages(status: RolloutStatus, allowed: int) -> RolloutStatus:
     """Failed nodes are the last to lose their message."""
     said = sum(_wording(slot.message) - size("") for slot in status.in_flight)
     left, slots = allowed - (size(status.as_json()) - said), {}
-    for slot in sorted(status.in_flight, key=lambda slot: slot.stage != Stage.FAILED):
+    for slot in sorted(status.in_flight, key=lambda slot: not slot.failed):
         message = _shortened(slot.message)
         left -= _wording(message)
         message = message if left >= 0 else ""

@@ -13,6 +13,7 @@ from basics.objects import Obj
 from policy import names
 from policy.cluster.nodes import NodeView
 from policy.rollout.record import Stage
+from policy.rollout.stage_table import STAGES
 from policy.told import Told
 from vendors import VENDORS
 from vendors.base import Vendor
@@ -71,6 +72,15 @@ class Journal(Told):
     passed_over: bool = False
 
     @property
+    def failed(self) -> bool:
+        return self.stage == Stage.FAILED
+
+    @property
+    def given_back(self) -> bool:
+        """Whether the node is returning to service as it was."""
+        return bool(self.reason) and not self.failed
+
+    @property
     def began_crashing(self) -> bool:
         """Whether the driver was in a crash loop when this attempt began."""
         return any(self.drivers.values()) and not self.was_ready
@@ -102,7 +112,7 @@ def read(node: NodeView, *, any_size: bool = False) -> Journal | None:
         raise Unusable("its journal was written for another node")
     if not (
         VENDORS.keys() >= set(journal.vendors)
-        and journal.stage != Stage.PREFLIGHT
+        and journal.stage in STAGES
         and all(any(vendor.may_write(label) for vendor in journal.involved) for label in journal.labels)
         and {vendor.taint["key"] for vendor in journal.involved} >= set(journal.taints)
         and set(SHIELDS) >= journal.annotations.keys()

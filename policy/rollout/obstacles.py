@@ -5,7 +5,7 @@ from policy import platforms
 from policy.cluster.nodes import NodeView
 from policy.rollout import health, journal
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout, Stage
+from policy.rollout.record import Rollout
 
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
@@ -14,7 +14,7 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     other, _ = fleet.slots.get(node.name, (rollout, None))
     if other.name != rollout.name:
         return messages.run(f"GPURollout {other.name} has it", "gpuguard status")
-    if node.in_flight and not ((found := journal.peek(node)) and found.stage == Stage.FAILED):
+    if node.in_flight and not ((found := journal.peek(node)) and found.failed):
         return messages.run("it has a journal from no known rollout", f"gpuguard why {node.name}")
     if not node.ready:
         return messages.run("it is not ready", describe)

@@ -12,7 +12,7 @@ from basics import objects
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
 from policy.rollout import journal, policies
-from policy.rollout.record import Pin, Stage
+from policy.rollout.record import Pin
 
 
 def token(node: NodeView) -> str:
@@ -55,7 +55,7 @@ def of_policy(node: NodeView) -> tuple[Pin, ...]:
 def taken_for(node: NodeView) -> Mapping[str, str] | None:
     """By the UID of their source, the revisions that a rollout is bringing the node to. None stands for the newest."""
     found = journal.peek(node) if node.in_flight else None
-    if found is None or (found.reason and found.stage != Stage.FAILED):  # It is being given back as it was.
+    if found is None or found.given_back:
         return {}
     if found.revisions is None:  # The journal is older than pins.
         return None if found.target else {}

@@ -59,7 +59,7 @@ class _Ledger:
                 stage=found.stage,
                 since=objects.timestamp(found.since),
                 message=message or found.reason,
-                given_back=bool(found.reason) and found.stage != Stage.FAILED,
+                given_back=found.given_back,
             )
             if found.passed_over and not self._rollout.why_passed_over(slot.node):
                 self._passed_over.append(Waiting(node=slot.node, reason=found.reason or GIVEN_BACK))
@@ -125,7 +125,7 @@ def _renewed(fleet: Fleet, rollout: Rollout, slot: Slot, node: NodeView, stopped
 
 def _retried(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
     # A node that is not yet retried is treated like one from an earlier target: it starts over when it may.
-    slots = (slot.but(inherited=slot.inherited or slot.stage == Stage.FAILED) for slot in rollout.status.in_flight)
+    slots = (slot.but(inherited=slot.inherited or slot.failed) for slot in rollout.status.in_flight)
     canaries = []
     for each in rollout.status.canaries:
         node = canary.node_of(fleet, each)
@@ -162,7 +162,7 @@ def _soaked(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
 
 def _halted(fleet: Fleet, rollout: Rollout) -> Rollout:
     status = rollout.status
-    failed = [slot for slot in status.in_flight if slot.stage == Stage.FAILED and not slot.inherited]
+    failed = [slot for slot in status.in_flight if slot.failed and not slot.inherited]
     watched = {each.node for each in status.canaries}
     canaries = [slot for slot in failed if slot.node in watched]
     if status.halt or not (canaries or len(failed) >= fleet.spec_of(rollout).failures.limit):

@@ -139,6 +139,14 @@ class Slot(Told):
     since: str = ""
     message: str = ""
 
+    @property
+    def begun(self) -> bool:
+        return self.stage != Stage.PREFLIGHT
+
+    @property
+    def failed(self) -> bool:
+        return self.stage == Stage.FAILED
+
 
 class Waiting(Told):
     node: str

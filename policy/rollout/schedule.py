@@ -10,7 +10,7 @@ from policy.cluster.nodes import NodeView
 from policy.rollout import canary, capacity, obstacles, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet, Standstill
-from policy.rollout.record import Phase, Rollout, Stage
+from policy.rollout.record import Phase, Rollout
 from policy.rollout.spec import Gates
 
 
@@ -100,7 +100,7 @@ class _Picker:
         self._fleet, self._rollout, self._choice, self._now = fleet, rollout, choice, now
         self._budget = Budget(fleet, rollout.spec.policy)
         self._bytes_free = bytes_free
-        self._any_working = any(slot.stage != Stage.FAILED for _, slot in fleet.slots.values())
+        self._any_working = any(not slot.failed for _, slot in fleet.slots.values())
         self._stakes: dict[str, float] = {}  # By job.
         self._too_large_until: dict[str, int] = {}  # By job: until this many nodes have started.
         self._waiting_jobs: set[frozenset[str]] = set()

@@ -15,7 +15,7 @@ from policy.rollout.steps import Delete, Evict, Orders, Step, Wait, Write
 from policy.rollout.visit import Visit, isolated
 from vendors.base import Vendor
 
-_STAGES: dict[Stage, Callable[[Visit], Step]] = {
+_STEPS: dict[Stage, Callable[[Visit], Step]] = {
     Stage.ISOLATE: taking_out.isolate,
     Stage.EVICT: taking_out.evict,
     Stage.STOP_OPERANDS: taking_out.stop_operands,
@@ -28,8 +28,6 @@ _STAGES: dict[Stage, Callable[[Visit], Step]] = {
     Stage.FAILED: bringing_back.stay_failed,
 }
 _budget = functools.lru_cache(maxsize=1)(Budget)  # The nodes of one wave all ask about the same fleet.
-_TAKING_OUT = (Stage.EVICT, Stage.STOP_OPERANDS, Stage.UNLOAD, Stage.REBOOT)
-_OPERANDS_STARTED = (Stage.START_OPERANDS, Stage.VERIFY, Stage.RELEASE)
 
 
 def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | None:
@@ -37,7 +35,7 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
     found, rollout, slot = read(node), orders.rollout, orders.slot
     if found:
         return next_step(node, found, orders, now)
-    if rollout is None or slot is None or slot.stage != Stage.PREFLIGHT or orders.standstill or orders.window_closed:
+    if rollout is None or slot is None or slot.begun or orders.standstill or orders.window_closed:
         return None
     if obstacles.first(fleet, rollout, node) or _budget(fleet).is_overdrawn(node):
         return None
@@ -49,12 +47,12 @@ def next_step(node: NodeView, journal: Journal, orders: Orders, now: float) -> S
     rollout, slot = orders.rollout, orders.slot
     if rollout and slot and slot.attempt > journal.attempt and not visit.may_be_rebooting:
         return visit.end_tasks(steps.VISIT_TASKS) or begin(node, journal, rollout, slot, journal.involved, now)
-    kept_out = isolated(visit.edit, tainted=stage not in _OPERANDS_STARTED)
+    kept_out = isolated(visit.edit, tainted=not visit.traits.operands_run)
     if kept_out != visit.edit and stage != Stage.RELEASE:  # NVIDIA's driver manager uncordons at each start.
         return Write(kept_out.patch())
-    if orders.standstill and now < orders.undecided_until and stage in _TAKING_OUT:
+    if orders.standstill and now < orders.undecided_until and visit.traits.takes_out:
         return Wait(orders.standstill, orders.undecided_until)  # Giving the node back would have it drained twice.
-    return _within_timeout(visit, _STAGES[stage](visit))
+    return _within_timeout(visit, _STEPS[stage](visit))
 
 
 def begin(

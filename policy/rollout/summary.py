@@ -6,13 +6,13 @@ from basics import messages, objects, words
 from policy.rollout import capacity, containment, pins, progress
 from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet, Standstill
-from policy.rollout.record import Condition, Phase, Rollout, Stage, Waiting
+from policy.rollout.record import Condition, Phase, Rollout, Waiting
 from policy.rollout.schedule import Choice
 
 
 def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
     status = rollout.status
-    failed = sum(slot.stage == Stage.FAILED for slot in status.in_flight)
+    failed = sum(slot.failed for slot in status.in_flight)
     to_come = len(choice.pending) - len(choice.start) + len(_between_pods(fleet, rollout))
     ahead = len(containment.ahead_of(fleet, rollout))
     total = status.updated + len(status.in_flight) + to_come + ahead
@@ -81,7 +81,7 @@ def _between_pods(fleet: Fleet, rollout: Rollout) -> list[str]:
 
 def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Standstill:
     status, standstill = rollout.status, fleet.standstill(rollout)
-    working = [slot for slot in status.in_flight if slot.stage != Stage.FAILED]
+    working = [slot for slot in status.in_flight if not slot.failed]
     orphaned = rollout.spec.policy not in fleet.policies or (rollout.spec.owner and not fleet.owner_of(rollout))
     if standstill and orphaned and not working:
         return Standstill(Phase.CANCELLED, standstill.reason)

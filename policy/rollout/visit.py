@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 from basics import objects
 from policy import durations
@@ -12,17 +13,9 @@ from policy.names import Task
 from policy.rollout import drain
 from policy.rollout.journal import Edit, Journal
 from policy.rollout.record import Stage
+from policy.rollout.stage_table import STAGES, Traits
 from policy.rollout.steps import Delete, Orders, Step, Wait, Write
 from vendors.base import Module
-
-_TIMEOUTS = {
-    Stage.STOP_OPERANDS: "stop_operands",
-    Stage.UNLOAD: "unload",
-    Stage.REBOOT: "reboot",
-    Stage.LOAD: "load",
-    Stage.START_OPERANDS: "verify",
-    Stage.VERIFY: "verify",
-}
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,7 @@ class Visit:
         if live := tuple(pod for pod in tasks if not pod.terminating):
             return Delete(live, "its work is over")
         # One that may still run could reboot the node, or remove a live readiness file.
-        running = [pod for pod in tasks if not pod.finished and self.journal.stage != Stage.FAILED]
+        running = [pod for pod in tasks if not pod.finished and not self.journal.failed]
         return Wait(f"waiting for {drain.listed(running)} to stop") if running else None
 
     def give_back(self, reason: str, *, passed_over: bool = False) -> Write:
@@ -64,6 +57,10 @@ class Visit:
 
     def task(self, task: Task) -> Pod | None:
         return next((pod for pod in self.node.tasks if pod.task == task), None)
+
+    @property
+    def traits(self) -> Traits:
+        return STAGES[self.journal.stage]
 
     @property
     def modules(self) -> list[Module]:
@@ -98,10 +95,9 @@ class Visit:
 
     @cached_property
     def deadline(self) -> float | None:
-        field = _TIMEOUTS.get(self.journal.stage)
-        if field is None:
+        if not self.traits.timeout:
             return None
-        allowed = durations.seconds(getattr(self.orders.policy.failures.timeouts, field))
+        allowed = durations.seconds(attrgetter(self.traits.timeout)(self.orders.policy))
         return max(self.journal.since, self.orders.awake_since) + allowed
 
     @cached_property

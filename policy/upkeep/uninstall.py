@@ -18,7 +18,7 @@ def danger(node: NodeView) -> str | None:
         found = journal.read(node)
     except journal.Unusable as unusable:
         return str(unusable)
-    if found and found.stage == Stage.FAILED:
+    if found and found.failed:
         return f"it failed: {found.reason}"
     broken = [pod for pod in health.driver_pods(node) if found and found.stopped and pod.trouble]
     return f"driver pod {broken[0].key} is in {broken[0].trouble}" if broken else None

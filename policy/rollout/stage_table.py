@@ -1,0 +1,35 @@
+"""All that is true of each stage. Ask this table, and do not list stages elsewhere."""
+
+from typing import NamedTuple
+
+from policy.rollout.record import Stage
+
+
+class Traits(NamedTuple):
+    timeout: str = ""
+    """The field of the policy that limits it, after which the node has failed."""
+    takes_out: bool = False
+    """Whether it stops things, and so gives the node back at a standstill."""
+    operands_run: bool = False
+    """Whether the operands are let in, so that the node goes without a vendor's taint."""
+    hangs_on_pods: bool = False
+    """Whether leaving it is safe only while some pod does not run. The cache may not have seen that pod yet."""
+    ends_work: bool = False
+    """Whether its steps would take the GPUs from a pod that we had overlooked."""
+    stops_managers: bool = False
+    """Whether it stops device managers, which ends work as well."""
+
+
+STAGES = {
+    Stage.ISOLATE: Traits(),
+    Stage.EVICT: Traits(takes_out=True),
+    Stage.STOP_OPERANDS: Traits("failures.timeouts.stop_operands", takes_out=True, stops_managers=True),
+    Stage.UNLOAD: Traits("failures.timeouts.unload", takes_out=True, ends_work=True),
+    Stage.REBOOT: Traits("failures.timeouts.reboot", takes_out=True, ends_work=True, hangs_on_pods=True),
+    Stage.LOAD: Traits("failures.timeouts.load"),
+    Stage.START_OPERANDS: Traits("failures.timeouts.verify", operands_run=True, hangs_on_pods=True),
+    Stage.VERIFY: Traits("failures.timeouts.verify", operands_run=True),
+    Stage.RELEASE: Traits(operands_run=True),
+    Stage.FAILED: Traits(),
+}
+"""The stages that a journal can name, in their order. Before them a node has only its slot."""
