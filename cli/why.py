@@ -24,6 +24,7 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import Snapshot
 from policy.reports import daemon_set, look_alikes, node, reasons
 from policy.reports.reasons import Evidence, Why
+from policy.rollout import drivers
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
 
@@ -111,9 +112,7 @@ async def _evidence(context: Context, subject: Obj, sources: list[Obj]) -> Evide
 
 
 async def _node_evidence(context: Context, fleet: Fleet, subject: NodeView) -> Evidence:
-    disruptive = [daemon for daemon in subject.wanted if daemon.operand.is_disruptive]
-    sources = [obj for daemon in disruptive for obj in reasons.sources(fleet, daemon)]
-    sources += [module.owner for module in subject.modules.values()]
+    sources = [obj for driver in drivers.of(subject) for obj in driver.sources()]
     refusal, rollout = None, node.rollout_of(fleet, subject)
     if rollout and subject.name not in fleet.slots:
         with contextlib.suppress(errors.Forbidden):

@@ -12,7 +12,8 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.reports import drivers, phrases, reasons, restart, status
 from policy.reports.reasons import Evidence, Reason, Why
-from policy.rollout import containment, drain, journal, loaded, obstacles, schedule
+from policy.rollout import containment, drain, journal, obstacles, schedule
+from policy.rollout.drivers import of as drivers_of
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
 from policy.upkeep import pending, refresh
@@ -33,7 +34,7 @@ def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
             *_flapping(fleet, node),
             *evidence.awaited_operators(*(vendor.name for vendor in node.vendors)),
             *_containment(fleet, node),
-            *_outdated(fleet, node, evidence),
+            *_outdated(node, evidence),
             *_held(fleet, node, now),
             *_operands(fleet, node),
             *restart.reasons_for(fleet, node, evidence, now),
@@ -156,7 +157,7 @@ def _covers(budget: Obj, pod: Pod) -> bool:
 
 def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     concerned = [obj for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
-    concerned += [module.owner for module in node.modules.values()]
+    concerned += [obj for driver in drivers_of(node) for obj in driver.sources()]
     for key in dict.fromkeys(map(objects.identity, concerned)):
         if flap := fleet.snapshot.unsettled.get(key):
             yield Reason(topic="Flapping", message=f"{key}: " + flap)
@@ -174,34 +175,10 @@ def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
         yield Reason(topic="Pending", message=messages.run(phrases.WITHHELD, "gpuguard status"))
 
 
-def _outdated(fleet: Fleet, node: NodeView, evidence: Evidence) -> Iterator[Reason]:
-    for pod in node.orphans.values():
-        yield Reason(
-            topic="Outdated", message=f"driver pod {pod.key} has lost its DaemonSet, so nothing would recreate it"
-        )
-    for driver in node.operands:
-        if driver.role == Role.DRIVER and (held := loaded.outdated_revision(node, driver)):
-            yield Reason(
-                topic="Outdated",
-                message=f"{driver.daemon.name} has changed since the module was loaded",
-                changes=reasons.changes_since(driver.daemon, held),
-                writers=reasons.writers(reasons.sources(fleet, driver.daemon), evidence),
-            )
-    for daemon, pod in node.outdated:
-        yield Reason(
-            topic="Outdated",
-            message=f"{daemon.name} has changed since pod {pod.name} was made",
-            changes=reasons.changes_since(daemon, pod.revision),
-            writers=reasons.writers(reasons.sources(fleet, daemon), evidence),
-        )
-    for module in node.modules.values():
-        if module.is_outdated:
-            yield Reason(
-                topic="Outdated",
-                message=f"{module.owner['kind']} {objects.key(module.owner)} asks for another driver",
-                changes=(f"driver version: {module.requested or '(none)'} -> {module.target}",),
-                writers=reasons.writers([module.owner], evidence),
-            )
+def _outdated(node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+    for driver in drivers_of(node):
+        for message, changes, sources in driver.drift():
+            yield Reason(topic="Outdated", message=message, changes=changes, writers=reasons.writers(sources, evidence))
 
 
 def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:

@@ -3,50 +3,18 @@
 from basics import messages
 from policy import durations
 from policy.names import Task
-from policy.rollout import drain, health, steps
+from policy.rollout import health, steps
 from policy.rollout.journal import Edit
 from policy.rollout.record import Stage
-from policy.rollout.steps import Delete, Run, Step, Wait, Write
-from policy.rollout.visit import Visit, isolated, logs, workers
-from vendors import nfd
-from vendors.base import Role
-
-MAX_DRIVER_RESTARTS = 5
+from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs
+from policy.rollout.visit import Visit, isolated
 
 
 def load(visit: Visit) -> Step:
     if step := visit.end_tasks([Task.REBOOT, Task.CLEAR_FILES], finished=False) or visit.fence_lifted():
         return step
-    node = visit.node
-    for module in visit.modules:
-        if module.label in visit.journal.labels:
-            return Write(visit.edit.settle_label(module.label, module.target).patch())
-        if not module.is_loaded and (visit.rebooted or not module.is_outdated):
-            if node.cordoned and not visit.journal.cordoned:
-                return Wait(health.cordoned_out(node))
-            return Wait(messages.see(f"waiting for driver {module.requested} to load", workers(module)))
-    for pod in health.driver_pods(node):
-        if not pod.ready and pod.restarts - visit.journal.drivers.get(pod.uid, 0) >= MAX_DRIVER_RESTARTS:
-            return visit.fail(messages.see(f"driver pod {pod.key} keeps crashing", f"{logs(pod)} --all-containers"))
-    return _driver_awaited(visit) or visit.enter(Stage.START_OPERANDS, "The driver is ready")
-
-
-def _driver_awaited(visit: Visit) -> Step | None:
-    node, drivers = visit.node, health.driver_pods(visit.node)
-    if visit.rebooted and node.labels.get(nfd.KERNEL, node.kernel) != node.kernel and visit.journal.drivers:
-        return Wait(f"waiting for Node Feature Discovery to label kernel {node.kernel}")
-    if visit.journal.drivers and not any(daemon.operand.role == Role.DRIVER for daemon in node.wanted):
-        return Wait(
-            messages.see(f"waiting for a driver DaemonSet for kernel {node.kernel}", "kubectl get daemonsets -A")
-        )
-    if node.driver_trouble and (visit.journal.drivers or drivers):
-        return Wait(node.driver_trouble + (messages.see("", f"{logs(drivers[0])} --all-containers") if drivers else ""))
-    # Until the kubelet reports again, a pod that outlived the reboot still looks ready.
-    outlived = visit.journal.drivers if visit.journal.was_ready and node.boot_id != visit.journal.boot_id else {}
-    unreported = [pod for pod in drivers if outlived.get(pod.uid) == pod.restarts]
-    if unreported or any(pod.terminating for pod in drivers):
-        return Wait(f"waiting for {drain.listed(unreported or drivers)} to restart")
-    return None
+    step = visit.driver_step(lambda driver: driver.load(visit))
+    return step or visit.enter(Stage.START_OPERANDS, "The driver is ready")
 
 
 def start_operands(visit: Visit) -> Step:

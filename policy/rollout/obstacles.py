@@ -3,7 +3,7 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import health, journal
+from policy.rollout import drivers, journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -36,36 +36,24 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     if pod := next((pod for pod in starting if pod not in node_drain.leaving), None):
         describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
         return messages.run(f"pod {pod.key} is still starting, and a reboot has to wait for that", describe)
-    return _module_obstacle(fleet, rollout, node, node_drain.reboot) or next(iter(node_drain.blockers), None)
+    return _driver_obstacle(fleet, rollout, node, node_drain.reboot) or next(iter(node_drain.blockers), None)
 
 
 def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The kernel module image that the node is to get, unless it is known to exist."""
-    module = node.modules.get(rollout.spec.vendor)
-    if module and module.is_outdated and fleet.spec_of(rollout).image_check:
-        return None if module.image in rollout.status.images else module.image
-    return None
+    images = (driver.unproven_image(rollout, fleet.spec_of(rollout)) for driver in drivers.of(node))
+    return next(filter(None, images), None)
 
 
 def _odd_ones(fleet: Fleet, daemon_uid: str) -> list[str]:
     return platforms.odd_ones(fleet.snapshot.daemons[daemon_uid], fleet.nodes)
 
 
-def _module_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: bool) -> str | None:
-    for vendor, module in node.modules.items():
-        if node.cordoned and not module.ready and (reboot or vendor == rollout.spec.vendor):
-            return health.cordoned_out(node)
-        if not module.is_outdated:
-            continue
-        if vendor != rollout.spec.vendor:
-            if reboot:
-                return f"after a reboot, driver {module.requested} would not load again. Roll out {module.target} first"
-        elif module.image is None:
-            where = objects.kubectl_name(module.owner)
-            return messages.run(
-                f"the operator has no image of {module.target} for kernel {node.kernel}", f"kubectl describe {where}"
-            )
-        elif image := unproven_image(fleet, rollout, node):
-            probes = f"kubectl describe pods -n {fleet.snapshot.namespace} -l gpuguard.io/task=probe-image"
-            return messages.run(f"image {image} is not known to exist yet", probes)
+def _driver_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: bool) -> str | None:
+    for driver in drivers.of(node):
+        if obstacle := driver.obstacle(rollout, reboot=reboot):
+            return obstacle
+    if image := unproven_image(fleet, rollout, node):
+        probes = f"kubectl describe pods -n {fleet.snapshot.namespace} -l gpuguard.io/task=probe-image"
+        return messages.run(f"image {image} is not known to exist yet", probes)
     return None

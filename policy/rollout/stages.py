@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Callable
 
-from basics import objects
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.rollout import bringing_back, drain, health, obstacles, steps, taking_out
+from policy.rollout import bringing_back, drain, drivers, health, obstacles, steps, taking_out
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.journal import Edit, Journal, read
@@ -86,11 +85,8 @@ def begin(
 
 
 def _revisions(node: NodeView, rollout: Rollout) -> dict[str, str]:
-    """For other kernels' DaemonSets too: a reboot may move the node to one."""
-    targets = rollout.spec.targets
-    daemons = {uid: each.newest_with(targets.get(each.key)) for uid, each in node.daemons.items()}
-    modules = {objects.uid(each.owner): targets.get(objects.key(each.owner)) for each in node.modules.values()}
-    return {uid: revision for uid, revision in (daemons | modules).items() if revision}
+    found = (driver.revisions(rollout.spec.targets) for driver in drivers.of(node))
+    return {uid: revision for each in found for uid, revision in each.items() if revision}
 
 
 def _within_timeout(visit: Visit, step: Step) -> Step:

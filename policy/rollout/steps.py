@@ -69,3 +69,7 @@ class Run:
 
 
 Step = Wait | Write | Evict | Delete | Run
+
+
+def logs(pod: Pod) -> str:
+    return f"kubectl logs -n {pod.namespace} {pod.name}"

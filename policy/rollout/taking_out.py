@@ -5,14 +5,12 @@ from policy import durations
 from policy.cluster.daemons import Daemon
 from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.rollout import drain, health
+from policy.rollout import drain
 from policy.rollout.record import Stage
-from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write
-from policy.rollout.visit import Visit, logs, workers
-from policy.upkeep import readiness
-from vendors.base import Module, Role
+from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write, logs
+from policy.rollout.visit import Visit
+from vendors.base import Role
 
-CLEAR_FILES_SECONDS = 120  # The task is a precaution, so the node does not wait long for it.
 MAX_LATECOMERS = 100  # Their UIDs have to fit in the journal.
 
 
@@ -53,79 +51,39 @@ def _await_jobs(visit: Visit) -> Step | None:
 
 
 def stop_operands(visit: Visit) -> Step:
-    if reason := visit.orders.standstill or visit.reboot_missed:
+    if reason := visit.reason_to_stop:
         return visit.give_back(reason)
-    if remaining := _emptied(visit) or _crash_loop_ended(visit) or _operands_stopped(visit):
-        return remaining
-    return visit.enter(Stage.UNLOAD, "The operands are gone")
-
-
-def _crash_loop_ended(visit: Visit) -> Step | None:
-    """A driver that a job kept from loading would back off for minutes, and then be failed for its restarts."""
-    journal = visit.journal
-    if not journal.began_crashing or not journal.target or journal.stopped:
-        return None
-    drivers = (pod for pod in health.driver_pods(visit.node) if pod.uid in journal.drivers)
-    crashing = [pod for pod in drivers if not pod.ready and not pod.terminating]
-    return _replace(visit, crashing) if crashing else None
+    step = _emptied(visit) or visit.driver_step(lambda driver: driver.once_drained(visit)) or _operands_stopped(visit)
+    return step or visit.enter(Stage.UNLOAD, "The operands are gone")
 
 
 def unload(visit: Visit) -> Step:
-    modules = [module for module in visit.modules if _must_unload(visit, module)]
-    stale = [] if visit.will_reboot else _stale_drivers(visit)
-    if modules or stale:
-        if reason := visit.orders.standstill or visit.reboot_missed:
+    if step := visit.driver_step(lambda driver: driver.unload(visit)):
+        if reason := visit.reason_to_stop:
             return visit.give_back(reason)
-        if remaining := _emptied(visit) or _operands_stopped(visit):
-            return remaining
-        return _unload_module(visit, modules[0]) if modules else _replace(visit, stale)
-    if busy := [m for m in visit.modules if m.label in visit.journal.labels and not m.unloaded]:
-        return Wait(messages.see("waiting for the kernel module to unload", workers(busy[0])))
+        return _emptied(visit) or _operands_stopped(visit) or step
+    if step := visit.driver_step(lambda driver: driver.await_unloaded(visit)):
+        return step
     if visit.will_reboot:
         return visit.enter(Stage.REBOOT, "Rebooting once no pod is starting")
-    if leaving := [pod for pod in health.driver_pods(visit.node) if pod.terminating]:
-        return Wait(f"waiting for {drain.listed(leaving)} to stop")
-    return visit.fence_lifted() or _clear_files(visit)
-
-
-def _unload_module(visit: Visit, module: Module) -> Step:
-    rollout = visit.orders.rollout
-    proven = rollout and module.image in rollout.status.images
-    if not module.image or (module.is_outdated and visit.orders.policy.image_check and not proven):
-        return Wait(f"waiting to know that the image of driver {module.target} exists")
-    return Write(visit.edit.set_labels({module.label: ""}).note(stopped=True).patch(), destructive=True)
-
-
-def _clear_files(visit: Visit) -> Step:
     onward = visit.enter(Stage.LOAD, "Waiting for the driver")
-    drivers = health.driver_pods(visit.node)
-    replaced = visit.journal.drivers and not any(pod.uid in visit.journal.drivers for pod in drivers)
-    if not replaced or not visit.orders.host_tasks or not visit.orders.slot:
-        return onward
-    deadline = max(visit.journal.since, visit.orders.awake_since) + CLEAR_FILES_SECONDS
-    task = visit.task(Task.CLEAR_FILES)
-    if (task and task.finished) or visit.now >= deadline:
-        return onward
-    if task or not drivers or any(pod.admitted is None for pod in drivers):
-        return Wait("clearing readiness files", deadline)
-    if any(readiness.removable(visit.node, vendor) for vendor in visit.journal.involved):
-        return Run(Task.CLEAR_FILES, otherwise=onward)
-    return onward
+    return visit.fence_lifted() or visit.driver_step(lambda driver: driver.tidy_up(visit, onward)) or onward
 
 
 def reboot(visit: Visit) -> Step:
     task = visit.task(Task.REBOOT)
     if not visit.rebooted and task is None:
-        if reason := visit.orders.standstill or visit.reboot_missed:
+        if reason := visit.reason_to_stop:
             return visit.give_back(reason)
         if not visit.will_reboot:
             return visit.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
         return _emptied(visit) or _operands_stopped(visit) or _quiet(visit) or Run(Task.REBOOT)
     if step := _task_withdrawn(visit, task):
         return step
-    # No sooner, or the new driver's image would be unpacking as the node goes down, and be built twice.
-    if (visit.rebooted or not visit.node.ready) and _stale_drivers(visit) and not visit.orders.standstill:
-        return _emptied(visit) or _replace(visit, _stale_drivers(visit))
+    went_down = visit.rebooted or not visit.node.ready
+    step = visit.driver_step(lambda driver: driver.during_reboot(visit))
+    if step and went_down and not visit.orders.standstill:
+        return _emptied(visit) or step
     if visit.rebooted and visit.node.ready:
         return visit.enter(Stage.LOAD, f"Back on kernel {visit.node.kernel}; waiting for the driver")
     if task and visit.node.ready and (task.trouble or task.phase == "Failed"):
@@ -218,22 +176,3 @@ def _operands_stopped(visit: Visit) -> Step | None:
     if doomed := tuple(pod for _, pod in unswitched if not pod.terminating):
         return Delete(doomed, "operands stop before the driver does")
     return _wait_for(visit, [pod for _, pod in running], "to stop")
-
-
-def _replace(visit: Visit, drivers: list[Pod]) -> Delete:
-    return Delete(tuple(drivers), f"the node moves to driver {visit.journal.target}")
-
-
-def _must_unload(visit: Visit, module: Module) -> bool:
-    rollout = visit.orders.rollout
-    outdated = module.is_outdated and rollout is not None and visit.node.modules.get(rollout.spec.vendor) is module
-    return module.label not in visit.journal.labels and (outdated or (visit.journal.attempt > 1 and not module.ready))
-
-
-def _stale_drivers(visit: Visit) -> list[Pod]:
-    """Outdated driver pods, and on a retry the one that failed."""
-    rollout, retrying = visit.orders.rollout, visit.journal.attempt > 1 and not visit.rebooted
-    vendor = rollout.spec.vendor if rollout else None
-    outdated = [each.pod for each in visit.node.outdated if each.role == Role.DRIVER and each.vendor == vendor]
-    broken = [p for p in health.driver_pods(visit.node) if retrying and p.uid in visit.journal.drivers and not p.ready]
-    return [pod for pod in {pod.uid: pod for pod in (*outdated, *broken)}.values() if not pod.terminating]

@@ -1,21 +1,20 @@
 """A node in flight at one moment: the facts that its stages ask about, and the moves that they share."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 
-from basics import objects
 from policy import durations
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.rollout import drain
+from policy.rollout import drain, drivers
+from policy.rollout.drivers.base import NodeDriver
 from policy.rollout.journal import Edit, Journal
 from policy.rollout.record import Stage
 from policy.rollout.stage_table import STAGES, Traits
 from policy.rollout.steps import Delete, Orders, Step, Wait, Write
-from vendors.base import Module
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,10 @@ class Visit:
         reason = stage if note and stage != Stage.RELEASE else ""
         return Write((edit or self.edit).enter(stage, self.now).patch(), reason, note)
 
+    def driver_step(self, ask: Callable[[NodeDriver], Step | None]) -> Step | None:
+        """The first step that one of the node's drivers has."""
+        return next(filter(None, map(ask, self.drivers)), None)
+
     def task(self, task: Task) -> Pod | None:
         return next((pod for pod in self.node.tasks if pod.task == task), None)
 
@@ -63,12 +66,12 @@ class Visit:
         return STAGES[self.journal.stage]
 
     @property
-    def modules(self) -> list[Module]:
-        return [module for vendor, module in self.node.modules.items() if vendor in self.journal.vendors]
+    def drivers(self) -> list[NodeDriver]:
+        return [driver for driver in drivers.of(self.node) if driver.is_part_of(self.journal)]
 
     @property
     def unloaded(self) -> bool:
-        return any(module.label in self.journal.labels for module in self.modules)
+        return any(driver.is_gone_for_good(self.journal) for driver in self.drivers)
 
     @property
     def rebooted(self) -> bool:
@@ -93,12 +96,20 @@ class Visit:
         intact = self.journal.attempt == 1 and not self.unloaded
         return "the maintenance window closed" if self.wants_reboot and self.orders.window_closed and intact else None
 
+    @property
+    def reason_to_stop(self) -> str | None:
+        return self.orders.standstill or self.reboot_missed
+
+    @property
+    def counting_from(self) -> float:
+        return max(self.journal.since, self.orders.awake_since)
+
     @cached_property
     def deadline(self) -> float | None:
         if not self.traits.timeout:
             return None
         allowed = durations.seconds(attrgetter(self.traits.timeout)(self.orders.policy))
-        return max(self.journal.since, self.orders.awake_since) + allowed
+        return self.counting_from + allowed
 
     @cached_property
     def drain(self) -> drain.NodeDrain:
@@ -116,11 +127,3 @@ def isolated(edit: Edit, *, tainted: bool) -> Edit:
     for vendor in edit.journal.involved:
         edit = edit.cordon() if vendor.cordons else edit.taint(vendor.taint) if tainted else edit
     return edit
-
-
-def logs(pod: Pod) -> str:
-    return f"kubectl logs -n {pod.namespace} {pod.name}"
-
-
-def workers(module: Module) -> str:
-    return f"kubectl get pods -n {objects.namespace(module.owner)} -o wide"

@@ -1,0 +1,114 @@
+"""A driver that Kernel Module Management loads, at the version that a node label asks for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from basics import messages, objects
+from basics.objects import Obj
+from policy.cluster.nodes import NodeView
+from policy.cluster.snapshot import Snapshot
+from policy.rollout import health
+from policy.rollout.drivers.base import NOT_LOADED, Drift, Driver, Need, NodeDriver
+from policy.rollout.journal import Journal
+from policy.rollout.record import Rollout
+from policy.rollout.spec import PolicySpec
+from policy.rollout.steps import Step, Wait, Write
+from vendors import VENDORS
+from vendors.base import Module, Vendor
+
+if TYPE_CHECKING:
+    from policy.rollout.visit import Visit
+
+
+@dataclass(frozen=True)
+class ModuleDriver(NodeDriver):
+    node: NodeView
+    vendor: str
+    module: Module
+
+    @staticmethod
+    def targets(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> dict[str, str]:
+        version = ModuleDriver.version(vendor, owner, snapshot)
+        return {objects.key(owner): version} if version else {}
+
+    @staticmethod
+    def version(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> str:
+        return vendor.module_version(owner, snapshot.resources) or ""
+
+    def running(self) -> Iterator[Driver]:
+        module, loaded = self.module, self.module.loaded_version
+        outdated = module.is_outdated or loaded not in (None, module.target)
+        yield Driver(vendor=self.vendor, version=loaded or NOT_LOADED, outdated=outdated, ready=module.is_loaded)
+
+    def sources(self) -> list[Obj]:
+        return [self.module.owner]
+
+    def drift(self) -> Iterator[Drift]:
+        module, owner = self.module, self.module.owner
+        if module.is_outdated:
+            change = f"driver version: {module.requested or '(none)'} -> {module.target}"
+            yield Drift(f"{owner['kind']} {objects.key(owner)} asks for another driver", (change,), [owner])
+
+    def needs(self) -> Iterator[Need]:
+        module, loaded = self.module, self.module.loaded_version
+        if self.vendor in self.node.holders and loaded and loaded != module.target:
+            yield Need(VENDORS[self.vendor], module.owner, True, loaded)
+        if module.is_outdated and module.requested:  # An empty label is someone's request for no driver.
+            yield Need(VENDORS[self.vendor], module.owner, True, module.requested)
+
+    def revisions(self, targets: Mapping[str, str]) -> dict[str, str | None]:
+        return {objects.uid(self.module.owner): targets.get(objects.key(self.module.owner))}
+
+    def obstacle(self, rollout: Rollout, *, reboot: bool) -> str | None:
+        node, module = self.node, self.module
+        if node.cordoned and not module.ready and (reboot or self.vendor == rollout.spec.vendor):
+            return health.cordoned_out(node)
+        if self._is_changed_by(rollout) and module.image is None:
+            missing = f"the operator has no image of {module.target} for kernel {node.kernel}"
+            return messages.run(missing, f"kubectl describe {objects.kubectl_name(module.owner)}")
+        if reboot and module.is_outdated and not self._is_changed_by(rollout):
+            return f"after a reboot, driver {module.requested} would not load again. Roll out {module.target} first"
+        return None
+
+    def unproven_image(self, rollout: Rollout, policy: PolicySpec) -> str | None:
+        is_proven = not policy.image_check or self.module.image in rollout.status.images
+        return self.module.image if self._is_changed_by(rollout) and not is_proven else None
+
+    def is_part_of(self, journal: Journal) -> bool:
+        return self.vendor in journal.vendors
+
+    def is_gone_for_good(self, journal: Journal) -> bool:
+        return self.module.label in journal.labels
+
+    def unload(self, visit: "Visit") -> Step | None:
+        module, rollout = self.module, visit.orders.rollout
+        failed_before = visit.journal.attempt > 1 and not module.ready
+        if self.is_gone_for_good(visit.journal) or not (self._is_changed_by(rollout) or failed_before):
+            return None
+        is_proven = not visit.orders.policy.image_check or (rollout and module.image in rollout.status.images)
+        if not module.image or (module.is_outdated and not is_proven):
+            return Wait(f"waiting to know that the image of driver {module.target} exists")
+        return Write(visit.edit.set_labels({module.label: ""}).note(stopped=True).patch(), destructive=True)
+
+    def await_unloaded(self, visit: "Visit") -> Step | None:
+        if self.is_gone_for_good(visit.journal) and not self.module.unloaded:
+            return Wait(messages.see("waiting for the kernel module to unload", workers(self.module)))
+        return None
+
+    def load(self, visit: "Visit") -> Step | None:
+        module = self.module
+        if self.is_gone_for_good(visit.journal):
+            return Write(visit.edit.settle_label(module.label, module.target).patch())
+        if module.is_loaded or (module.is_outdated and not visit.rebooted):
+            return None
+        if self.node.cordoned and not visit.journal.cordoned:
+            return Wait(health.cordoned_out(self.node))
+        return Wait(messages.see(f"waiting for driver {module.requested} to load", workers(module)))
+
+    def _is_changed_by(self, rollout: Rollout | None) -> bool:
+        return rollout is not None and rollout.spec.vendor == self.vendor and self.module.is_outdated
+
+
+def workers(module: Module) -> str:
+    return f"kubectl get pods -n {objects.namespace(module.owner)} -o wide"

@@ -1,0 +1,191 @@
+"""Drivers and device managers that are DaemonSets' pods, and change when the pod is replaced."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from basics import messages, objects
+from basics.objects import Obj
+from policy.cluster import templates
+from policy.cluster.daemons import REVISION_LABEL, Change, Daemon
+from policy.cluster.nodes import NodeView, OperandPod
+from policy.cluster.pods import Pod
+from policy.cluster.snapshot import Snapshot
+from policy.names import Task
+from policy.rollout import drain, health, loaded
+from policy.rollout.drivers.base import NOT_LOADED, UNKNOWN, UNMANAGED, Drift, Driver, Need, NodeDriver
+from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs
+from policy.upkeep import readiness
+from vendors import VENDORS, nfd
+from vendors.base import Role, Vendor
+
+if TYPE_CHECKING:
+    from policy.rollout.visit import Visit
+
+CLEAR_FILES_SECONDS = 120  # The task is a precaution, so the node does not wait long for it.
+MAX_DRIVER_RESTARTS = 5
+
+
+@dataclass(frozen=True)
+class PodDriver(NodeDriver):
+    """All such pods of a node, which may have none."""
+
+    node: NodeView
+
+    @staticmethod
+    def targets(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> dict[str, str]:
+        return {daemon.key: daemon.fingerprint for daemon in daemons_of(owner, snapshot)}
+
+    @staticmethod
+    def version(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> str:
+        drivers = (each for each in daemons_of(owner, snapshot) if each.operand.role == Role.DRIVER)
+        return next((vendor.driver_version(each.template) for each in drivers), "")
+
+    def running(self) -> Iterator[Driver]:
+        node = self.node
+        for vendor in (each for each in node.vendors if each.name not in node.modules):
+            if pods := [each for each in self._drivers if each.vendor == vendor.name]:
+                yield self._described(vendor, min(pods, key=lambda each: each.pod.terminating))
+            elif orphan := node.orphans.get(vendor.name):
+                yield Driver(vendor=vendor.name, version=self._version_of_orphan(vendor, orphan), ready=orphan.ready)
+            elif node.drivers(vendor.name):
+                yield Driver(vendor=vendor.name, version=NOT_LOADED, ready=False)
+            else:
+                yield Driver(vendor=vendor.name, version=UNMANAGED)
+
+    def sources(self) -> list[Obj]:
+        return [obj for daemon in self.node.wanted if daemon.operand.is_disruptive for obj in self._sources(daemon)]
+
+    def drift(self) -> Iterator[Drift]:
+        for pod in self.node.orphans.values():
+            yield Drift(f"driver pod {pod.key} has lost its DaemonSet, so nothing would recreate it")
+        for driver in self._drivers:
+            if held := loaded.outdated_revision(self.node, driver):
+                yield self._drift(driver.daemon, held, "the module was loaded")
+        for daemon, pod in self.node.outdated:
+            yield self._drift(daemon, pod.revision, f"pod {pod.name} was made")
+
+    def needs(self) -> Iterator[Need]:
+        node = self.node
+        # A pod may be up to date, and fail because a job keeps an outdated module loaded.
+        held = [(each.daemon, loaded.outdated_revision(node, each)) for each in self._drivers if each.pod.restarts]
+        for daemon, revision in (*held, *((daemon, pod.revision) for daemon, pod in node.outdated)):
+            vendor, is_driver = VENDORS.get(daemon.operand.vendor), daemon.operand.role == Role.DRIVER
+            if revision and vendor and (owner := vendor.owner_of(daemon.obj, node.resources)):
+                yield Need(vendor, owner, is_driver, daemon.fingerprints[revision], daemon, revision)
+
+    def revisions(self, targets: Mapping[str, str]) -> dict[str, str | None]:
+        """For other kernels' DaemonSets too: a reboot may move the node to one."""
+        return {uid: each.newest_with(targets.get(each.key)) for uid, each in self.node.daemons.items()}
+
+    def once_drained(self, visit: "Visit") -> Step | None:
+        """A driver that a job kept from loading would back off for minutes, and then be failed for its restarts."""
+        journal = visit.journal
+        if not journal.began_crashing or not journal.target or journal.stopped:
+            return None
+        return _replaced(visit, self._broken(visit))
+
+    def unload(self, visit: "Visit") -> Step | None:
+        return None if visit.will_reboot else _replaced(visit, self._stale(visit))
+
+    def await_unloaded(self, visit: "Visit") -> Step | None:
+        leaving = [pod for pod in self._pods if pod.terminating]
+        return Wait(f"waiting for {drain.listed(leaving)} to stop") if leaving and not visit.will_reboot else None
+
+    def tidy_up(self, visit: "Visit", onward: Write) -> Step | None:
+        pods, before = self._pods, visit.journal.drivers
+        was_replaced = before and not any(pod.uid in before for pod in pods)
+        if not (was_replaced and visit.orders.host_tasks and visit.orders.slot):
+            return None
+        task, deadline = visit.task(Task.CLEAR_FILES), visit.counting_from + CLEAR_FILES_SECONDS
+        if (task and task.finished) or visit.now >= deadline:
+            return None
+        if task or not pods or any(pod.admitted is None for pod in pods):
+            return Wait("clearing readiness files", deadline)
+        has_files = any(readiness.removable(self.node, vendor) for vendor in visit.journal.involved)
+        return Run(Task.CLEAR_FILES, otherwise=onward) if has_files else None
+
+    def during_reboot(self, visit: "Visit") -> Step | None:
+        """No sooner, or the new driver's image would be unpacking as the node goes down, and be built twice."""
+        return _replaced(visit, self._stale(visit))
+
+    def load(self, visit: "Visit") -> Step | None:
+        node, journal, pods = self.node, visit.journal, self._pods
+        for pod in pods:
+            if not pod.ready and pod.restarts - journal.drivers.get(pod.uid, 0) >= MAX_DRIVER_RESTARTS:
+                return visit.fail(messages.see(f"driver pod {pod.key} keeps crashing", _all_logs(pod)))
+        if journal.drivers and (wait := self._daemon_set_awaited(visit)):
+            return wait
+        if node.driver_trouble and (journal.drivers or pods):
+            return Wait(messages.see(node.driver_trouble, _all_logs(pods[0])) if pods else node.driver_trouble)
+        # Until the kubelet reports again, a pod that outlived the reboot still looks ready.
+        outlived = journal.drivers if journal.was_ready and node.boot_id != journal.boot_id else {}
+        unreported = [pod for pod in pods if outlived.get(pod.uid) == pod.restarts]
+        if unreported or any(pod.terminating for pod in pods):
+            return Wait(f"waiting for {drain.listed(unreported or pods)} to restart")
+        return None
+
+    def _daemon_set_awaited(self, visit: "Visit") -> Wait | None:
+        node, kernel = self.node, self.node.kernel
+        if visit.rebooted and node.labels.get(nfd.KERNEL, kernel) != kernel:
+            return Wait(f"waiting for Node Feature Discovery to label kernel {kernel}")
+        if any(daemon.operand.role == Role.DRIVER for daemon in node.wanted):
+            return None
+        return Wait(messages.see(f"waiting for a driver DaemonSet for kernel {kernel}", "kubectl get daemonsets -A"))
+
+    @property
+    def _drivers(self) -> list[OperandPod]:
+        return [each for each in self.node.operands if each.role == Role.DRIVER]
+
+    @property
+    def _pods(self) -> list[Pod]:
+        return health.driver_pods(self.node)
+
+    def _broken(self, visit: "Visit") -> list[Pod]:
+        return [pod for pod in self._pods if pod.uid in visit.journal.drivers and not pod.ready]
+
+    def _stale(self, visit: "Visit") -> list[Pod]:
+        """Outdated driver pods, and on a retry the one that failed."""
+        vendor = visit.orders.rollout.spec.vendor if visit.orders.rollout else None
+        outdated = [each.pod for each in self.node.outdated if each.role == Role.DRIVER and each.vendor == vendor]
+        broken = self._broken(visit) if visit.journal.attempt > 1 and not visit.rebooted else []
+        return [*outdated, *(pod for pod in broken if pod not in outdated)]
+
+    def _sources(self, daemon: Daemon) -> list[Obj]:
+        vendor = VENDORS.get(daemon.operand.vendor)
+        owner = vendor.owner_of(daemon.obj, self.node.resources) if vendor else None
+        return [owner, daemon.obj] if owner else [daemon.obj]
+
+    def _drift(self, daemon: Daemon, revision: str, since: str) -> Drift:
+        changes = tuple(map(str, daemon.changes_since(revision)))
+        return Drift(f"{daemon.name} has changed since {since}", changes, self._sources(daemon))
+
+    def _described(self, vendor: Vendor, driver: OperandPod) -> Driver:
+        daemon, revision = driver.daemon, loaded.revision(self.node, driver)
+        version = vendor.driver_version(daemon.template_at(revision)) if revision in daemon.fingerprints else UNKNOWN
+        outdated = driver.change == Change.DISRUPTIVE or loaded.outdated_revision(self.node, driver) is not None
+        return Driver(vendor=vendor.name, version=version, outdated=outdated, ready=driver.pod.ready)
+
+    def _version_of_orphan(self, vendor: Vendor, pod: Pod) -> str:
+        for each in self.node.resources.get("ControllerRevision", {}).values():
+            if (objects.namespace(each), objects.labels(each).get(REVISION_LABEL)) == (pod.namespace, pod.revision):
+                return vendor.driver_version(templates.of_revision(each))
+        return UNKNOWN
+
+
+def daemons_of(owner: Obj, snapshot: Snapshot) -> list[Daemon]:
+    """The owner's DaemonSets that only a drain can roll."""
+    return [
+        daemon
+        for daemon in snapshot.daemons.values()
+        if daemon.operand.is_disruptive and (objects.controller(daemon.obj) or {}).get("uid") == objects.uid(owner)
+    ]
+
+
+def _replaced(visit: "Visit", pods: list[Pod]) -> Delete | None:
+    live = tuple(pod for pod in pods if not pod.terminating)
+    return Delete(live, f"the node moves to driver {visit.journal.target}") if live else None
+
+
+def _all_logs(pod: Pod) -> str:
+    return f"{logs(pod)} --all-containers"
