@@ -73,11 +73,8 @@ class Visits:
             pause = 0.05 if isinstance(error, errors.Conflict) else RETRY_SECONDS * 2
             wait = Wait(str(error) if refused else "", self._context.clock() + pause)
         except journal.Unusable as error:
-            wait = Wait(
-                messages.offer(
-                    f"{error}, so gpuguard leaves it alone. Check it, then run", f"gpuguard release --node {name}"
-                )
-            )
+            advice = f"{error}, so gpuguard leaves it alone. Check it, then run"
+            wait = Wait(messages.offer(advice, f"gpuguard release --node {name}"))
             if self._unusable.get(name) != wait.reason and (node := self._context.snapshot.node(name)):
                 self._unusable[name] = wait.reason
                 self._context.events.emit(node.obj, "JournalUnusable", wait.reason, warning=True)

@@ -65,7 +65,7 @@ def _operand_trouble(node: NodeView, vendor: Vendor) -> str | None:
         if daemon.operand.role == Role.DEVICE_PLUGIN and not node.allocatable(vendor):
             return "no GPU is allocatable"
         # Before 1.34 the slices have another API version, which we do not read.
-        if daemon.operand.role == Role.DRA_PLUGIN and node.resources.get("ResourceSlice"):  # noqa: SIM102
-            if vendor.dra_driver not in node.published:
-                return f"{vendor.dra_driver} publishes no device"
+        should_publish = daemon.operand.role == Role.DRA_PLUGIN and node.resources.get("ResourceSlice")
+        if should_publish and vendor.dra_driver not in node.published:
+            return f"{vendor.dra_driver} publishes no device"
     return None

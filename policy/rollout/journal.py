@@ -110,15 +110,19 @@ def read(node: NodeView, *, any_size: bool = False) -> Journal | None:
         raise Unusable(f"its journal is corrupt or from a newer gpuguard (bad {str(field)[:40]})") from None
     if journal.node_uid != node.uid:
         raise Unusable("its journal was written for another node")
-    if not (
+    if not _could_be_ours(journal):
+        raise Unusable("its journal names something that gpuguard never writes")
+    return journal
+
+
+def _could_be_ours(journal: Journal) -> bool:
+    return (
         VENDORS.keys() >= set(journal.vendors)
         and journal.stage in STAGES
         and all(any(vendor.may_write(label) for vendor in journal.involved) for label in journal.labels)
         and {vendor.taint["key"] for vendor in journal.involved} >= set(journal.taints)
         and set(SHIELDS) >= journal.annotations.keys()
-    ):
-        raise Unusable("its journal names something that gpuguard never writes")
-    return journal
+    )
 
 
 def peek(node: NodeView, *, any_size: bool = False) -> Journal | None:
@@ -181,9 +185,8 @@ class Edit:
 
     def shield(self) -> Self:
         present = objects.annotations(self.node.obj)
-        fitting = (
-            key for key in SHIELDS if len(present.get(key, "")) <= words.MAX_NAME
-        )  # Or it could not be put back.
+        # A longer value could not be put back.
+        fitting = (key for key in SHIELDS if len(present.get(key, "")) <= words.MAX_NAME)
         before = {key: present.get(key) for key in fitting if present.get(key) != "true"}
         shielded = replace(self, annotations=dict.fromkeys(before, "true"))
         return shielded.note(annotations=before | self.journal.annotations)

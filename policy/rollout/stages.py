@@ -34,7 +34,9 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
     found, rollout, slot = read(node), orders.rollout, orders.slot
     if found:
         return next_step(node, found, orders, now)
-    if rollout is None or slot is None or slot.begun or orders.standstill or orders.window_closed:
+    if rollout is None or slot is None or slot.begun:
+        return None
+    if orders.standstill or orders.window_closed:
         return None
     if obstacles.first(fleet, rollout, node) or _budget(fleet).is_overdrawn(node):
         return None
@@ -92,11 +94,13 @@ def _revisions(node: NodeView, rollout: Rollout) -> dict[str, str]:
 def _within_timeout(visit: Visit, step: Step) -> Step:
     if visit.deadline is None or isinstance(step, Write):
         return step
-    if visit.now >= visit.deadline:
-        reason = f"{visit.journal.stage} timed out: " + _unfinished(step)
-        is_held_up = visit.node.ready and (isinstance(step, Evict) or (isinstance(step, Wait) and step.for_workloads))
-        return visit.give_back(reason, passed_over=True) if is_held_up else visit.fail(reason)
-    return Wait(step.reason, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step
+    if visit.now < visit.deadline:
+        return Wait(step.reason, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step
+    reason = f"{visit.journal.stage} timed out: " + _unfinished(step)
+    is_up_to_workloads = isinstance(step, Evict) or (isinstance(step, Wait) and step.for_workloads)
+    if is_up_to_workloads and visit.node.ready:
+        return visit.give_back(reason, passed_over=True)
+    return visit.fail(reason)
 
 
 def _unfinished(step: Step) -> str:

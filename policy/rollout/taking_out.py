@@ -73,26 +73,30 @@ def unload(visit: Visit) -> Step:
 def reboot(visit: Visit) -> Step:
     task = visit.task(Task.REBOOT)
     if not visit.rebooted and task is None:
-        if reason := visit.reason_to_stop:
-            return visit.give_back(reason)
-        if not visit.will_reboot:
-            return visit.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
-        return _emptied(visit) or _operands_stopped(visit) or _quiet(visit) or Run(Task.REBOOT)
+        return _reboot_begun(visit)
     if step := _task_withdrawn(visit, task):
         return step
     went_down = visit.rebooted or not visit.node.ready
     step = visit.driver_step(lambda driver: driver.during_reboot(visit))
     if step and went_down and not visit.orders.standstill:
         return _emptied(visit) or step
-    if visit.rebooted and visit.node.ready:
-        return visit.enter(Stage.LOAD, f"Back on kernel {visit.node.kernel}; waiting for the driver")
-    if task and visit.node.ready and (task.trouble or task.phase == "Failed"):
-        return Wait(messages.see(f"the reboot task is {task.trouble or task.phase}", logs(task)))
     if not visit.node.ready:
         return Wait("waiting for the node to come back")
+    if visit.rebooted:
+        return visit.enter(Stage.LOAD, f"Back on kernel {visit.node.kernel}; waiting for the driver")
+    if task and (task.trouble or task.phase == "Failed"):
+        return Wait(messages.see(f"the reboot task is {task.trouble or task.phase}", logs(task)))
     # The task waits for these too.
     starting = [pod for pod in visit.node.workloads if pod.starting and task and not task.finished]
     return _wait_for(visit, starting, "to finish starting") if starting else Wait("waiting for the node to go down")
+
+
+def _reboot_begun(visit: Visit) -> Step:
+    if reason := visit.reason_to_stop:
+        return visit.give_back(reason)
+    if not visit.will_reboot:
+        return visit.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
+    return _emptied(visit) or _operands_stopped(visit) or _quiet(visit) or Run(Task.REBOOT)
 
 
 def _task_withdrawn(visit: Visit, task: Pod | None) -> Step | None:

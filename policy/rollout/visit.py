@@ -39,9 +39,8 @@ class Visit:
 
     def give_back(self, reason: str, *, passed_over: bool = False) -> Write:
         if self.unloaded:  # There is no way back to the old module.
-            return self.enter(
-                Stage.LOAD, f"Loading the driver at once: {reason}", self.edit.note(passed_over=passed_over)
-            )
+            edit = self.edit.note(passed_over=passed_over)
+            return self.enter(Stage.LOAD, f"Loading the driver at once: {reason}", edit)
         edit = self.edit.note(reason=reason, passed_over=passed_over)
         return self.enter(Stage.LOAD if self.journal.stopped else Stage.RELEASE, f"Standing down: {reason}", edit)
 
@@ -125,5 +124,8 @@ class Visit:
 
 def isolated(edit: Edit, *, tainted: bool) -> Edit:
     for vendor in edit.journal.involved:
-        edit = edit.cordon() if vendor.cordons else edit.taint(vendor.taint) if tainted else edit
+        if vendor.cordons:
+            edit = edit.cordon()
+        elif tainted:
+            edit = edit.taint(vendor.taint)
     return edit
