@@ -22,7 +22,7 @@ test: $(READY) ## Run the tests, on real API servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-fast: $(READY) ## Run the tests that need no control plane
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not control_plane and not node'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not control_plane and not node'
 
 lint: $(READY) ## Check style, types, layers and generated files
 	$(BIN)/ruff check .

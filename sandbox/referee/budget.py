@@ -65,7 +65,7 @@ def breaches(record: Record) -> Iterator[Breach]:
         needs_a_slot = taken and fleet.is_in_service(version.name)
         fleet.advance(version)
         if needs_a_slot:
-            specs = [spec for spec in _in_force(fleet.policies, version.seen) if _selects(spec, version)]
+            specs = [spec for spec in _in_force(fleet.policies, version.seen) if selects(spec, version)]
             excesses = [_excess(spec, fleet, version) for spec in specs or [_NO_POLICY]]
             if all(excesses):
                 yield Breach(4, version.name, f"{version.name} was taken out, {excesses[-1]}")
@@ -84,7 +84,7 @@ def _excess(spec: Obj, fleet: _Fleet, taken: Version) -> str | None:
 
 def _budgets(spec: Obj, fleet: _Fleet, taken: Version) -> Iterator[tuple[str, list[Version], int | str]]:
     """Each budget that applies to the node, with the nodes that share it. Those without a domain's label form one."""
-    selected = [node for node in fleet.gpu_nodes() if _selects(spec, node)]
+    selected = [node for node in fleet.gpu_nodes() if selects(spec, node)]
     yield "in all", selected, spec.get("maxUnavailable", 1)
     for topology in spec.get("topology") or []:
         if "maxUnavailable" in topology:
@@ -110,7 +110,7 @@ def _in_force(policies: list[Version], now: float) -> list[Obj]:
     return specs
 
 
-def _selects(spec: Obj, node: Version) -> bool:
+def selects(spec: Obj, node: Version) -> bool:
     selector = spec.get("nodeSelector") or {}
     if not (selector.get("matchLabels") or {}).items() <= node.labels.items():
         return False

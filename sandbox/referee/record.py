@@ -67,7 +67,7 @@ class Write(NamedTuple):
 @dataclass
 class Record:
     versions: list[Version]
-    """Of nodes, driver pods, DaemonSets and policies, in the order in which they came to be."""
+    """Of nodes, driver pods, DaemonSets, policies and rollouts, in the order in which they came to be."""
     writes: list[Write]
     """In the order in which they were sent."""
     pods: dict[str, Obj]

@@ -62,7 +62,7 @@ class Witness:
         self._audit_log = cluster.plane.audit_log
         self._audit_start = self._audit_log.stat().st_size
         self._pods = _History(cluster.client, resources.PODS)
-        kinds = (resources.NODES, resources.DAEMON_SETS, resources.POLICIES)
+        kinds = (resources.NODES, resources.DAEMON_SETS, resources.POLICIES, resources.ROLLOUTS)
         self._histories = [self._pods, *(_History(cluster.client, kind) for kind in kinds)]
         self._tasks: list[asyncio.Task[None]] = []
 

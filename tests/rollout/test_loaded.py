@@ -175,6 +175,9 @@ async def test_a_driver_that_a_job_keeps_from_starting_is_rolled_and_so_is_an_or
     await sim.until(lambda: len(sim.facts("module-busy")) > 1)
     [crashing] = sim.pods("gpu-1", "nvidia-driver")
     assert (sim.host("gpu-1").driver, driving.stopped(sim)) == (OLD, [])
+    assert f"promise 9: gpu-1 got driver {NEW} by itself, while default-1 was AwaitingApproval" in map(
+        str, await referee.breaches()
+    )
     why = " ".join((await driving.cli(cluster, "why", "gpu-1")).split())
     assert f"driver {OLD} (outdated" in why
     assert f"{objects.key(job)} holds the old module" in why

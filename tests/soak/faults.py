@@ -6,7 +6,9 @@ import functools
 
 from kube import errors, resources
 from sandbox.referee.budget import NOTICE_SECONDS
+from sandbox.referee.record import is_driver
 from sandbox.servers import NAMESPACE, RELEASE
+from tests.soak.scenario import ZONE
 from tests.support import driving, eventually
 
 STAGE = "gpuguard.io/stage"
@@ -122,6 +124,46 @@ async def change_target(run, chance):
     await run.ask_for(**chance.choice([{"nvidia": "600.1.1"}, {"nvidia": driving.OLD}, {"amd": "31.1.1"}]))
 
 
+async def delete_driver_pod(run, chance):
+    """On any NVIDIA node, even another fault's victim: there are too few to go round."""
+    async with _mostly_paused(run, chance):
+        pods = [pod for pod in run.sim.pods() if is_driver(pod) and pod["spec"].get("nodeName") in run.sim.world.hosts]
+        if not pods:
+            return
+        pod = chance.choice(pods)
+        name, metadata = pod["spec"]["nodeName"], pod["metadata"]
+        run.referee.excuse(3, name)
+        await run.admin.delete(resources.PODS, metadata["name"], metadata["namespace"])
+        await _until_it_has_a_driver(run, name, other_than=metadata["uid"])
+
+
+async def join_node(run, chance):
+    async with _mostly_paused(run, chance):
+        vendor, name = chance.choice([("nvidia", "gpu-9"), ("nvidia", "gpu-9"), ("amd", "amd-9")])
+        await run.sim.add_nodes(vendor=vendor, names=[name], labels={ZONE: chance.choice("ab")})
+        if vendor == "nvidia":
+            await _until_it_has_a_driver(run, name)
+
+
+@contextlib.asynccontextmanager
+async def _mostly_paused(run, chance):
+    """Promise 9 is about a driver that is held."""
+    pausing = chance.random() < 0.7
+    if pausing:
+        await run.admin.patch(resources.POLICIES, "default", {"spec": {"paused": True}})
+        await asyncio.sleep(NOTICE_SECONDS + 0.5)
+    yield
+    if pausing:
+        await run.admin.patch(resources.POLICIES, "default", {"spec": {"paused": False}})
+
+
+async def _until_it_has_a_driver(run, name, other_than=None):
+    with contextlib.suppress(TimeoutError):  # The node may be down, or gone.
+        await run.sim.until(
+            lambda: any(is_driver(pod) and pod["metadata"]["uid"] != other_than for pod in run.sim.pods(name)), 5
+        )
+
+
 def _victim(run, chance):
     """A node that no other fault has had. Mostly one in flight."""
     nodes = sorted(run.labels.keys() - run.victims)
@@ -148,4 +190,6 @@ BY_NAME = {
     "refuse-evictions": refuse_evictions,
     "pause-policy": pause_policy,
     "change-target": change_target,
+    "delete-driver-pod": delete_driver_pod,
+    "join-node": join_node,
 }

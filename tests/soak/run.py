@@ -15,7 +15,7 @@ from sandbox.referee import Referee
 from sandbox.sim import Simulation
 from tests.soak import faults, verdict
 from tests.soak.replicas import Replicas
-from tests.soak.scenario import ZONE
+from tests.soak.scenario import UNPINNING, ZONE
 from tests.support import driving, eventually
 
 QUIET_SECONDS = 2.5  # A fault that waits for a write that is not coming strikes after this long.
@@ -45,6 +45,8 @@ class Run:
             self.admin = self.sim.world.user  # It waits for an API server that is away.
             await self._build_fleet()
             self.referee = await exits.enter_async_context(Referee(self.cluster, self.sim.log))
+            if not UNPINNING.isdisjoint(self.scenario.faults):
+                self.referee.excuse(9)
             if "stall-watches" in self.scenario.faults:
                 exits.enter_context(
                     mock.patch("controller.context.Cluster", functools.partial(Cluster, watch_seconds=1))
@@ -104,7 +106,8 @@ class Run:
         await self._unless_stuck(self._finished)
         await self.referee.check(finished=True)
         after = await driving.marks(self.cluster)
-        assert {name: before[name] for name in after} == after
+        original = before.keys() & after.keys()
+        assert {name: after[name] for name in original} == {name: before[name] for name in original}
         if not self.scenario.is_disturbed:
             self._assert_nothing_was_done_twice()
 

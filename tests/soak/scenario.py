@@ -28,9 +28,21 @@ CHANCES = {
     "refuse-evictions": 0.1,
     "pause-policy": 0.1,
     "change-target": 0.15,
+    "delete-driver-pod": 0.25,
+    "join-node": 0.25,
 }
 # After these a node may rightly be drained twice, or go without its reboot.
-DISTURBING = {"delete-node", "cordon-node", "power-off-node", "pause-policy", "change-target"}
+DISTURBING = {
+    "delete-node",
+    "cordon-node",
+    "power-off-node",
+    "pause-policy",
+    "change-target",
+    "delete-driver-pod",
+    "join-node",
+}
+# During these a new pod may get past the webhook, which fails open.
+UNPINNING = {"restart-api-server", "restart-webhook", "rotate-certificate"}
 
 
 @dataclass(frozen=True)
