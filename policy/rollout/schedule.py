@@ -103,6 +103,7 @@ class _Picker:
         self._any_working = any(not slot.failed for _, slot in fleet.slots.values())
         self._stakes: dict[str, float] = {}  # By job.
         self._too_large_until: dict[str, int] = {}  # By job: until this many nodes have started.
+        self._excess: dict[frozenset[NodeView], int] = {}  # By the first node of each unit.
         self._waiting_jobs: set[frozenset[str]] = set()
         self._startable: dict[NodeView, list[NodeView]] = {}  # Each with its unit.
         keys = [topology.key for topology in fleet.spec_of(rollout).topology if topology.together]
@@ -159,8 +160,10 @@ class _Picker:
         """Whether what is left of it would be over the budget even with no other node out."""
         started = len(self._choice.start)
         if started >= self._too_large_until.get(job, 0):
-            excess = self._budget.excess(self._with_ranks([], [job]))
-            self._too_large_until[job] = started + excess
+            units = frozenset(self._startable[rank][0] for rank in self._fleet.jobs[job] if rank in self._startable)
+            if units not in self._excess:  # Many jobs can lie in the same few large domains.
+                self._excess[units] = self._budget.excess(self._with_ranks([], [job]))
+            self._too_large_until[job] = started + self._excess[units]
         return started < self._too_large_until[job]
 
     def _with_ranks(self, unit: list[NodeView], jobs: Iterable[str]) -> list[NodeView]:
