@@ -5,10 +5,9 @@ import logging
 from controller.cluster.context import Context
 from controller.rollout import notifications
 from kube import errors, resources
-from policy import durations
-from policy.rollout import lifecycle, overview, summary
+from policy.rollout import lifecycle, overview
 from policy.rollout.fleet import Fleet
-from policy.rollout.lifecycle import Close, Open
+from policy.rollout.lifecycle import Keeper, Open
 from policy.rollout.record import Phase, Rollout
 
 log = logging.getLogger(__name__)
@@ -17,23 +16,11 @@ _TROUBLED = (Phase.BLOCKED, Phase.HALTED)
 _REFUSALS = (400, 403, 404, 405, 422)  # The CRD is missing or being deleted, or someone's admission objects.
 
 
-class Records:
+class Records(Keeper):
     def __init__(self, context: Context) -> None:
+        super().__init__(context.snapshot, context.clock)
         self._context = context
         self._notifier = notifications.Notifier(context)
-
-    async def open_and_close(self) -> float | None:
-        """Open a rollout for each change that needs one, and close those whose target is no longer wanted.
-
-        If the cluster will not have a new one, returns when to try again. Nodes in flight must come back meanwhile.
-        """
-        context = self._context
-        while move := lifecycle.next_move(fleet := Fleet(context.snapshot)):
-            if isinstance(move, Close):
-                await self._close(fleet, move)
-            elif not await self._open(fleet, move):
-                return context.clock() + durations.seconds(context.settings.rollouts.retry_blocked)
-        return None
 
     async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
         """The write is conflict-checked, which keeps a deposed leader from spending the same budget."""
@@ -56,7 +43,7 @@ class Records:
         for rollout in lifecycle.expired(fleet):
             await context.client.delete(resources.ROLLOUTS, rollout.name, uid=rollout.obj["metadata"]["uid"])
 
-    async def _open(self, fleet: Fleet, move: Open) -> bool:
+    async def open(self, fleet: Fleet, move: Open) -> bool:
         context, obj = self._context, {"metadata": {"name": move.name}, "spec": move.spec.as_json()}
         try:
             created = context.cluster.observe(await context.client.create(resources.ROLLOUTS, obj))
@@ -68,12 +55,6 @@ class Records:
             return False
         context.events.emit(created, "Opened", "; ".join(move.spec.changes) or "To finish the nodes in flight")
         return True
-
-    async def _close(self, fleet: Fleet, move: Close) -> None:
-        if move.successor:
-            await self.save(fleet, move.successor, lifecycle.inherit(move.successor, move.rollout))
-        ended = summary.concluded(move.rollout, move.phase, move.message, self._context.clock())
-        await self.save(fleet, move.rollout, ended)
 
     def _announce(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
         old, new, events = before.status, after.status, self._context.events

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from basics import messages, words
 from controller import tasks
@@ -19,6 +18,7 @@ from policy.names import Task
 from policy.rollout import drain, journal, stages
 from policy.rollout.fleet import Fleet
 from policy.rollout.last_check import LastCheck
+from policy.rollout.passes import Report
 from policy.rollout.record import Stage
 from policy.rollout.stage_table import STAGES, Traits
 from policy.rollout.steps import Delete, Evict, Orders, Run, Step, Wait, Write
@@ -32,14 +32,6 @@ MAX_STEPS_PER_PASS = 8
 RETRY_SECONDS = 0.5
 MAX_CAUSE = 400  # A refusal can quote whatever a team wrote in its pod or budget.
 REPEAT_SECONDS = 5  # As kubectl drain repeats an eviction.
-
-
-@dataclass
-class Report:
-    messages: dict[str, str] = field(default_factory=dict)
-    ended: set[str] = field(default_factory=set)
-    """Nodes with a slot that have no journal, and are getting none."""
-    wake_at: list[float] = field(default_factory=list)
 
 
 class Visits:

@@ -10,10 +10,10 @@ from basics.objects import Obj
 from policy.admission.rules import catalogue, wrappers
 from policy.cluster import diff, trim
 from policy.cluster.snapshot import POLICY
+from policy.rollout.in_memory import NEWEST
 from vendors import ADVISORS, VENDORS
 from vendors.base import Resources
 
-NEWEST = "9999-01-01T00:00:00Z"
 """The creation time of what a plan makes up, so that it sorts after all that exists."""
 MISSHAPEN = (TypeError, AttributeError, KeyError)
 """What reading an edit raises when it has a shape that the API server's schema would refuse."""

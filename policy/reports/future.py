@@ -6,11 +6,10 @@ from typing import NamedTuple
 from basics import helm, objects
 from basics.objects import Obj
 from policy.cluster import daemons
-from policy.cluster.snapshot import POLICY, ROLLOUT, Snapshot
-from policy.reports.edits import NEWEST, Edit
-from policy.rollout import lifecycle, policies, summary
+from policy.cluster.snapshot import POLICY, Snapshot
+from policy.reports.edits import Edit
+from policy.rollout import in_memory, policies
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout
 from vendors import ADVISORS, VENDORS
 
 
@@ -78,7 +77,7 @@ def _revise(snapshot: Snapshot, daemon_set: Obj, template: Obj) -> None:
         "name": f"{objects.name(daemon_set)}-planned-{number}",
         "namespace": objects.namespace(daemon_set),
         "labels": {daemons.REVISION_LABEL: f"planned-{number}"},
-        "creationTimestamp": NEWEST,
+        "creationTimestamp": in_memory.NEWEST,
         "ownerReferences": [{"uid": uid, "controller": True}],
     }
     snapshot.put(daemon_set | {"spec": daemon_set["spec"] | {"template": template}})
@@ -88,15 +87,4 @@ def _revise(snapshot: Snapshot, daemon_set: Obj, template: Obj) -> None:
 
 def _open_rollouts(snapshot: Snapshot, now: float) -> None:
     """As our controller would, ending those that they supersede."""
-
-    def save(rollout: Rollout) -> None:
-        snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
-
-    while move := lifecycle.next_move(Fleet(snapshot)):
-        if isinstance(move, lifecycle.Open):
-            metadata = {"name": move.name, "creationTimestamp": NEWEST}
-            snapshot.put({"kind": ROLLOUT, "metadata": metadata, "spec": move.spec.as_json()})
-            continue
-        if move.successor:
-            save(lifecycle.inherit(move.successor, move.rollout))
-        save(summary.concluded(move.rollout, move.phase, move.message, now))
+    in_memory.at_once(in_memory.Records(snapshot, lambda: now).open_and_close())

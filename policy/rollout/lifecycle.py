@@ -1,14 +1,17 @@
 """When a rollout is opened, when a new target replaces it, and when its record is dropped."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from basics import objects
 from basics.objects import Obj
+from policy import durations
 from policy.cluster import diff
-from policy.rollout import capacity, failures, needs, undo
+from policy.cluster.snapshot import Snapshot
+from policy.rollout import capacity, failures, needs, summary, undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
@@ -34,6 +37,37 @@ class Close:
     phase: Phase
     message: str
     successor: Rollout | None
+
+
+class Keeper(ABC):
+    """Keeps the GPURollouts of a snapshot, which shows each write as soon as it is made."""
+
+    def __init__(self, snapshot: Snapshot, clock: Callable[[], float]) -> None:
+        self.snapshot, self.clock = snapshot, clock
+
+    @abstractmethod
+    async def open(self, fleet: Fleet, move: Open) -> bool:
+        """False if the cluster will not have it."""
+
+    @abstractmethod
+    async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None: ...
+
+    async def open_and_close(self) -> float | None:
+        """Open a rollout for each change that needs one, and close those whose target is no longer wanted.
+
+        If the cluster will not have a new one, returns when to try again. Nodes in flight must come back meanwhile.
+        """
+        while move := next_move(fleet := Fleet(self.snapshot)):
+            if isinstance(move, Close):
+                await self._close(fleet, move)
+            elif not await self.open(fleet, move):
+                return self.clock() + durations.seconds(self.snapshot.settings.rollouts.retry_blocked)
+        return None
+
+    async def _close(self, fleet: Fleet, move: Close) -> None:
+        if move.successor:
+            await self.save(fleet, move.successor, inherit(move.successor, move.rollout))
+        await self.save(fleet, move.rollout, summary.concluded(move.rollout, move.phase, move.message, self.clock()))
 
 
 def next_move(fleet: Fleet) -> Open | Close | None:

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from basics import objects
 from policy import names
 from policy.cluster.snapshot import Snapshot
-from policy.rollout import journal, lifecycle, overview, pins, progress, schedule, stages, steering, summary
+from policy.rollout import in_memory, journal, overview, pins, stages
 from policy.rollout.fleet import Fleet
+from policy.rollout.passes import Pass, Report
 from policy.rollout.record import Boot, RolloutSpec
 from policy.rollout.steps import Delete, Evict, Run, Write
 from policy.settings import Settings
@@ -118,26 +119,8 @@ class Model:
 
     def reconcile(self):
         """The controller's pass, with every write landing at once."""
-        while move := lifecycle.next_move(Fleet(self.snapshot)):
-            if isinstance(move, lifecycle.Open):
-                self.snapshot.put(builders.rollout(move.name, move.spec))
-                continue
-            if move.successor:
-                self._save(lifecycle.inherit(move.successor, move.rollout))
-            self._save(summary.concluded(move.rollout, move.phase, move.message, self.now))
         for _ in range(3):  # A release, and then a start, each wait for the record.
-            fleet = Fleet(self.snapshot)
-            ended = {name for name in fleet.slots if not self._advance_node(fleet, self.hosts[name])}
-            for rollout in Fleet(self.snapshot).active:
-                rollout = progress.follow(Fleet(self.snapshot), rollout, {}, ended, self.now)
-                fleet = Fleet(self.snapshot, rollout)
-                choice = schedule.choose(fleet, rollout, schedule.Findings(), self.now)
-                rollout = progress.open_slots(fleet, rollout, choice, self.now)
-                self._save(summary.summarised(fleet, rollout, choice, self.now))
-                self._steer({node.name for node in steering.wanted(fleet, rollout, choice)})
-        fleet = Fleet(self.snapshot)
-        for policy in fleet.policies.values():
-            self.snapshot.put(policy.obj | {"status": overview.status(fleet, policy, self.now).as_json()})
+            in_memory.at_once(ModelPass(self).run())
 
     def tick(self):
         """Time passes: hosts boot, pods start, and queued jobs find room."""
@@ -247,8 +230,26 @@ class Model:
         self.snapshot.update(self._kept.get(name), kept)
         self._kept[name] = kept
 
-    def _save(self, rollout):
-        self.snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
+
+class ModelRecords(in_memory.Records):
+    async def open(self, fleet, move):
+        self.snapshot.put(builders.rollout(move.name, move.spec))
+        return True
+
+
+class ModelPass(Pass):
+    def __init__(self, model):
+        super().__init__(ModelRecords(model.snapshot, lambda: model.now))
+        self.model = model
+
+    async def move_nodes(self):
+        fleet, model = self.fleet(), self.model
+        return Report(ended={name for name in fleet.slots if not model._advance_node(fleet, model.hosts[name])})
+
+    async def tidy(self, fleet, steered):
+        self.model._steer(steered)
+        for policy in fleet.policies.values():
+            fleet.snapshot.put(policy.obj | {"status": overview.status(fleet, policy, self.model.now).as_json()})
 
 
 def rolling(count, **spec):

@@ -1,0 +1,34 @@
+"""What a pass needs in order to run on a snapshot alone, where every write lands at once."""
+
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from policy.cluster.snapshot import ROLLOUT
+from policy.rollout.fleet import Fleet
+from policy.rollout.lifecycle import Keeper, Open
+from policy.rollout.record import Rollout
+
+T = TypeVar("T")
+
+NEWEST = "9999-01-01T00:00:00Z"
+
+
+class Records(Keeper):
+    async def open(self, fleet: Fleet, move: Open) -> bool:
+        metadata = {"name": move.name, "creationTimestamp": NEWEST}
+        self.snapshot.put({"kind": ROLLOUT, "metadata": metadata, "spec": move.spec.as_json()})
+        return True
+
+    async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
+        if after.status != before.status:
+            self.snapshot.put(before.obj | {"status": after.status.as_json()})
+
+
+def at_once(work: Coroutine[Any, Any, T]) -> T:
+    """Nothing in memory has to be waited for, so it needs no event loop, and can run inside one."""
+    try:
+        work.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    raise RuntimeError("a pass in memory waited for something")

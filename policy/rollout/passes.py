@@ -1,0 +1,96 @@
+"""The rollouts' pass: move the nodes in flight, record where they are, and start as many more as policies allow.
+
+It is written once, against the few things that it has to ask or do. The controller does those in a cluster.
+`gpuguard plan` and the tests do them in memory.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+from policy.rollout import progress, schedule, steering, summary
+from policy.rollout.fleet import Fleet
+from policy.rollout.lifecycle import Keeper
+from policy.rollout.record import Rollout
+from policy.rollout.schedule import Choice, Findings
+
+
+@dataclass
+class Report:
+    """What came of moving the nodes in flight."""
+
+    messages: dict[str, str] = field(default_factory=dict)
+    ended: set[str] = field(default_factory=set)
+    """Nodes with a slot that have no journal, and are getting none."""
+    wake_at: list[float] = field(default_factory=list)
+
+
+class Pass(ABC):
+    def __init__(self, records: Keeper) -> None:
+        self.records = records
+
+    async def run(self) -> tuple[Fleet, Report]:
+        retry_at = await self.records.open_and_close()
+        report = await self.move_nodes()
+        report.wake_at += [retry_at] if retry_at else []
+        steered: set[str] = set()
+        for rollout in self.fleet().active:
+            with self.contained(rollout):
+                steered.update(await self._advance(rollout.name, report))
+        await self.tidy(fleet := self.fleet(), steered)
+        return fleet, report
+
+    def fleet(self, unsaved: Rollout | None = None) -> Fleet:
+        """A new one after each await, across which the snapshot changes."""
+        return Fleet(self.records.snapshot, unsaved)
+
+    async def _advance(self, name: str, report: Report) -> Collection[str]:
+        fleet, clock = self.fleet(), self.records.clock
+        before = next((rollout for rollout in fleet.active if rollout.name == name), None)
+        if before is None:
+            return ()
+        rollout = progress.follow(fleet, before, report.messages, report.ended, clock())
+        rollout = await self.prove_images(fleet, rollout)
+        fleet, choice = await self._choose(rollout)
+        rollout = self.summarised(fleet, progress.open_slots(fleet, rollout, choice, clock()), choice)
+        await self.records.save(fleet, before, rollout)
+        return await self.follow_up(fleet, rollout, choice)
+
+    async def _choose(self, rollout: Rollout) -> tuple[Fleet, Choice]:
+        """Choose, ask about what was chosen, and choose again until nothing is left to ask."""
+        asked: set[str] = set()
+        while True:
+            fleet = self.fleet(rollout)
+            choice = schedule.choose(fleet, rollout, self.findings(rollout), self.records.clock())
+            if not await self.ask_about(fleet, rollout, choice, asked):
+                return fleet, choice
+
+    @abstractmethod
+    async def move_nodes(self) -> Report:
+        """Carry out the steps of each node in flight, until it has to wait."""
+
+    def findings(self, rollout: Rollout) -> Findings:
+        return Findings()
+
+    async def ask_about(self, fleet: Fleet, rollout: Rollout, choice: Choice, asked: set[str]) -> bool:
+        """Add to the findings, and to the nodes `asked` about. False if there was nothing left to ask."""
+        return False
+
+    async def prove_images(self, fleet: Fleet, rollout: Rollout) -> Rollout:
+        return rollout
+
+    def summarised(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Rollout:
+        return summary.summarised(fleet, rollout, choice, self.records.clock())
+
+    async def follow_up(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Collection[str]:
+        """Act on a saved record. Returns the nodes that new work should avoid."""
+        return [node.name for node in steering.wanted(fleet, rollout, choice)]
+
+    async def tidy(self, fleet: Fleet, steered: Collection[str]) -> None:
+        """Remove whatever no rollout wants any more, and bring the policies' status up to date."""
+        return
+
+    def contained(self, rollout: Rollout) -> AbstractContextManager[object]:
+        """Where a bug holds up only this rollout."""
+        return nullcontext()
