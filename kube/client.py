@@ -3,23 +3,26 @@
 import builtins
 import contextlib
 import copy
+import functools
 import math
 import os
+import ssl
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlencode, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.parse import urlencode
 
 import aiohttp
 import orjson
 from kubernetes.aio import config
 from kubernetes.aio.client.configuration import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
 
 from basics.objects import Kind, Obj
 from kube import decoding, errors
+from kube.access import proxies
+from kube.access.login import Login
+from kube.access.transport import Transport
 from kube.resources import PODS
 
 MERGE_PATCH = "application/merge-patch+json"
@@ -39,13 +42,18 @@ Query = Mapping[str, str | int | None]
 
 class Client:
     def __init__(
-        self, configuration: Configuration, reload: Callable[[], Awaitable[None]], manager: str, page_size: int
+        self,
+        configuration: Configuration,
+        reload: Callable[[], Awaitable[None]],
+        manager: str,
+        page_size: int,
+        impersonate: str | None = None,
     ) -> None:
         self._configuration = configuration
         self._reload_credentials = reload
         self.manager = manager
         self._page_size = page_size
-        self._rest = RESTClientObject(configuration)
+        self._rest = Transport(configuration, impersonate)
         self._fence: Callable[[], None] = lambda: None
 
     @classmethod
@@ -57,40 +65,32 @@ class Client:
         manager: str = "gpuguard",
         page_size: int | None = None,
     ) -> Self:
-        """Use `kubeconfig`, else $KUBECONFIG, else the pod's service account, else ~/.kube/config.
+        """Use `kubeconfig`, else $KUBECONFIG, else ~/.kube/config, else the pod's service account.
 
         `manager` is the name under which writes appear in managedFields. A page is parsed whole, so `page_size`
         bounds the memory that a list takes.
         """
-        path = kubeconfig or os.environ.get("KUBECONFIG")
-        configuration = Configuration()
+        paths = str(kubeconfig or os.environ.get("KUBECONFIG") or "")
+        configuration: Configuration
+        if paths or context or not _is_only_a_pod():
+            configuration = Login(paths or DEFAULT_KUBECONFIG, context)
+            load: Callable[[], Awaitable[None]] = configuration.renew
+        else:
+            configuration = Configuration()
+            load = functools.partial(_load_service_account, configuration)
         # As in client-go: many clusters' CAs lack extensions that Python 3.13 demands by default.
         configuration.disable_strict_ssl_verification = True
-        # Left to itself, aiohttp would look for a proxy and a netrc file, in a thread, at every request.
-        configuration.client_session_kwargs = {"trust_env": False}
-
-        async def load() -> None:
-            if not path and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
-                config.load_incluster_config(configuration)
-            else:
-                _require_a_file(str(path or DEFAULT_KUBECONFIG))
-                await config.load_kube_config(path and str(path), context, configuration, persist_config=False)
-                configuration.proxy = configuration.proxy or _proxy_for(configuration.host)
-
+        await load()
         try:
-            await load()
             return cls(configuration, load, manager, page_size or PAGE_SIZE)
-        except Exception as error:  # The loader lets anything through, from YAML errors to a failed exec plugin.
-            cause = " ".join(str(error).split())
-            raise errors.Unreachable(f"cannot load credentials from {path or DEFAULT_KUBECONFIG}: {cause}") from error
+        except ssl.SSLError as error:
+            cause = f"a certificate or key is unusable: {error}"
+            raise errors.no_credentials(paths or DEFAULT_KUBECONFIG, cause) from error
 
     @classmethod
     def like(cls, other: "Client", manager: str, impersonate: str | None = None) -> Self:
         """A client with `other`'s credentials, on connections of its own."""
-        configuration = copy.copy(other._configuration)
-        headers = {"Impersonate-User": impersonate} if impersonate else {}
-        configuration.client_session_kwargs = {**(configuration.client_session_kwargs or {}), "headers": headers}
-        return cls(configuration, other._reload_credentials, manager, other._page_size)
+        return cls(other._configuration, other._reload_credentials, manager, other._page_size, impersonate)
 
     async def close(self) -> None:
         await self._rest.close()
@@ -281,14 +281,14 @@ class Client:
                 headers["Authorization"] = token
             if method != "GET":
                 self._fence()
-            sent = await self._rest.request(method, url, headers, body, _request_timeout=timeout)  # type: ignore[no-untyped-call]
-            response: aiohttp.ClientResponse = sent.response
-            return response
+            return await self._rest.send(method, url, headers, body, timeout)
 
         response = await send()
         if response.status == 401:  # The token may have been rotated since we read it.
             response.release()
-            await self._reload_credentials()
+            refused = response.request_info.headers.get("Authorization", "")
+            if refused == self._configuration.api_key.get("BearerToken", ""):  # Or another request has seen to it.
+                await self._reload_credentials()
             response = await send()
         if response.status >= 400:
             raise errors.from_status(response.status, _status(await response.read()))
@@ -298,8 +298,8 @@ class Client:
     def _network_errors(self) -> Iterator[None]:
         try:
             yield
-        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
-            cause = "timed out" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError, *proxies.SOCKS_ERRORS) as error:
+            cause = errors.cause(error)
             raise errors.Unreachable(f"cannot reach the cluster at {self._configuration.host}: {cause}") from error
 
 
@@ -313,18 +313,17 @@ async def _at_most(response: aiohttp.ClientResponse, size: float) -> bytearray |
     return body
 
 
-def _require_a_file(paths: str) -> None:
-    """The loader would blame a missing current-context. As in kubectl, one file of a list is enough."""
-    if not any(Path(path).expanduser().exists() for path in paths.split(os.pathsep) if path):
-        raise FileNotFoundError("there is no such file")
+def _is_only_a_pod() -> bool:
+    """In a pod that has a kubeconfig, such as a CI job's, kubectl uses that."""
+    has_kubeconfig = os.path.exists(os.path.expanduser(DEFAULT_KUBECONFIG))  # noqa: PTH110, PTH111 (there may be no home)
+    return "KUBERNETES_SERVICE_HOST" in os.environ and not has_kubeconfig
 
 
-def _proxy_for(server: str) -> str | None:
-    """The environment's proxy, which as in kubectl is never used for loopback."""
-    url = urlsplit(server)
-    if url.hostname in ("127.0.0.1", "::1", "localhost") or proxy_bypass(url.netloc):
-        return None
-    return getproxies().get(url.scheme)
+async def _load_service_account(configuration: Configuration) -> None:
+    try:
+        config.load_incluster_config(configuration)
+    except (config.ConfigException, OSError) as error:
+        raise errors.no_credentials("the pod's service account", error) from error
 
 
 def _dry(dry_run: bool) -> Query:

@@ -10,6 +10,7 @@ KubeError
     └── Throttled    429: overload, or a disruption budget
 """
 
+import re
 from typing import Any
 
 
@@ -51,3 +52,13 @@ class Throttled(ApiError):
 def from_status(code: int, status: dict[str, Any]) -> ApiError:
     by_code = {403: Forbidden, 404: NotFound, 409: Conflict, 410: Gone, 429: Throttled}
     return by_code.get(code, ApiError)(code, status)
+
+
+def no_credentials(source: str, problem: Exception | str) -> Unreachable:
+    return Unreachable(f"cannot load credentials from {source}: {cause(problem)}")
+
+
+def cause(problem: Exception | str) -> str:
+    """On one line, and without the password of a proxy."""
+    text = "timed out" if isinstance(problem, TimeoutError) else " ".join(str(problem).split())
+    return re.sub(r"://[^/\s]+@", "://***@", text) or type(problem).__name__

@@ -56,6 +56,7 @@ async def test_what_is_served_is_valid_on_every_day_until_the_first_certificate_
 async def test_calls_keep_working_when_the_kubelet_replaces_the_pods_token(cluster, tmp_path, monkeypatch):
     token = tmp_path / "token"
     monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.plane.port))
     monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(token))

@@ -1,0 +1,1 @@
+"""Reaching a cluster as kubectl does: the same files, credentials, identity and proxy."""
