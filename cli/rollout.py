@@ -15,6 +15,7 @@ from kube import resources
 from kube.client import Client
 from policy import helm
 from policy.cluster import diff
+from policy.rollout import standstills
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
 from policy.rollout.undo import CannotUndo
@@ -66,9 +67,13 @@ async def _resume(context: Context, name: str | None) -> None:
 async def _approve(context: Context, name: str | None) -> None:
     """Let a rollout that awaits approval begin."""
     fleet = Fleet(context.snapshot)
-    waiting = [r for r in fleet.active if r.spec.type == "Driver" and (not r.spec.approved or fleet.failure_against(r))]
+    waiting = [
+        r
+        for r in fleet.active
+        if r.spec.type == "Driver" and (not r.spec.approved or standstills.failure_against(fleet, r))
+    ]
     rollout = _one([r for r in waiting if name or r.status.phase == Phase.AWAITING_APPROVAL], name, "awaits approval")
-    failed = fleet.failure_against(rollout)
+    failed = standstills.failure_against(fleet, rollout)
     overruled = {"repeats": failed.name} if failed and not failed.is_active else {}
     await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": {"approved": True} | overruled})
     common.say(f"gpurollout/{rollout.name} approved", *(f"  {change}" for change in rollout.spec.changes))

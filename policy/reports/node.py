@@ -12,7 +12,7 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.reports import drivers, phrases, reasons, restart, status
 from policy.reports.reasons import Evidence, Reason, Why
-from policy.rollout import containment, drain, journal, obstacles, schedule
+from policy.rollout import containment, drain, journal, obstacles, schedule, standstills
 from policy.rollout.drivers import of as drivers_of
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
@@ -109,7 +109,7 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
     ):  # Such as the approval of the revert that is to repair it.
         waits = f"It stays isolated while {rollout.name} waits: " + standstill.reason
         return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". " + waits)
-    ways = fleet.ways_on(rollout) if rollout else messages.command(f"gpuguard release --node {state.name}")
+    ways = standstills.ways_on(fleet, rollout) if rollout else messages.command(f"gpuguard release --node {state.name}")
     return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". It stays isolated until you run: " + ways)
 
 

@@ -12,7 +12,7 @@ from policy import platforms
 from policy.cluster import strategy
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
-from policy.rollout import failures, needs, pins
+from policy.rollout import failures, needs, pins, standstills
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
 from policy.rollout.record import OwnerRef, Phase, Pin, Rollout, RolloutSpec
@@ -270,7 +270,7 @@ class _Survey:
         active = self._active
         is_tried_again = active and needs.same_targets(active.spec.targets, self._change.targets)
         if active and is_tried_again:
-            return bool(active.status.halt or active.spec.undo or self._fleet.failure_against(active))
+            return bool(active.status.halt or active.spec.undo or standstills.failure_against(self._fleet, active))
         is_new = self.known is not None and self.source.newest_like(self.known.proven) != self.source.current
         return is_new and failures.against(self._change, self._fleet.rollouts) is not None
 

@@ -1,20 +1,21 @@
 """Every policy, rollout and GPU node at one moment, and how they relate."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from basics import messages, objects
+from basics import objects
 from basics.objects import Obj
-from policy import durations, helm, names, platforms
+from policy import durations, names, platforms
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import ROLLOUT, Snapshot
-from policy.rollout import carried, drain, failures, journal, needs, order, policies, windows
+from policy.rollout import carried, drain, journal, needs, order, policies, standstills, windows
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
 from policy.rollout.record import Phase, Rollout, Slot
 from policy.rollout.spec import PolicySpec
+from policy.rollout.standstills import Standstill
 from policy.rollout.steps import Orders
 from vendors import VENDORS
 from vendors.base import Vendor
@@ -24,20 +25,13 @@ T = TypeVar("T")
 SETTLE_MARGIN_SECONDS = 5  # For another reconciler to notice that the time is up.
 
 
-@dataclass(frozen=True)
-class Standstill:
-    """Why a rollout may touch no driver now."""
-
-    phase: Phase
-    reason: str
-
-
 class Fleet:
     """Build a new one after the snapshot changes. Everything in it is worked out on first use."""
 
-    def __init__(self, snapshot: Snapshot, unsaved: Rollout | None = None) -> None:
+    def __init__(self, snapshot: Snapshot, unsaved: Rollout | None = None, *, unhindered: bool = False) -> None:
+        """`unhindered` supposes that whatever makes a rollout stand still is gone."""
         self.snapshot = snapshot
-        self._unsaved = unsaved
+        self._unsaved, self._unhindered = unsaved, unhindered
         self._carried = carried.of(snapshot)
         self._drains: tuple[Rollout | None, dict[NodeView, drain.NodeDrain]] = (None, {})
         self._derived: dict[object, Any] = {}
@@ -115,13 +109,6 @@ class Fleet:
                 return need
         return None
 
-    def failure_against(self, rollout: Rollout) -> Rollout | None:
-        """Another rollout in which this change failed or was undone, unless a person has chosen to go on."""
-        others = [each for each in self.rollouts if each.name != rollout.name]
-        failed = None if rollout.spec.undoes else failures.against(rollout.spec, others)
-        is_overruled = failed and not failed.is_active and rollout.spec.approved and rollout.spec.repeats == failed.name
-        return None if is_overruled else failed
-
     def pending(self, rollout: Rollout) -> list[NodeView]:
         """The nodes that the rollout has still to start."""
         owed, begun = rollout.owed_boots, {slot.node for slot in rollout.status.in_flight}
@@ -151,13 +138,13 @@ class Fleet:
             self._drains = (rollout, {})
         known = self._drains[1]
         if node not in known:
-            known[node] = self._departure(rollout, node)
+            known[node] = self._drain(rollout, node)
         return known[node]
 
-    def _departure(self, rollout: Rollout, node: NodeView) -> drain.NodeDrain:
+    def _drain(self, rollout: Rollout, node: NodeView) -> drain.NodeDrain:
         reboot, rules = self.reboots(rollout, node), self.spec_of(rollout).drain
         node_drain = drain.NodeDrain(node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node))
-        # Every pass asks about every pending node, and an equal node_drain already knows its blockers.
+        # Every pass asks about every pending node, and an equal drain already knows its blockers.
         earlier = node.derived(_drains)
         for each in earlier:
             if each == node_drain:
@@ -175,78 +162,7 @@ class Fleet:
         return drain.Site(self.snapshot.namespace, len(self.snapshot.resources["Node"]) == 1, spanning)
 
     def standstill(self, rollout: Rollout) -> Standstill | None:
-        return self._own_standstill(rollout) or self._turn_awaited(rollout)
-
-    def _own_standstill(self, rollout: Rollout) -> Standstill | None:
-        policy, name = self.policies.get(rollout.spec.policy), rollout.name
-        if policy is None:
-            return Standstill(Phase.BLOCKED, f"its policy {rollout.spec.policy} was deleted")
-        if policy.problem:
-            return Standstill(
-                Phase.BLOCKED, messages.run(policy.problem, f"kubectl edit gpurolloutpolicy {policy.name}")
-            )
-        if not self.snapshot.settings.enforcing:
-            enforce = helm.upgrade_gpuguard(self.snapshot.namespace, "mode=enforce")
-            return Standstill(Phase.BLOCKED, messages.run("gpuguard is in audit mode", enforce))
-        if rollout.spec.undo:
-            return Standstill(
-                Phase.HALTED,
-                messages.offer("it is being undone. To go on with it instead", f"gpuguard rollout retry {name}"),
-            )
-        if rollout.status.halt:
-            return Standstill(Phase.HALTED, rollout.status.halt + ". Run: " + self.ways_on(rollout))
-        if policy.spec.paused:
-            return Standstill(
-                Phase.PAUSED, messages.run(f"policy {policy.name} is paused", f"gpuguard rollout resume {policy.name}")
-            )
-        if rollout.spec.type == "Reboot":
-            never = messages.run(
-                f"policy {policy.name} has reboot: Never", f"kubectl edit gpurolloutpolicy {policy.name}"
-            )
-            return Standstill(Phase.BLOCKED, never) if policy.spec.reboot == "Never" else None
-        return self._driver_standstill(rollout, policy)
-
-    def _driver_standstill(self, rollout: Rollout, policy: Policy) -> Standstill | None:
-        owner, vendor = self.owner_of(rollout), VENDORS.get(rollout.spec.vendor)
-        if owner is None or vendor is None:
-            return Standstill(Phase.BLOCKED, "the vendor's resource was deleted")
-        if (failed := self.failure_against(rollout)) and failed.is_active:
-            cause = f"the same change {failures.fate(failed)} in {failed.name}, under policy {failed.spec.policy}"
-            return Standstill(
-                Phase.BLOCKED, messages.offer(f"{cause}. To go on with it", f"gpuguard rollout retry {failed.name}")
-            )
-        if reason := needs.unsettled(owner, self.snapshot):
-            return Standstill(Phase.WAITING, reason)
-        if not needs.same_targets(rollout.spec.targets, needs.targets(vendor, owner, self.snapshot)):
-            return Standstill(Phase.WAITING, "the target has changed")
-        if rollout.spec.to_version and (command := vendor.upgrader_off_command(owner, self.snapshot.resources)):
-            return Standstill(
-                Phase.BLOCKED, messages.offer(f"{vendor.title}'s own upgrader is on. To hand over to gpuguard", command)
-            )
-        why = f"it repeats {failed.name}, which {failures.fate(failed)}" if failed else _unapproved(rollout, policy)
-        return (
-            Standstill(Phase.AWAITING_APPROVAL, messages.run(why, f"gpuguard rollout approve {rollout.name}"))
-            if why
-            else None
-        )
-
-    def _turn_awaited(self, rollout: Rollout) -> Standstill | None:
-        status = rollout.status
-        if rollout.spec.undoes or status.updated or any(not slot.inherited for slot in status.in_flight):
-            return None
-        after = {name: policy.spec.after for name, policy in self.policies.items()}
-        for earlier in filter(self.policies.__contains__, order.predecessors(rollout.spec.policy, after)):
-            if self.derived(_has_work, earlier, rollout.spec.type):
-                return Standstill(
-                    Phase.WAITING, messages.run(f"it goes after policy {earlier}, which is not done", "gpuguard status")
-                )
-        return None
-
-    def ways_on(self, rollout: Rollout) -> str:
-        """The commands that end a failure. An undo is none if it would be refused."""
-        retry, undo = (messages.command(f"gpuguard rollout {verb} {rollout.name}") for verb in ("retry", "undo"))
-        can_undo = rollout.spec.type == "Driver" and not failures.of_earlier_driver(rollout, self.rollouts)
-        return retry + ", or " + undo if can_undo else retry
+        return None if self._unhindered else standstills.of(self, rollout)
 
     def orders(self, node: NodeView, now: float, awake_since: float) -> Orders:
         rollout, slot = self.slots.get(node.name, (None, None))
@@ -270,24 +186,6 @@ class Fleet:
         was_held = (found := journal.peek(node)) and found.began_crashing
         needed = rollout.owed_boots.get(node.name) == node.boot_id or self.need_for(rollout, node) or was_held
         return None if needed else "it no longer needs the change"
-
-
-def _unapproved(rollout: Rollout, policy: Policy) -> str | None:
-    spec = rollout.spec
-    if spec.approved or spec.undoes:
-        return None
-    if spec.repeats:
-        return f"it repeats {spec.repeats}, which failed or was undone"
-    if spec.left_by:
-        return f"the undo {spec.left_by} spared these nodes, which had not changed, but their template has"
-    return "approval is Manual" if policy.spec.approval == "Manual" else None
-
-
-def _has_work(fleet: Fleet, policy: str, rollout_type: str) -> bool:
-    """Outdated nodes count too: their rollout may have yet to open."""
-    if any((each.spec.policy, each.spec.type) == (policy, rollout_type) for each in fleet.active):
-        return True
-    return rollout_type == "Driver" and any(fleet.needs(node) for node in fleet.governed[policy] if not node.skipped)
 
 
 def _drains(node: NodeView) -> list[drain.NodeDrain]:

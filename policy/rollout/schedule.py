@@ -9,9 +9,10 @@ from basics import messages, objects, words
 from policy.cluster.nodes import NodeView
 from policy.rollout import canary, capacity, obstacles, windows
 from policy.rollout.budget import Budget
-from policy.rollout.fleet import Fleet, Standstill
+from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
 from policy.rollout.spec import Gates
+from policy.rollout.standstills import Standstill
 
 
 @dataclass(frozen=True)

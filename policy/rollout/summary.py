@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from basics import messages, objects, words
 from policy.rollout import capacity, containment, pins, progress
 from policy.rollout.capacity import MAX_LISTED
-from policy.rollout.fleet import Fleet, Standstill
+from policy.rollout.fleet import Fleet
 from policy.rollout.record import Condition, Phase, Rollout, Waiting
 from policy.rollout.schedule import Choice
+from policy.rollout.standstills import Standstill
 
 
 def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:

@@ -6,7 +6,7 @@ import pytest
 
 from basics import objects
 from policy.admission import pinning
-from policy.rollout import containment, lifecycle, order, undo
+from policy.rollout import containment, lifecycle, order, standstills, undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from tests.support import builders
@@ -268,7 +268,7 @@ def test_no_undo_is_offered_or_made_that_returns_to_a_failed_driver():
 
     fleet = Fleet(model.snapshot)
     assert model.rollout.spec.from_version == "bad"
-    assert "undo" not in fleet.ways_on(model.rollout)
+    assert "undo" not in standstills.ways_on(fleet, model.rollout)
     assert "bring back the driver bad that failed in default-1" in undo.objection(
         fleet, model.rollout, fleet.owner_of(model.rollout)
     )
