@@ -1,5 +1,6 @@
 """The cluster as decisions see it. The controller keeps one current; the commands build one from lists."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -95,6 +96,17 @@ class Snapshot:
             view = NodeView(obj, pods, self.resources, self.daemons, published, self.trust)
             self._views[name] = stand_ins.for_node(view, bare=self.stand_ins[name]) if name in self.stand_ins else view
         return self._views.get(name)
+
+    def copy(self) -> Self:
+        """One in which to suppose things of nodes, policies and rollouts. It shares the views worked out so far."""
+        other = copy.copy(self)
+        other.resources = defaultdict(dict, {kind: dict(items) for kind, items in self.resources.items()})
+        other._views = dict(self._views)
+        return other
+
+    def suppose(self, node: NodeView) -> None:
+        self._drop_view(node.name)
+        self._views[node.name] = node
 
     def set_aside(self, name: str) -> bool:
         """Have decisions pass a node over, or if they already do, see nothing on it. False if that is so already."""

@@ -127,7 +127,9 @@ def of(
 ) -> Plan:
     """`refusals` has what dry runs found, by rollout and node."""
     fleet = future.fleet
-    rollouts = [_planned(present, fleet, each, refusals.get(each.name, {}), now) for each in fleet.active]
+    courses = [_course(fleet, each, refusals.get(each.name, {})) for each in fleet.active]
+    outcomes = zip(courses, replay.play_together(fleet, courses, now), strict=True)
+    rollouts = [_planned(present, fleet, course, outcome, now) for course, outcome in outcomes]
     refreshing = present.settings.refresh.enabled
     outdated = Counter(
         operand.daemon.key
@@ -145,14 +147,18 @@ def of(
     )
 
 
-def _planned(
-    present: Snapshot, fleet: Fleet, rollout: Rollout, refusals: Mapping[str, str], now: float
-) -> PlannedRollout:
-    guide, standstill = pace.measured(fleet, rollout), fleet.standstill(rollout)
+def _course(fleet: Fleet, rollout: Rollout, refusals: Mapping[str, str]) -> replay.Course:
+    guide = pace.measured(fleet, rollout)
     reboots = any(fleet.reboots(rollout, node) for node in fleet.pending(rollout))
     assumed = ASSUMED_SECONDS + (ASSUMED_REBOOT_SECONDS if reboots else 0)
-    per_node = guide.status.seconds_per_node if guide else assumed
-    outcome = replay.play(fleet, _with_images(fleet, rollout), refusals, now, per_node)
+    return replay.Course(_with_images(fleet, rollout), refusals, guide.status.seconds_per_node if guide else assumed)
+
+
+def _planned(
+    present: Snapshot, fleet: Fleet, course: replay.Course, outcome: replay.Outcome, now: float
+) -> PlannedRollout:
+    rollout = course.rollout
+    guide, standstill = pace.measured(fleet, rollout), fleet.standstill(rollout)
     waves = (
         Wave(
             starts_in=round(wave.start - now),
@@ -168,7 +174,7 @@ def _planned(
         **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version"}),
         hold=standstill.reason if standstill else "",
         seconds=round(outcome.end - now),
-        seconds_per_node=per_node,
+        seconds_per_node=round(course.seconds_per_node),
         measured_in=guide.name if guide else "",
         waves=tuple(waves),
         blocked=tuple(Blocked(name=name, message=reason) for name, reason in sorted(outcome.blocked.items())),
@@ -229,5 +235,3 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
         yield "The times leave out the wait for pods that are allowed to finish"
     if any(wave.kind == "Estimated" for rollout in planned for wave in rollout.waves):
         yield "The fleet is large, so later waves are only estimated: in the scheduler's order, as large as the last"
-    if len({rollout.policy for rollout in planned}) < len(planned):
-        yield "Rollouts under one policy share its budget, so their times add up"

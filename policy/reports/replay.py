@@ -1,20 +1,23 @@
-"""A rollout played to its end by the controller's own scheduler, supposing that every node succeeds."""
+"""Rollouts played to their end by the controller's own pass, on a copy of the snapshot where every node succeeds."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from basics import messages, objects
 from policy.cluster.nodes import NodeView
-from policy.rollout import budget, canary, journal, progress, schedule, windows
-from policy.rollout.fleet import Fleet, Standstill
-from policy.rollout.policies import Policy
-from policy.rollout.record import Rollout, Slot
+from policy.rollout import canary, in_memory, journal, schedule, windows
+from policy.rollout.fleet import Fleet
+from policy.rollout.in_memory import patched
+from policy.rollout.passes import Pass, Report
+from policy.rollout.record import Phase, Rollout, Stage
+from policy.rollout.schedule import Choice, Findings
+from policy.rollout.spec import Window
 
-# Each choice looks at every node, so choosing one node at a time for thousands would take minutes.
-# The rollouts of one plan share these.
-MAX_NODE_VISITS = 40_000
+# Each pass looks at every node, so choosing one node at a time for thousands would take minutes.
+MAX_NODE_VISITS = 30_000
+
+_READY = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
 
 
 class Wave(NamedTuple):
@@ -32,159 +35,182 @@ class Outcome(NamedTuple):
     end: float
 
 
+@dataclass
+class Course:
+    """What is supposed of one rollout, and how it has gone so far."""
+
+    rollout: Rollout
+    refusals: Mapping[str, str]
+    seconds_per_node: float
+    waves: list[Wave] = field(default_factory=list)
+    blocked: dict[str, str] = field(default_factory=dict)
+    end: float = 0
+    waited_for: str = ""
+    wake_at: float | None = None
+    is_stuck: bool = False
+    """Whether it could start nothing in an open window, and no node has come back since."""
+
+
+def play_together(fleet: Fleet, courses: Collection[Course], now: float) -> list[Outcome]:
+    in_memory.at_once(_Replay(fleet, courses, now).play())
+    return [Outcome(each.waves, each.blocked, max(each.end, now)) for each in courses]
+
+
 def play(fleet: Fleet, rollout: Rollout, refusals: Mapping[str, str], now: float, seconds_per_node: float) -> Outcome:
-    return _Replay(fleet, rollout, schedule.Findings(refusals), now, seconds_per_node).outcome()
+    """As if it were the only one."""
+    return play_together(fleet, [Course(rollout, refusals, seconds_per_node)], now)[0]
 
 
-class _Finished(NodeView):
-    """A node that is back in service, without the pods that it had."""
-
-    @cached_property
-    def in_flight(self) -> bool:
-        return False
-
-    @cached_property
-    def outage(self) -> str | None:
-        found = journal.peek(self)
-        return "it is cordoned" if self.cordoned and not (found and found.cordoned) else None
+class _Records(in_memory.Records):
+    async def open_and_close(self) -> None:
+        """The rollouts to play are open, and no target changes."""
 
 
-class _Later(Fleet):
-    """One policy's part of the fleet once some nodes have finished, and once whatever holds the rollout is gone."""
+class _Replay(Pass):
+    def __init__(self, present: Fleet, courses: Collection[Course], now: float) -> None:
+        self._snapshot, self._now = present.snapshot.copy(), now
+        super().__init__(_Records(self._snapshot, lambda: self._now))
+        self._courses = {each.rollout.name: each for each in courses}
+        self._back_at: dict[str, float] = {}  # By node.
+        for rollout in present.active:
+            course = self._courses.get(rollout.name)
+            self._put(course.rollout if course else rollout.with_status(phase=Phase.CANCELLED))
+        for course in courses:
+            self._take_over(course)
 
-    def __init__(
-        self, present: Fleet, policy: str, finished: Mapping[str, NodeView], *, unlimited: bool = False
-    ) -> None:
-        super().__init__(present.snapshot)
-        self._present, self._policy, self._finished, self._unlimited = present, policy, finished, unlimited
+    async def play(self) -> None:
+        visits = 0
+        while self._courses:
+            fleet, _ = await self.run()
+            visits += len(fleet.nodes)
+            if visits > MAX_NODE_VISITS:
+                self._estimate(fleet)
+            times = [*self._back_at.values(), *filter(None, (each.wake_at for each in self._courses.values()))]
+            if not times:
+                return
+            self._now = min(times)
 
-    @cached_property
-    def policies(self) -> Mapping[str, Policy]:
-        lifted = {"max_unavailable": "100%", "topology": ()} if self._unlimited else {}
-        concerned = (self._present.policies[name] for name in self.selected)
-        return {each.name: replace(each, spec=each.spec.but(**lifted)) for each in concerned}
+    def fleet(self, unsaved: Rollout | None = None) -> Fleet:
+        return Fleet(self._snapshot, unsaved, unhindered=True)
 
-    @cached_property
-    def selected(self) -> Mapping[str, list[NodeView]]:
-        present, finished = self._present, self._finished
-        names = present.derived(budget.sharing_nodes, self._policy)
-        return {name: [finished.get(node.name, node) for node in present.selected[name]] for name in names}
+    def findings(self, rollout: Rollout) -> Findings:
+        return Findings(self._courses[rollout.name].refusals)
 
-    @cached_property
-    def nodes(self) -> list[NodeView]:
-        return self.selected.get(self._policy, [])
+    async def move_nodes(self) -> Report:
+        fleet, back = self.fleet(), {name for name, time in self._back_at.items() if time <= self._now}
+        for name in back:
+            del self._back_at[name]
+            if node := self._snapshot.node(name):
+                self._snapshot.suppose(_visited(fleet, node))
+        for rollout in fleet.active:
+            self._courses[rollout.name].is_stuck &= not back
+            self._put(self._unharmed(fleet, rollout, back))
+        return Report(ended=back)
 
-    @cached_property
-    def jobs(self) -> Mapping[str, list[NodeView]]:
-        here = {job for node in self.nodes for job in node.gangs if job in self._present.jobs}
-        left = {job: [node for node in self._present.jobs[job] if node.name not in self._finished] for job in here}
-        return {job: nodes for job, nodes in left.items() if len(nodes) > 1}
+    def summarised(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Rollout:
+        """Nobody reads these records."""
+        return rollout
 
-    @cached_property
-    def slots(self) -> Mapping[str, tuple[Rollout, Slot]]:
-        return {name: held for name, held in self._present.slots.items() if name not in self._finished}
+    async def follow_up(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Collection[str]:
+        course = self._courses[rollout.name]
+        if choice.start:
+            self._start(course, Wave(self._now, choice.start, "Canaries" if choice.canaries else "Nodes"))
+        if windows.is_open(fleet.spec_of(rollout).windows, self._now):
+            course.is_stuck = not choice.start
+            left = (node.name for node in choice.pending if not choice.start)
+            stuck = dict.fromkeys(left, choice.standstill.reason) if choice.standstill else {}
+            course.blocked = _failed(rollout) | stuck | choice.blocked
+        course.wake_at = self._awaited(course, fleet, rollout) if choice.pending else None
+        return ()
 
-    def standstill(self, rollout: Rollout) -> Standstill | None:
-        return None
+    def _take_over(self, course: Course) -> None:
+        """The nodes that are in flight come back together."""
+        failed = course.blocked = _failed(course.rollout)
+        slots = [slot for slot in course.rollout.status.in_flight if slot.node not in failed]
+        starts = (self._now if slot.inherited else objects.seconds(slot.started_at) or 0 for slot in slots)
+        if nodes := list(filter(None, (self._snapshot.node(slot.node) for slot in slots))):
+            self._start(course, Wave(self._now, nodes, "InFlight"), max(starts))
 
-    def pending(self, rollout: Rollout) -> list[NodeView]:
-        return [node for node in super().pending(rollout) if not isinstance(node, _Finished)]
+    def _start(self, course: Course, wave: Wave, began: float | None = None) -> None:
+        course.waves.append(wave._replace(after=course.waited_for))
+        course.end = max((wave.start if began is None else began) + course.seconds_per_node, self._now)
+        course.waited_for = ""
+        self._back_at |= {node.name: max(course.end, self._back_at.get(node.name, 0)) for node in wave.nodes}
 
-
-class _Replay:
-    def __init__(
-        self, fleet: Fleet, rollout: Rollout, findings: schedule.Findings, now: float, seconds_per_node: float
-    ) -> None:
-        self._fleet = fleet
-        self._rollout = rollout
-        self._findings = findings
-        self._now = now
-        self._per_node = seconds_per_node
-        self._finished: dict[str, NodeView] = {}
-        self._waves: list[Wave] = []
-        self._end = now
-
-    def outcome(self) -> Outcome:
-        failed = self._land()
-        visits, after = 0, ""
-        while True:
-            after = self._await_window() or after
-            before_soak = self._now
-            later = _Later(self._fleet, self._rollout.spec.policy, self._finished)
-            choice = schedule.choose(later, self._rollout, self._findings, self._now)
-            visits += len(later.nodes)
-            if choice.start:
-                self._rollout = progress.open_slots(later, self._rollout, choice, self._now)
-                self._finish(Wave(self._now, choice.start, "Canaries" if choice.canaries else "Nodes", after))
-                after = ""
-                if visits * len(self._fleet.active) > MAX_NODE_VISITS and not choice.canaries:
-                    self._estimate(len(choice.start))
-            elif len(choice.pending) > len(choice.blocked) and self._soak():
-                after = "Soak" if self._now > before_soak else after
-            else:
-                stuck = {node.name: choice.standstill.reason for node in choice.pending if choice.standstill}
-                return Outcome(self._waves, failed | stuck | choice.blocked, self._end)
-
-    def _land(self) -> dict[str, str]:
-        """Let the nodes in flight finish, other rollouts' too. Returns those that have failed."""
-        failed, own, ends = {}, [], [self._now]
-        for name, (rollout, slot) in self._fleet.slots.items():
-            node, is_own = self._fleet.snapshot.node(name), rollout.name == self._rollout.name
-            if slot.failed and not slot.inherited:
-                if is_own:
-                    failed[name] = messages.run("it failed: " + slot.message, "gpuguard rollout retry")
-            elif node and is_own:
-                own.append(node)
-                started = self._now if slot.inherited else objects.seconds(slot.started_at) or 0
-                ends.append(started + self._per_node)
-            elif node and not self._fleet.need_for(self._rollout, node):
-                self._finished[name] = _finished(node)
-        if own:
-            self._finish(Wave(self._now, own, "InFlight"), max(ends))
-        return failed
-
-    def _finish(self, wave: Wave, end: float | None = None) -> None:
-        self._waves.append(wave)
-        self._now = self._end = wave.start + self._per_node if end is None else end
-        self._finished |= {node.name: _finished(node) for node in wave.nodes}
-        status, done = self._rollout.status, {node.name for node in wave.nodes}
-        self._rollout = self._rollout.with_status(
-            in_flight=tuple(slot for slot in status.in_flight if slot.node not in done),
-            canaries=tuple(
-                each.but(finished_at=objects.timestamp(self._now)) if each.node in done else each
-                for each in status.canaries
-            ),
+    def _unharmed(self, fleet: Fleet, rollout: Rollout, back: Collection[str]) -> Rollout:
+        """The record once these nodes have run their course, and no canary has relapsed."""
+        wanted, status = canary.rules(fleet, rollout), rollout.status
+        slots = (
+            each.but(stage=Stage.RELEASE, given_back=False) if each.node in back else each for each in status.in_flight
         )
+        ends = ((each, canary.soak_ends(wanted, each) if wanted else None) for each in status.canaries)
+        canaries = (each.but(soaked=True) if end and end <= self._now else each for each, end in ends)
+        return rollout.with_status(in_flight=tuple(slots), canaries=tuple(canaries))
 
-    def _soak(self) -> bool:
-        """Let the canaries' soak pass. False if there is none to wait for."""
-        wanted, canaries = canary.rules(self._fleet, self._rollout), self._rollout.status.canaries
-        ends = [canary.soak_ends(wanted, each) for each in canaries if wanted and not each.soaked]
-        if not ends or None in ends:
-            return False
-        self._now = max(self._now, *filter(None, ends))
-        self._rollout = self._rollout.with_status(canaries=tuple(each.but(soaked=True) for each in canaries))
-        return True
+    def _awaited(self, course: Course, fleet: Fleet, rollout: Rollout) -> float | None:
+        """When its soak ends, or else its window opens, if it waits for either."""
+        wanted, allowed = canary.rules(fleet, rollout), fleet.spec_of(rollout).windows
+        ends = [canary.soak_ends(wanted, each) for each in rollout.status.canaries if wanted and not each.soaked]
+        if ends and None not in ends and (end := max(filter(None, ends))) > self._now:
+            course.waited_for = "Soak"
+            return end
+        if course.is_stuck or windows.is_open(allowed, self._now):
+            return None
+        course.waited_for = "Window"
+        return windows.next_opening(allowed, self._now)
 
-    def _await_window(self) -> str:
-        allowed = self._fleet.spec_of(self._rollout).windows
-        if windows.is_open(allowed, self._now):
-            return ""
-        self._now = windows.next_opening(allowed, self._now) or self._now
-        return "Window"
+    def _estimate(self, fleet: Fleet) -> None:
+        """Once a rollout is past its canaries, take the rest in the scheduler's order, with no regard to budgets."""
+        due = [each for each in fleet.active if _has_just_started(self._courses[each.name], self._now)]
+        if not due:
+            return
+        for policy in (each for each in fleet.policies.values() if each.selector is not None):
+            lifted = {"nodeSelector": policy.selector, "maxUnavailable": "100%", "topology": []}
+            self._snapshot.put(policy.obj | {"spec": policy.spec.as_json() | lifted})
+        unlimited = self.fleet()
+        for rollout in due:
+            rest = schedule.choose(unlimited, rollout, self.findings(rollout), self._now, recorded=False)
+            course = self._courses.pop(rollout.name)
+            for nodes in _batches(rest.start, len(course.waves[-1].nodes)):
+                start = _when_open(fleet.spec_of(rollout).windows, course.end)
+                course.waves.append(Wave(start, nodes, "Estimated", "Window" if start > course.end else ""))
+                course.end = start + course.seconds_per_node
+        for rollout in due:
+            self._put(rollout.with_status(phase=Phase.COMPLETE))
+        for policy in fleet.policies.values():
+            self._snapshot.put(policy.obj)
 
-    def _estimate(self, size: int) -> None:
-        """Take the rest in the scheduler's order, with no more questions about budgets."""
-        moment = self._waves[-1].start  # Its window was open.
-        unlimited = _Later(self._fleet, self._rollout.spec.policy, self._finished, unlimited=True)
-        rest = schedule.choose(unlimited, self._rollout, self._findings, moment, recorded=False)
-        for nodes in _batches(rest.start, size):
-            after = self._await_window()
-            self._finish(Wave(self._now, nodes, "Estimated", after))
+    def _put(self, rollout: Rollout) -> None:
+        self._snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
 
 
-def _finished(node: NodeView) -> NodeView:
-    return _Finished(node.obj, (), node.resources, node.daemons)
+def _visited(fleet: Fleet, node: NodeView) -> NodeView:
+    """The node back in service. It has no pods, and of its drivers only those that its visit left outdated."""
+    visitors = [fleet.slots[node.name][0]]
+    done = {id(fleet.owner_of(each)) for each in visitors}
+    left = [need for need in fleet.needs(node) if id(need.owner) not in done]
+    daemons = {objects.uid(need.daemon.obj): need.daemon for need in left if need.daemon}
+    pods = tuple(pod for daemon, pod in node.operands if daemon in daemons.values())
+    modules = (each for each in node.modules.values() if all(need.owner is not each.owner for need in left))
+    obj = patched(node.obj, {"metadata": {"labels": dict.fromkeys(each.label for each in modules)}})
+    if found := journal.peek(node):
+        obj = patched(obj, journal.Edit.of(node, found).final_patch())
+    if fleet.slots[node.name][1].reboot or any(fleet.reboots(each, node) for each in visitors):
+        obj = patched(obj, {"status": {"nodeInfo": {"bootID": f"after {node.boot_id}"}}})
+    return replace(node, obj=patched(obj, _READY), pods=pods, daemons=daemons)
+
+
+def _failed(rollout: Rollout) -> dict[str, str]:
+    slots = (slot for slot in rollout.status.in_flight if slot.failed and not slot.inherited)
+    return {slot.node: messages.run("it failed: " + slot.message, "gpuguard rollout retry") for slot in slots}
+
+
+def _has_just_started(course: Course, now: float) -> bool:
+    return any((wave.start, wave.kind) == (now, "Nodes") for wave in course.waves[-1:])
+
+
+def _when_open(allowed: Sequence[Window], now: float) -> float:
+    return now if windows.is_open(allowed, now) else windows.next_opening(allowed, now) or now
 
 
 def _batches(nodes: list[NodeView], size: int) -> Iterator[list[NodeView]]:

@@ -3,6 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from basics.objects import Obj
 from policy.cluster.snapshot import ROLLOUT
 from policy.rollout.fleet import Fleet
 from policy.rollout.lifecycle import Keeper, Open
@@ -22,6 +23,12 @@ class Records(Keeper):
     async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
         if after.status != before.status:
             self.snapshot.put(before.obj | {"status": after.status.as_json()})
+
+
+def patched(obj: Obj, patch: Obj) -> Obj:
+    """As the API server applies a JSON merge patch."""
+    inner = {key: patched(obj.get(key, {}), value) for key, value in patch.items() if isinstance(value, dict)}
+    return {key: value for key, value in (obj | patch | inner).items() if key not in patch or value is not None}
 
 
 def at_once(work: Coroutine[Any, Any, T]) -> T:
