@@ -30,5 +30,7 @@ class Task(StrEnum):
     REBOOT = "reboot"
     CLEAR_FILES = "clear-files"
     VERIFY = "verify"
+    BEFORE_DRAIN = "before-drain"
+    AFTER_DRAIN = "after-drain"
     PROBE_IMAGE = "probe-image"
     BUILD_CACHE = "build-cache"

@@ -1,5 +1,7 @@
 """The task pods of a rollout."""
 
+import copy
+
 from basics import objects
 from basics.objects import Obj
 from controller.cluster.context import Context
@@ -7,11 +9,13 @@ from controller.host import pods as host_pods
 from policy.cluster.nodes import NodeView
 from policy.names import Task
 from policy.rollout.last_check import LastCheck
-from policy.rollout.spec import Verify
+from policy.rollout.record import Rollout
+from policy.rollout.spec import Hook, Verify
 from policy.upkeep import readiness
 from vendors.base import Module
 
 _NOBODY = 65534
+_PLACEMENT = ("nodeName", "schedulerName", "topologySpreadConstraints")
 
 
 def reboot(context: Context, node: NodeView, boot_id: str, check: LastCheck | None = None) -> Obj:
@@ -24,9 +28,27 @@ def clear_files(context: Context, node: NodeView) -> Obj:
 
 
 def verify(context: Context, node: NodeView, test: Verify) -> Obj:
-    pod = host_pods.pinned(context.settings, context.namespace, node.name, Task.VERIFY, test.template["spec"])
-    pod["metadata"]["labels"] = {**objects.labels(test.template), **objects.labels(pod)}
-    pod["metadata"]["annotations"] = objects.annotations(test.template)
+    return _from_template(context, node, Task.VERIFY, test.template)
+
+
+def hook(context: Context, node: NodeView, task: Task, wanted: Hook, rollout: Rollout) -> Obj:
+    told = {"GPUGUARD_NODE": node.name, "GPUGUARD_ROLLOUT": rollout.name, "GPUGUARD_DRIVER": rollout.spec.to_version}
+    # The kubelet would expand $(NAME).
+    variables = [{"name": name, "value": value.replace("$", "$$")} for name, value in told.items()]
+    pod = _from_template(context, node, task, wanted.template)
+    for container in objects.containers(pod["spec"]):
+        container["env"] = [*variables, *(container.get("env") or ())]
+    return pod
+
+
+def _from_template(context: Context, node: NodeView, task: Task, template: Obj) -> Obj:
+    """The scheduler has to bind it, since nothing else allocates a DRA claim."""
+    pod = host_pods.pinned(context.settings, context.namespace, node.name, task, copy.deepcopy(template["spec"]))
+    pod["metadata"]["labels"] = {**objects.labels(template), **objects.labels(pod)}
+    pod["metadata"]["annotations"] = objects.annotations(template)
+    here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [here]}}}
+    pod["spec"] = {key: value for key, value in pod["spec"].items() if key not in _PLACEMENT} | {"affinity": affinity}
     return pod
 
 

@@ -12,6 +12,7 @@ from kube import errors
 from policy import durations
 from policy.cluster.nodes import NodeView
 from policy.names import Task
+from policy.rollout import hooks
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -27,6 +28,8 @@ async def refusal(context: Context, fleet: Fleet, rollout: Rollout, node: NodeVi
             return visits.eviction_refusal(pod.key, pod.namespace, error)
     trials = {Task.REBOOT: pods.reboot(context, node, node.boot_id)} if node_drain.reboot else {}
     trials |= {Task.VERIFY: pods.verify(context, node, test)} if test else {}
+    for task, hook in hooks.of(fleet.spec_of(rollout)).items():
+        trials[task] = pods.hook(context, node, task, hook, rollout)
     for task, trial in trials.items() if with_tasks else ():
         if error := await _refused(partial(tasks.start, context, trial, tasks.name(task, node), node, dry_run=True)):
             return messages.run(f"the {task} pod would be refused: {error}", "gpuguard doctor")

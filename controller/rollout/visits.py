@@ -15,7 +15,7 @@ from kube import errors, resources
 from policy.cluster import stand_ins
 from policy.cluster.nodes import NodeView
 from policy.names import Task
-from policy.rollout import drain, journal, stages
+from policy.rollout import drain, hooks, journal, stages
 from policy.rollout.fleet import Fleet
 from policy.rollout.last_check import LastCheck
 from policy.rollout.passes import Report
@@ -161,6 +161,8 @@ class Visits:
             pod = pods.reboot(context, node, slot.boot_id, LastCheck.of(Visit(node, found, orders, now).drain))
         elif step.task == Task.VERIFY and orders.policy.verify:
             pod = pods.verify(context, node, orders.policy.verify)
+        elif orders.rollout and (hook := hooks.of(orders.policy).get(step.task)):
+            pod = pods.hook(context, node, step.task, hook, orders.rollout)
         else:
             pod = pods.clear_files(context, node)
         try:

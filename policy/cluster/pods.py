@@ -44,7 +44,7 @@ class Pod:
     name: str
     uid: str
     node: str
-    """Where it runs, or for a DaemonSet's pod where it is about to. Empty while unscheduled."""
+    """Where it runs, or for a DaemonSet's pod or a task where it is about to. Empty while unscheduled."""
     bound: bool
     labels: Mapping[str, str]
     owner: Owner | None
@@ -179,7 +179,7 @@ def _shared_labels(items: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
 
 
 def _pinned_node(spec: Obj, owner: Owner | None) -> str:
-    if owner is None or owner.kind != "DaemonSet":
+    if owner is None or owner.kind not in ("DaemonSet", "Node"):  # A node owns our task pods.
         return ""
     fields = (field for term in selectors.required_terms(spec) for field in term.get("matchFields", ()))
     return next((field["values"][0] for field in fields if field["key"] == "metadata.name"), "")

@@ -1,12 +1,12 @@
 """The stages that bring a node back: from Load to Release."""
 
-from basics import messages
+from basics import messages, words
 from policy import durations
 from policy.names import Task
-from policy.rollout import health, steps
+from policy.rollout import domains, health, steps
 from policy.rollout.journal import Edit
 from policy.rollout.record import Stage
-from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs
+from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs, task_awaited
 from policy.rollout.visit import Visit, isolated
 
 
@@ -25,6 +25,33 @@ def start_operands(visit: Visit) -> Step:
 
 
 def verify(visit: Visit) -> Step:
+    journal, unverified = visit.journal, visit.orders.unverified
+    if step := _checked(visit):
+        if journal.verified:  # It fell ill while it waited for its domain.
+            return visit.enter(Stage.VERIFY, edit=visit.edit.note(verified=False))
+        return (_fenced_for_its_domain(visit) or step) if isinstance(step, Wait) else step
+    if not unverified or journal.given_back:
+        return visit.enter(Stage.RELEASE, edit=visit.edit.note(verified=True))
+    kept_out = isolated(visit.edit, tainted=True).note(verified=True)
+    if kept_out != visit.edit:
+        return Write(kept_out.patch())
+    waiting = f"verified, and waiting to return to service together with {words.some(unverified)}"
+    return Wait(messages.see(waiting, f"gpuguard why {unverified[0]}"))
+
+
+def _fenced_for_its_domain(visit: Visit) -> Step | None:
+    """A taint keeps operands off as well as jobs, so it is there exactly while every operand has its pod."""
+    node = visit.node
+    if not domains.together_keys(visit.orders.policy) or visit.journal.given_back:
+        return None
+    expected = health.expected_operands(node, visit.journal.involved)
+    all_placed = all((pod := node.pod_of(daemon)) and pod.bound for daemon in expected)
+    edit = isolated(visit.edit, tainted=True) if all_placed else visit.edit.untaint(*visit.journal.taints)
+    return Write(edit.patch()) if edit != visit.edit else None
+
+
+def _checked(visit: Visit) -> Step | None:
+    """The step towards knowing that the GPUs work."""
     if visit.orders.slot and (step := _validated_afresh(visit)):
         return step
     if trouble := health.trouble(visit.node, visit.journal.involved, visit.journal.fault) or visit.node.activity:
@@ -37,8 +64,8 @@ def verify(visit: Visit) -> Step:
         if task.phase == "Failed":
             return visit.fail(messages.see("the verify pod failed", logs(task)))
         if not task.finished:
-            return Wait(messages.see(f"the verify pod is {task.trouble or task.phase}", logs(task)))
-    return visit.enter(Stage.RELEASE)
+            return task_awaited("the verify pod", task)
+    return None
 
 
 def _validated_afresh(visit: Visit) -> Step | None:
@@ -55,7 +82,9 @@ def _run_noted(visit: Visit) -> Edit:
 
 
 def release(visit: Visit) -> Step:
-    if step := visit.end_tasks(steps.VISIT_TASKS):
+    # The pod of a hook that turned the node down stays until the next visit, for its log.
+    refused = any(pod.task == Task.BEFORE_DRAIN and pod.phase == "Failed" for pod in visit.node.tasks)
+    if step := visit.end_tasks([task for task in steps.VISIT_TASKS if not (refused and task == Task.BEFORE_DRAIN)]):
         return step
     # The journal goes only once the record has the outcome, so that a crash cannot lose it.
     if visit.orders.slot and visit.orders.slot.stage != Stage.RELEASE:

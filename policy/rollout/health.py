@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from basics import messages
+from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.rollout import drain
@@ -50,10 +51,13 @@ def trouble(node: NodeView, vendors: Sequence[Vendor], known_fault: str = "") ->
     return None
 
 
+def expected_operands(node: NodeView, vendors: Sequence[Vendor]) -> list[Daemon]:
+    own = (daemon for daemon in node.wanted if any(daemon.operand.vendor == vendor.name for vendor in vendors))
+    return [daemon for daemon in own if not drain.repelling_taint(daemon, node, vendors)]
+
+
 def _operand_trouble(node: NodeView, vendor: Vendor) -> str | None:
-    for daemon in node.wanted:
-        if daemon.operand.vendor != vendor.name or drain.repelling_taint(daemon, node, [vendor]):
-            continue
+    for daemon in expected_operands(node, [vendor]):
         pod = node.pod_of(daemon)
         if pod is None:
             return f"{daemon.name} has no pod there yet"

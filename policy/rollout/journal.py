@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
 import orjson
 import pydantic
@@ -18,6 +18,7 @@ from policy.told import Told
 from vendors import VENDORS
 from vendors.base import Vendor
 
+VERSION: Final = 2
 MAX_BYTES = 16384
 MAX_REASON = 1000  # Escaped, and with its commands beside it, this still leaves room for the rest.
 
@@ -32,7 +33,9 @@ _Time = pydantic.Field(ge=0, lt=2**34)
 
 
 class Journal(Told):
-    version: Literal[1]
+    """Give a new field a default. The version has to rise only if an earlier release must not act without it."""
+
+    version: Literal[1, 2]
     node_uid: str = Field(alias="nodeUID")
     stage: Stage
     started: float = _Time
@@ -70,6 +73,14 @@ class Journal(Told):
     reason: str = ""
     """Why the node failed, or is being given back."""
     passed_over: bool = False
+    hooks_done: tuple[str, ...] = ()
+    """The hooks that have succeeded since the node left service, in whichever attempt."""
+    hook_pod: str | None = None
+    """The UID of the pod that runs this stage's hook, once it has been seen."""
+    hook_seconds: float | None = Field(default=None, ge=0, lt=2**34)
+    """That hook's timeout, which has to outlast its policy."""
+    verified: bool = False
+    """Whether it has passed, and waits at most for the rest of its domain."""
 
     @property
     def failed(self) -> bool:
@@ -193,7 +204,7 @@ class Edit:
 
     def patch(self) -> Obj:
         reason = messages.edited(self.journal.reason, words.clipped(self.journal.reason, MAX_REASON))
-        text = orjson.dumps(self.journal.but(reason=reason).as_json()).decode()
+        text = orjson.dumps(self.journal.but(version=VERSION, reason=reason).as_json()).decode()
         return self._patch({names.STAGE: self.journal.stage.value}, {names.JOURNAL: text})
 
     def final_patch(self) -> Obj:

@@ -3,7 +3,7 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import drivers, journal
+from policy.rollout import drivers, hooks, journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -26,7 +26,8 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return messages.run(platforms.described(daemon, node) + (cause if odd else ""), "gpuguard doctor")
     node_drain = fleet.drain_of(rollout, node)
     lingering = any(pod.terminating for daemon, pod in node_drain.operands if daemon is None)
-    if (reason := rollout.why_passed_over(node.name)) and (node_drain.leaving or node_drain.awaited or lingering):
+    reason, is_busy = rollout.why_passed_over(node.name), node_drain.leaving or node_drain.awaited or lingering
+    if reason and (is_busy or hooks.may_have_refused(fleet.spec_of(rollout), reason)):
         return messages.run(reason, f"gpuguard rollout retry {rollout.name}")
     if node_drain.reboot and not fleet.snapshot.settings.host_tasks.enabled:
         return (

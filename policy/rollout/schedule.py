@@ -1,13 +1,12 @@
 """Which nodes start next: within budgets and windows, canaries first, and losing the least work."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from basics import messages, objects, words
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary, capacity, obstacles, windows
+from policy.rollout import canary, capacity, domains, obstacles, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
@@ -73,27 +72,6 @@ def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> S
     return Standstill(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
 
 
-def _units(nodes: Sequence[NodeView], keys: Sequence[str]) -> Iterator[list[NodeView]]:
-    """The nodes that must start together, for having the same value of one of these labels."""
-    domains: dict[tuple[str, str | None], list[NodeView]] = defaultdict(list)
-    for key in keys:
-        for node in nodes:
-            if key in node.labels:
-                domains[key, node.labels[key]].append(node)
-    placed: set[NodeView] = set()
-    for first in nodes:
-        if first in placed:
-            continue
-        unit = [first]
-        placed.add(first)
-        for member in unit:  # It grows as we go: with several keys, domains can chain.
-            for key in keys:
-                others = [node for node in domains.pop((key, member.labels.get(key)), ()) if node not in placed]
-                unit += others
-                placed.update(others)
-        yield unit
-
-
 class _Picker:
     """Looks at each unit, and at each job, a fixed number of times: room only shrinks while it picks."""
 
@@ -107,8 +85,7 @@ class _Picker:
         self._excess: dict[frozenset[NodeView], int] = {}  # By the first node of each unit.
         self._waiting_jobs: set[frozenset[str]] = set()
         self._startable: dict[NodeView, list[NodeView]] = {}  # Each with its unit.
-        keys = [topology.key for topology in fleet.spec_of(rollout).topology if topology.together]
-        for unit in _units(choice.pending, keys):
+        for unit in domains.units(choice.pending, domains.together_keys(fleet.spec_of(rollout))):
             if stuck := next((node.name for node in unit if node.name in choice.blocked), None):
                 reason = f"it goes together with {stuck}: " + choice.blocked[stuck]
                 choice.blocked |= {node.name: reason for node in unit if node.name not in choice.blocked}

@@ -51,15 +51,36 @@ def _url(url: str) -> str:
     return url
 
 
+class _Container(Model):
+    env: list[Obj] | None = None
+    resources: dict[str, Obj | list[Obj] | None] | None = None
+
+
+class _PodSpec(Model):
+    containers: list[_Container]
+    init_containers: list[_Container] = []
+
+
+class _Template(Model):
+    """The parts of a pod template that gpuguard reads or adds to. The API server judges the rest."""
+
+    spec: _PodSpec
+
+
 def _pod_template(template: Obj) -> Obj:
     spec = template.get("spec")
     containers = spec.get("containers") if isinstance(spec, dict) else None
     if not isinstance(spec, dict) or not isinstance(containers, list) or not containers:
-        raise ValueError("give spec.containers, with the test's name and image")
+        raise ValueError("give spec.containers, with a name and an image")
     if not all(isinstance(each, dict) and each.get("name") and each.get("image") for each in containers):
         raise ValueError("give each container a name and an image")
+    try:
+        _Template.model_validate(template)
+    except pydantic.ValidationError as invalid:
+        field = ".".join(map(str, invalid.errors()[0]["loc"]))
+        raise ValueError(f"write {field} as in a pod") from None
     if spec.keys() & {"serviceAccountName", "serviceAccount"}:
-        raise ValueError("leave out the service account: the test runs in gpuguard's namespace, without credentials")
+        raise ValueError("leave out the service account: the pod runs in gpuguard's namespace, without credentials")
     return template
 
 
@@ -181,6 +202,20 @@ class Verify(Section):
     """A pod template, such as a CUDA or ROCm smoke test, that must succeed on the node before its release."""
 
 
+class Hook(Section):
+    template: Annotated[dict[str, Any], AfterValidator(_pod_template)]
+    """A pod template that runs on the node, once a visit, and must succeed."""
+    timeout: Duration = "30m"
+    """How long it may take. It is then stopped, and has failed."""
+
+
+class Hooks(Section):
+    before_drain: Hook | None = None
+    """Runs on the isolated node before any eviction. If it fails, the node is given back and passed over."""
+    after_drain: Hook | None = None
+    """Runs on the drained node before its driver goes or it reboots. If it fails, so has the node."""
+
+
 class Timeouts(Section):
     stop_operands: Duration = "10m"
     """For operand pods to go."""
@@ -233,6 +268,8 @@ class PolicySpec(Section):
     """When nodes may start and reboot. Always, if there are none."""
     gates: Gates | None = None
     """Prometheus conditions under which no node starts."""
+    hooks: Hooks = Hooks()
+    """Your own work on each node, in the same drain."""
     verify: Verify | None = None
     """Your own test of each node."""
     failures: Failures = Failures()

@@ -2,12 +2,17 @@
 
 from typing import NamedTuple
 
+from policy.names import Task
 from policy.rollout.record import Stage
 
 
 class Traits(NamedTuple):
     timeout: str = ""
     """The field of the policy that limits it, after which the node has failed."""
+    hook: Task | None = None
+    """The hook that it runs, which brings its own timeout."""
+    harmless: bool = False
+    """Whether a node on which it goes wrong can be given back, and need not fail."""
     takes_out: bool = False
     """Whether it stops things, and so gives the node back at a standstill."""
     operands_run: bool = False
@@ -22,8 +27,10 @@ class Traits(NamedTuple):
 
 STAGES = {
     Stage.ISOLATE: Traits(),
+    Stage.BEFORE_DRAIN: Traits(hook=Task.BEFORE_DRAIN, harmless=True, takes_out=True, hangs_on_pods=True),
     Stage.EVICT: Traits(takes_out=True),
     Stage.STOP_OPERANDS: Traits("failures.timeouts.stop_operands", takes_out=True, stops_managers=True),
+    Stage.AFTER_DRAIN: Traits(hook=Task.AFTER_DRAIN, takes_out=True, ends_work=True, hangs_on_pods=True),
     Stage.UNLOAD: Traits("failures.timeouts.unload", takes_out=True, ends_work=True),
     Stage.REBOOT: Traits("failures.timeouts.reboot", takes_out=True, ends_work=True, hangs_on_pods=True),
     Stage.LOAD: Traits("failures.timeouts.load"),

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.rollout import bringing_back, drain, drivers, health, obstacles, steps, taking_out
+from policy.rollout import bringing_back, domains, drain, drivers, health, obstacles, steps, taking_out
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
-from policy.rollout.journal import Edit, Journal, read
+from policy.rollout.journal import VERSION, Edit, Journal, read
 from policy.rollout.record import Rollout, Slot, Stage
 from policy.rollout.steps import Delete, Evict, Orders, Step, Wait, Write
 from policy.rollout.visit import Visit, isolated
@@ -16,8 +17,10 @@ from vendors.base import Vendor
 
 _STEPS: dict[Stage, Callable[[Visit], Step]] = {
     Stage.ISOLATE: taking_out.isolate,
+    Stage.BEFORE_DRAIN: taking_out.before_drain,
     Stage.EVICT: taking_out.evict,
     Stage.STOP_OPERANDS: taking_out.stop_operands,
+    Stage.AFTER_DRAIN: taking_out.after_drain,
     Stage.UNLOAD: taking_out.unload,
     Stage.REBOOT: taking_out.reboot,
     Stage.LOAD: bringing_back.load,
@@ -32,6 +35,8 @@ _budget = functools.lru_cache(maxsize=1)(Budget)  # The nodes of one wave all as
 def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | None:
     """None once the node has no journal and is to get none."""
     found, rollout, slot = read(node), orders.rollout, orders.slot
+    if found and rollout and found.stage == Stage.VERIFY:
+        orders = replace(orders, unverified=domains.unverified_beside(fleet, rollout.spec.policy, node))
     if found:
         return next_step(node, found, orders, now)
     if rollout is None or slot is None or slot.begun:
@@ -46,7 +51,8 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
 def next_step(node: NodeView, journal: Journal, orders: Orders, now: float) -> Step:
     visit, stage = Visit(node, journal, orders, now), journal.stage
     rollout, slot = orders.rollout, orders.slot
-    if rollout and slot and slot.attempt > journal.attempt and not visit.may_be_rebooting:
+    is_mid_task = visit.may_be_rebooting or visit.hook is not None
+    if rollout and slot and slot.attempt > journal.attempt and not is_mid_task:
         return visit.end_tasks(steps.VISIT_TASKS) or begin(node, journal, rollout, slot, journal.involved, now)
     kept_out = isolated(visit.edit, tainted=not visit.traits.operands_run)
     if kept_out != visit.edit and stage != Stage.RELEASE:  # NVIDIA's driver manager uncordons at each start.
@@ -60,10 +66,10 @@ def begin(
     node: NodeView, earlier: Journal | None, rollout: Rollout, slot: Slot, vendors: list[Vendor], now: float
 ) -> Write:
     """Isolate a node for a new attempt. What an earlier attempt overwrote stays on record."""
-    kept = {"cordoned", "taints", "labels", "annotations", "stopped", "fault"}
+    kept = {"cordoned", "taints", "labels", "annotations", "stopped", "fault", "hooks_done"}
     faults = (vendor.fault(node.obj) for vendor in vendors)
     journal = Journal(
-        version=1,
+        version=VERSION,
         node_uid=node.uid,
         stage=Stage.ISOLATE,
         started=round(now, 3),
@@ -100,7 +106,7 @@ def _within_timeout(visit: Visit, step: Step) -> Step:
     is_up_to_workloads = isinstance(step, Evict) or (isinstance(step, Wait) and step.for_workloads)
     if is_up_to_workloads and visit.node.ready:
         return visit.give_back(reason, passed_over=True)
-    return visit.fail(reason)
+    return visit.give_up(reason)
 
 
 def _unfinished(step: Step) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from basics import messages
 from basics.objects import Obj
 from policy.cluster.pods import Pod
 from policy.names import Task
@@ -9,7 +10,8 @@ from policy.rollout.drain import Site
 from policy.rollout.record import Rollout, Slot
 from policy.rollout.spec import PolicySpec
 
-VISIT_TASKS = (Task.REBOOT, Task.CLEAR_FILES, Task.VERIFY)
+HOOKS = (Task.BEFORE_DRAIN, Task.AFTER_DRAIN)
+VISIT_TASKS = (Task.REBOOT, Task.CLEAR_FILES, Task.VERIFY, *HOOKS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Orders:
     """When this controller began leading. Time without one does not count against a node."""
     undecided_until: float = 0
     """Until then the standstill may only mean that this controller has not yet watched the target for long enough."""
+    unverified: tuple[str, ...] = ()
+    """The nodes that have to be verified before this one returns to service."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +77,9 @@ Step = Wait | Write | Evict | Delete | Run
 
 def logs(pod: Pod) -> str:
     return f"kubectl logs -n {pod.namespace} {pod.name}"
+
+
+def task_awaited(what: str, pod: Pod) -> Wait:
+    look = logs(pod) if pod.ran else f"kubectl describe pod -n {pod.namespace} {pod.name}"
+    state = (pod.trouble or pod.phase) if pod.bound else "not scheduled"
+    return Wait(messages.see(f"{what} is {state}", look))

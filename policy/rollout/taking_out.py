@@ -5,7 +5,7 @@ from policy import durations
 from policy.cluster.daemons import Daemon
 from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.rollout import drain
+from policy.rollout import drain, hooks, steps
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write, logs
 from policy.rollout.visit import Visit
@@ -13,10 +13,26 @@ from vendors.base import Role
 
 MAX_LATECOMERS = 100  # Their UIDs have to fit in the journal.
 
+_STOPPING_OPERANDS = "No workload is left; stopping the operands"
+_OPERANDS_GONE = "The operands are gone"
+
 
 def isolate(visit: Visit) -> Step:
+    if leftovers := visit.end_tasks(steps.HOOKS):
+        return leftovers
+    if hook := hooks.due(visit, Task.BEFORE_DRAIN):
+        return hooks.enter(visit, Stage.BEFORE_DRAIN, hook)
+    return visit.enter(Stage.EVICT, _making_room(visit))
+
+
+def before_drain(visit: Visit) -> Step:
+    step = hooks.follow(visit, Task.BEFORE_DRAIN, Stage.EVICT, _making_room(visit))
+    return step or hooks.start(visit, Task.BEFORE_DRAIN)
+
+
+def _making_room(visit: Visit) -> str:
     leaving = visit.drain.leaving
-    return visit.enter(Stage.EVICT, f"Making room: {drain.listed(leaving)}" if leaving else "No pod has to leave")
+    return f"Making room: {drain.listed(leaving)}" if leaving else "No pod has to leave"
 
 
 def evict(visit: Visit) -> Step:
@@ -25,7 +41,10 @@ def evict(visit: Visit) -> Step:
         return visit.give_back(visit.orders.standstill)
     done_waiting = not node_drain.awaited or visit.journal.evicting_since is not None
     if done_waiting and not node_drain.leaving:
-        return visit.enter(Stage.STOP_OPERANDS, "No workload is left; stopping the operands")
+        hook = hooks.due(visit, Task.AFTER_DRAIN)
+        if hook and hooks.needs_operands(hook):
+            return hooks.enter(visit, Stage.AFTER_DRAIN, hook)
+        return visit.enter(Stage.STOP_OPERANDS, _STOPPING_OPERANDS)
     if visit.orders.window_closed:
         return visit.give_back("the maintenance window closed")
     if node_drain.blockers:
@@ -54,7 +73,20 @@ def stop_operands(visit: Visit) -> Step:
     if reason := visit.reason_to_stop:
         return visit.give_back(reason)
     step = _emptied(visit) or visit.driver_step(lambda driver: driver.once_drained(visit)) or _operands_stopped(visit)
-    return step or visit.enter(Stage.UNLOAD, "The operands are gone")
+    if step:
+        return step
+    hook = hooks.due(visit, Task.AFTER_DRAIN)
+    return hooks.enter(visit, Stage.AFTER_DRAIN, hook) if hook else visit.enter(Stage.UNLOAD, _OPERANDS_GONE)
+
+
+def after_drain(visit: Visit) -> Step:
+    """It follows StopOperands, unless the hook needs the operands for its GPU."""
+    operands_left = any(_next_to_stop(visit)) or not visit.journal.stopped
+    onward, note = (Stage.STOP_OPERANDS, _STOPPING_OPERANDS) if operands_left else (Stage.UNLOAD, _OPERANDS_GONE)
+    if step := hooks.follow(visit, Task.AFTER_DRAIN, onward, note):
+        return step
+    step = hooks.start(visit, Task.AFTER_DRAIN)
+    return (_emptied(visit) or step) if isinstance(step, Run) else step
 
 
 def unload(visit: Visit) -> Step:

@@ -42,7 +42,12 @@ class Visit:
             edit = self.edit.note(passed_over=passed_over)
             return self.enter(Stage.LOAD, f"Loading the driver at once: {reason}", edit)
         edit = self.edit.note(reason=reason, passed_over=passed_over)
-        return self.enter(Stage.LOAD if self.journal.stopped else Stage.RELEASE, f"Standing down: {reason}", edit)
+        was_changed = self.journal.stopped or Task.AFTER_DRAIN in self.journal.hooks_done
+        return self.enter(Stage.LOAD if was_changed else Stage.RELEASE, f"Standing down: {reason}", edit)
+
+    def give_up(self, reason: str) -> Write:
+        """Give the node back or fail it, as is safe in this stage."""
+        return self.give_back(reason, passed_over=True) if self.traits.harmless else self.fail(reason)
 
     def fail(self, reason: str) -> Write:
         edit = isolated(self.edit, tainted=True).note(reason=reason, passed_over=False).enter(Stage.FAILED, self.now)
@@ -59,6 +64,14 @@ class Visit:
 
     def task(self, task: Task) -> Pod | None:
         return next((pod for pod in self.node.tasks if pod.task == task), None)
+
+    @property
+    def hook(self) -> Pod | None:
+        """The pod of this stage's hook. An earlier attempt's may still be on its way out."""
+        pods = (pod for pod in self.node.tasks if pod.task == self.traits.hook)
+        if self.journal.hook_pod:
+            return next((pod for pod in pods if pod.uid == self.journal.hook_pod), None)
+        return next((pod for pod in pods if not pod.terminating), None)
 
     @property
     def traits(self) -> Traits:
@@ -105,7 +118,9 @@ class Visit:
 
     @cached_property
     def deadline(self) -> float | None:
-        if not self.traits.timeout:
+        if self.traits.hook:
+            return self.counting_from + (self.journal.hook_seconds or 0)
+        if not self.traits.timeout or self.journal.verified:
             return None
         allowed = durations.seconds(attrgetter(self.traits.timeout)(self.orders.policy))
         return self.counting_from + allowed

@@ -40,6 +40,8 @@ def delay(node: NodeView) -> str | None:
     may_reboot = any(task.task == Task.REBOOT for task in node.tasks)
     if may_reboot and found.stage == Stage.REBOOT and (node.boot_id == found.boot_id or not node.ready):
         return "it is rebooting"
+    if any(task.task == Task.AFTER_DRAIN and not task.finished for task in node.tasks):
+        return "its afterDrain hook is running"
     if found.labels and node.manager_running:
         return "its driver manager is running, and would write our labels back"
     return None

@@ -13,6 +13,7 @@ KIB_PER_BUILD = 40_000
 
 def program(task: str, spec: Obj) -> Program:
     actions = {"reboot": _reboot, "clear-files": _clear_files, "build-cache": _install_cache, "verify": _verify}
+    actions |= dict.fromkeys(("before-drain", "after-drain"), _hook)
     arguments = spec.get("args", [])
     action = actions.get(arguments[1] if arguments[:1] == ["node-task"] else task)
 
@@ -55,6 +56,13 @@ async def _install_cache(container: Container) -> None:
 async def _verify(container: Container) -> None:
     if container.host.fail_verify or not container.host.gpu_works:
         raise Crash("the GPU failed the test")
+
+
+async def _hook(container: Container) -> None:
+    hook = container.pod.obj["metadata"]["labels"][LABEL]
+    container.host.record("hook-ran", hook)
+    if hook in container.host.failing_hooks:
+        raise Crash("the hook failed")
 
 
 def _values(container: Container, flag: str) -> list[str]:

@@ -290,6 +290,37 @@ spec:
                     type: array
                     items:
                       type: string
+              hooks:
+                description: Your own work on each node, in the same drain.
+                type: object
+                properties:
+                  beforeDrain:
+                    description: Runs on the isolated node before any eviction. If it fails, the node is given back and passed
+                      over.
+                    type: object
+                    required:
+                    - template
+                    properties:
+                      template:
+                        description: A pod template that runs on the node, once a visit, and must succeed.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      timeout:
+                        description: How long it may take. It is then stopped, and has failed.
+                        type: string
+                  afterDrain:
+                    description: Runs on the drained node before its driver goes or it reboots. If it fails, so has the node.
+                    type: object
+                    required:
+                    - template
+                    properties:
+                      template:
+                        description: A pod template that runs on the node, once a visit, and must succeed.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      timeout:
+                        description: How long it may take. It is then stopped, and has failed.
+                        type: string
               verify:
                 description: Your own test of each node.
                 type: object

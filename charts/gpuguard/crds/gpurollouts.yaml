@@ -226,8 +226,10 @@ spec:
                       enum:
                       - Preflight
                       - Isolate
+                      - BeforeDrain
                       - Evict
                       - StopOperands
+                      - AfterDrain
                       - Unload
                       - Reboot
                       - Load

@@ -187,7 +187,7 @@ def test_a_version_1_journal_opens_whole_and_unwinds():
 @pytest.mark.parametrize(
     "forgery",
     [
-        {"version": 2},
+        {"version": 3},
         {"nodeUID": "uid-other"},
         {"labels": {"team": "x"}},
         {"labels": {"nvidia.com/gpu.deploy.driver": "false"}},
