@@ -47,8 +47,11 @@ def settings_of(gpuguard, **overrides):
 
 async def start(cluster, values=None, **overrides):
     """Install the chart, and run the controller in this process, under its service account. Returns its clock."""
-    gpuguard, clock = await cluster.install(values, controller=False), Clock()
-    client = await gpuguard.client("controller")
+    return await run(cluster, await cluster.install(values, controller=False), **overrides)
+
+
+async def run(cluster, gpuguard, **overrides):
+    client, clock = await gpuguard.client("controller"), Clock()
     clock.context = Context.create(client, settings_of(gpuguard, **overrides), gpuguard.namespace, clock)
     task, test = asyncio.create_task(run_controller(clock.context)), asyncio.current_task()
     task.add_done_callback(lambda _: task.cancelled() or test.cancel())

@@ -31,7 +31,7 @@ async def test_a_hook_and_verify_claim_a_gpu_and_an_amd_rack_returns_together(cl
     )
 
     with sim.hold("boot", "amd-2"):
-        with sim.hold("task", "amd-1") as hook:
+        with sim.hold("task", "amd-1", "gpuguard-after-drain") as hook:
             await sim.amd.set_driver(version=AMD_NEW)
             await hook.reached()
             claims = await cluster.client.list(resources.RESOURCE_CLAIMS, "gpuguard")
