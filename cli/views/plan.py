@@ -5,6 +5,7 @@ from collections import defaultdict
 from basics.words import counted, some
 from cli.views.page import Page
 from policy import durations
+from policy.names import Task
 from policy.reports import phrases
 from policy.reports.plan import Blocked, Plan, PlannedEdit, PlannedNode, PlannedRollout, Wave
 
@@ -63,6 +64,8 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool) -> None:
     nodes = [node for wave in rollout.waves for node in wave.nodes]
     counts = {"eviction": sum(len(node.evicts) for node in nodes), "reboot": sum(node.reboot for node in nodes)}
     totals = ", ".join(counted(count, noun) if count else f"no {noun}" for noun, count in counts.items())
+    if hooks := sum(len(node.hooks) for node in nodes):
+        totals += f", {counted(hooks, 'hook')}"
     if not nodes:
         page.line("No node can start.", indent=2)
     else:
@@ -119,9 +122,13 @@ def _when(number: int, wave: Wave) -> str:
 def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
     limit = max(len(node.evicts), len(node.waits_for)) if everything else 2
     parts = [_KINDS[wave.kind]] if wave.kind in _KINDS else []
+    if Task.BEFORE_DRAIN in node.hooks:
+        parts.append("runs beforeDrain")
     if node.waits_for:
         parts.append(f"waits for {some(node.waits_for, limit)}")
     parts.append(f"evicts {some(node.evicts, limit)}" if node.evicts else "evicts nothing")
+    if Task.AFTER_DRAIN in node.hooks:
+        parts.append("runs afterDrain")
     if node.reboot:
         parts.append("reboots")
     return "; ".join(parts)

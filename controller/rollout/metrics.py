@@ -66,7 +66,10 @@ def publish(fleet: Fleet) -> None:
 def _publish_node(fleet: Fleet, rollout: Rollout, slot: Slot) -> None:
     """A node may await jobs for days. That is not being stuck, and does not count against the evictions after it."""
     since, awaiting, node = objects.seconds(slot.since) or 0, False, fleet.snapshot.node(slot.node)
-    if slot.stage == Stage.EVICT and node and (found := journal.peek(node)):
+    found = journal.peek(node) if node else None
+    if slot.stage == Stage.VERIFY and found:
+        awaiting = found.verified  # It waits for its domain, where the node that is stuck has an alert of its own.
+    if slot.stage == Stage.EVICT and node and found:
         since = found.evicting_since or since
         awaiting = found.evicting_since is None and bool(fleet.drain_of(rollout, node).awaited)
     blocker = slot.message[:MAX_LABEL_LENGTH]

@@ -15,7 +15,7 @@ from policy.model import Model
 from policy.reports import pace, replay
 from policy.reports.edits import Edit
 from policy.reports.future import Future
-from policy.rollout import canary, obstacles
+from policy.rollout import canary, hooks, journal, obstacles
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.told import Told
@@ -47,6 +47,8 @@ class PlannedNode(Model):
     reboot: bool
     evicts: tuple[str, ...]
     waits_for: tuple[str, ...]
+    hooks: tuple[str, ...] = ()
+    """Those that have yet to run."""
 
 
 class Wave(Model):
@@ -186,11 +188,13 @@ def _node(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
     _, slot = fleet.slots.get(node.name, (None, None))
     # A node in flight does what its slot says, and may have had its reboot already.
     reboot = (slot.reboot and slot.boot_id == node.boot_id) if slot and not slot.inherited else node_drain.reboot
+    done = found.hooks_done if (found := journal.peek(node)) else ()
     return PlannedNode(
         name=node.name,
         reboot=reboot,
         evicts=tuple(pod.key for pod in node_drain.evictable),
         waits_for=tuple(pod.key for pod in node_drain.awaited),
+        hooks=tuple(task.value for task in hooks.of(fleet.spec_of(rollout)) if task not in done),
     )
 
 

@@ -3,10 +3,12 @@
 import pytest
 
 from basics import objects
+from cli.views import plan as view
 from policy.rollout import journal, spec
 from policy.upkeep import uninstall
 from tests.support import builders
 from tests.support.model import Job, rolling, run_until, stage_of
+from tests.support.reports import planned, prose
 
 HOOK = {"template": {"spec": {"containers": [{"name": "hook", "image": "hook"}]}}, "timeout": "5m"}
 BOTH = {"beforeDrain": HOOK, "afterDrain": HOOK}
@@ -163,3 +165,14 @@ def test_a_malformed_hook_is_refused_with_its_field(template, fix):
     [problem] = spec.problems(builders.policy(hooks={"afterDrain": hook}))
     assert problem.field == ("spec", "hooks", "afterDrain", "template")
     assert fix in problem.message
+
+
+def test_a_plan_shows_the_hooks_that_have_yet_to_run():
+    model, host, _ = with_hooks(reboot="Always")
+    shown = prose(view.draw, planned(model.snapshot, model.now))
+    assert "1 eviction, 1 reboot, 2 hooks" in shown
+    assert "runs beforeDrain; evicts jobs/job-4; runs afterDrain; reboots" in shown
+
+    reach(model, host, "after-drain")
+    [rollout] = planned(model.snapshot, now=model.now).rollouts
+    assert rollout.waves[0].nodes[0].hooks == ("after-drain",)
