@@ -79,6 +79,24 @@ class BuildCache(Model):
     """The cache's size limit on each node, in MiB."""
 
 
+class Mark(Model):
+    owner: str = Field(min_length=1, max_length=63)
+    """Who is named as having the node."""
+    key: str = Field(pattern=r"^[A-Za-z0-9][-A-Za-z0-9_./]*\*?$", max_length=317)
+    """Of a taint, a label or an annotation. A final `*` stands for any ending."""
+    idle: tuple[str, ...] = ()
+    """The values with which it means nothing."""
+    cordons: bool = True
+    """Whether its owner relies on a cordon, so that ours must stay."""
+
+
+class Neighbours(Model):
+    marks: tuple[Mark, ...] = ()
+    """Further marks by which another controller has a node out of service."""
+    gpu_resources: tuple[Annotated[str, Field(pattern=r"^[a-z0-9.-]+/[-A-Za-z0-9_.]*\*?$")], ...] = ()
+    """Further resources that stand for a GPU, or a share of one."""
+
+
 class Install(Model):
     """What the chart tells the servers about itself."""
 
@@ -111,6 +129,7 @@ class Settings(Model):
     audit: Audit = Audit()
     host_tasks: HostTasks = HostTasks()
     build_cache: BuildCache = BuildCache()
+    neighbours: Neighbours = Neighbours()
     install: Install = Install()
 
     @property

@@ -37,6 +37,8 @@ class Operand:
     """The container that compiles the driver at each start."""
     os: str | None = None
     """The OS release that a driver's image is built for, such as `ubuntu24.04`."""
+    publishes: str | None = None
+    """The DRA driver whose devices a DRA plugin publishes, if that is not its vendor's driver for GPUs."""
 
     @property
     def is_disruptive(self) -> bool:
@@ -105,6 +107,14 @@ class Vendor(ABC):
     """A label selector for the operator's own pods."""
     operator_lease: str
     dra_driver: str
+    fabric_driver: str | None = None
+    """A DRA driver whose devices are no GPUs, but need the kernel driver too."""
+    job_daemon_label: str | None = None
+    """Marks the DaemonSets' pods that the vendor runs beside a job, and removes after it."""
+    skip_label: str | None = None
+    """Set to "true", it keeps the vendor's own upgrader off a node."""
+    muting_labels: Mapping[str, str] = {}
+    """Node labels that keep the vendor's health system from taking stopped operands for a fault."""
     cordons: bool
     """Whether a node is isolated by a cordon. If not, by `taint`."""
     taint: Obj
@@ -114,6 +124,8 @@ class Vendor(ABC):
     readiness_files: ReadinessFiles | None = None
     manager_container: str | None = None
     """An init container that edits the node's switches. Leave them alone while it runs."""
+    manager_program: str | None = None
+    """Its name in managedFields."""
 
     def owner_kind(self, obj: Obj) -> Kind | None:
         """The kind of a custom resource, or of an ownerReference, if it is one of this vendor's."""
@@ -200,6 +212,10 @@ class Vendor(ABC):
     def operator_version(self, owner: Obj) -> str:
         """The release of the operator that makes driver pods from the owner's settings, where the owner tells it."""
         return ""
+
+    def is_manager_account(self, username: str) -> bool:
+        """Whether the driver manager writes as this user."""
+        return False
 
     def is_driver_pod(self, labels: Mapping[str, str]) -> bool:
         """Whether a pod's labels are a driver's. They are all there is to go by once it has lost its DaemonSet."""

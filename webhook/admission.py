@@ -8,10 +8,10 @@ from prometheus_client import Counter
 from basics import objects
 from basics.objects import Obj
 from policy import names
-from policy.admission import deletion, holds, mutation, writers
+from policy.admission import deletion, holds, mutation, uncordons, writers
 from policy.admission.rules import catalogue, dry_run, engine
 from policy.admission.rules.verdicts import Verdict
-from policy.cluster import operands, patches, templates
+from policy.cluster import cordons, operands, patches, templates
 from policy.settings import Settings
 from webhook.pins import Pins
 from webhook.reports import Report, Reporter
@@ -58,7 +58,7 @@ class Admission:
                 return await self._mutate_daemon_set(review)
             if review.kind == "Node" and review.old:
                 withheld = self._pins and self._pins.node(review)
-                return withheld or self._hold_labels(review)
+                return withheld or self._guard_cordon(review) or self._hold_labels(review)
             if review.kind == "Pod" and review.operation == "CREATE" and self._pins:
                 return await self._pins.pod(review)
         return Answer()
@@ -96,6 +96,18 @@ class Admission:
             if targets and (revision := await self._state.first_running(targets)):
                 return templates.of_revision(revision)
         return None
+
+    def _guard_cordon(self, review: Review) -> Answer | None:
+        node = uncordons.admitted(review.new, review.old, review.username, self._settings)
+        if node is review.new:
+            return None
+        if cordons.is_cordoned(node) != cordons.is_cordoned(review.new):
+            note = (
+                "kept the driver manager from lifting a cordon that is not its own. "
+                f"See: gpuguard why {objects.name(node)}"
+            )
+            self._reporter.mutation(review, "CordonKept", note, enforcing=self._settings.enforcing)
+        return Answer(patch=patches.between(review.new, node)) if self._settings.enforcing else None
 
     def _hold_labels(self, review: Review) -> Answer:
         known = self._state.resources().get("DaemonSet") if self._state else None

@@ -86,6 +86,14 @@ buildCache:
   # The cache's size limit on each node, in MiB.
   maxSizeMi: 512
 
+neighbours:
+  # Further marks by which another controller has a node out, each as `{owner: NAME, key: KEY}`. The key is a taint's,
+  # a label's or an annotation's, and may end in `*`. `idle` lists values that mean nothing. Add `cordons: false` if
+  # the owner never cordons.
+  marks: []
+  # Further resources that stand for a GPU, or a share of one. A name may end in `*`.
+  gpuResources: []
+
 webhook:
   # Two keep admission answering through a drain or an upgrade.
   replicas: 2

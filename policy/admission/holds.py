@@ -163,5 +163,5 @@ def _agrees_with_kernel(key: str, value: str, node: Obj) -> bool:
         return True
     kernel = objects.dig(node, "status", "nodeInfo", "kernelVersion", default="")
     parts = dict(zip(("major", "minor", "revision"), re.findall(r"\d+", kernel), strict=False))
-    parts["full"] = re.sub(r"[^-\w.]", "_", kernel).strip("-_.")  # As NFD makes a label value of it.
+    parts["full"] = nfd.kernel_label(kernel)
     return parts.get(part) == value

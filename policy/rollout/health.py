@@ -70,6 +70,6 @@ def _operand_trouble(node: NodeView, vendor: Vendor) -> str | None:
             return "no GPU is allocatable"
         # Before 1.34 the slices have another API version, which we do not read.
         should_publish = daemon.operand.role == Role.DRA_PLUGIN and node.resources.get("ResourceSlice")
-        if should_publish and vendor.dra_driver not in node.published:
-            return f"{vendor.dra_driver} publishes no device"
+        if should_publish and (driver := daemon.operand.publishes or vendor.dra_driver) not in node.published:
+            return f"{driver} publishes no device"
     return None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from basics.objects import Obj
-from sandbox.referee.record import STAGE, Breach, Record, Version
+from sandbox.referee.record import STAGE, Breach, Record, Version, is_claimed
 from sandbox.sim.objects import is_ready
 
 # No controller can allow for what someone else did a moment before its write.
@@ -13,6 +13,7 @@ NOTICE_SECONDS = 2.0
 _GPU_LABELS = ("nvidia.com/gpu.present", "pci-10de.present", "amd-gpu", "amd-vgpu")
 _GPU_RESOURCES = ("nvidia.com/", "amd.com/")
 _UPGRADE_TAINT = "amd-gpu-driver-upgrade"
+_DRAIN_TAINTS = ("karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler", "medik8s.io/drain")
 _KMM_VERSION = "kmm.node.kubernetes.io/version-module."
 _KMM_READY = re.compile(r"kmm\.node\.kubernetes\.io/.+\.ready")
 _NO_POLICY: Obj = {"maxUnavailable": 1}
@@ -128,6 +129,8 @@ def _is_out(node: Version) -> bool:
         STAGE in node.labels
         or spec.get("unschedulable", False)
         or any(taint["key"] == _UPGRADE_TAINT for taint in spec.get("taints", []))
+        or any(taint["key"] in _DRAIN_TAINTS for taint in spec.get("taints", []))
+        or is_claimed(node)
         or not is_ready(node.obj)
     )
 

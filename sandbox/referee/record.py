@@ -8,6 +8,7 @@ from basics.objects import Obj
 
 STAGE = "gpuguard.io/stage"
 JOURNAL = "gpuguard.io/journal"
+CORDONED_BY = "cordonedBy"  # What the witness keeps of a node's managedFields.
 
 
 def is_driver(pod: Obj) -> bool:
@@ -49,6 +50,16 @@ class Version(NamedTuple):
     @property
     def annotations(self) -> dict[str, str]:
         return self.obj["metadata"].get("annotations") or {}
+
+
+def is_claimed(node: Version) -> bool:
+    """Whether a health system, another upgrader or a person has said that the node is to stay out."""
+    nic_upgrade = node.labels.get("nvidia.com/ofed-driver-upgrade-state") or "upgrade-done"
+    return (
+        "dgxc.nvidia.com/nvsentinel-state" in node.labels
+        or (node.labels | node.annotations).get("gpuguard.io/keep-out", "false") != "false"
+        or nic_upgrade not in ("upgrade-required", "upgrade-done")
+    )
 
 
 class Write(NamedTuple):

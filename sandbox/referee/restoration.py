@@ -1,9 +1,9 @@
-"""Promise 6: a node leaves a rollout as it entered it."""
+"""Promise 6: a node leaves a rollout as it entered it, but for what others have done meanwhile."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sandbox.referee.record import JOURNAL, STAGE, Breach, Record, Version
+from sandbox.referee.record import CORDONED_BY, JOURNAL, STAGE, Breach, Record, Version, is_claimed
 
 _CORDON = "cordon"
 _HAS_DRIVER_MANAGER = "label feature.node.kubernetes.io/pci-10de.present"
@@ -41,8 +41,13 @@ def breaches(record: Record) -> Iterator[Breach]:
             before, after = _marks(old), _marks(new)
             changes = {(key, after.get(key)) for key in before | after if before.get(key) != after.get(key)}
             (visit.ours if record.by_gpuguard(new) else visit.theirs).update(changes)
+            if (_CORDON, None) in changes and not record.by_gpuguard(new) and _journal(old) != _journal(new):
+                visit.before.pop(_CORDON, None)  # Admission saw that its owner lifted it.
             if not _in_flight(new):
                 del flights[new.uid]
+                if _cordon_is_wanted(old):
+                    visit.before[_CORDON] = "on"
+                    visit.theirs.discard((_CORDON, None))
                 for difference in visit.differences(after) if record.by_gpuguard(new) else ():
                     yield Breach(6, new.name, f"{new.name} was released with {difference}")
 
@@ -52,6 +57,18 @@ def unfinished(record: Record) -> Iterator[Breach]:
         ours = (f"label {STAGE}", f"annotation {JOURNAL}", "taint gpuguard.io/")
         if not node.deleted and (left := [key for key in _marks(node) if key.startswith(ours)]):
             yield Breach(6, node.name, f"{node.name} still has the {' and the '.join(left)}")
+
+
+def _cordon_is_wanted(node: Version) -> bool:
+    """Whether someone else relies on the cordon by now, whoever made it."""
+    others = set(node.obj.get(CORDONED_BY, ())) - {"gpuguard", "driver-manager"}
+    if "gpuguard.io/keep-out" in node.labels | node.annotations and is_claimed(node):
+        return True
+    return bool(node.obj["spec"].get("unschedulable") and (others or is_claimed(node)))
+
+
+def _journal(node: Version) -> str | None:
+    return node.annotations.get(JOURNAL)
 
 
 def _in_flight(node: Version) -> bool:

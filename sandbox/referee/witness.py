@@ -7,11 +7,12 @@ from urllib.parse import parse_qs, urlsplit
 
 import orjson
 
+from basics import objects
 from basics.objects import Kind, Obj
 from kube import cache, errors, resources
 from kube.client import Client
 from sandbox.cluster import Cluster
-from sandbox.referee.record import Record, Version, Write, is_driver
+from sandbox.referee.record import CORDONED_BY, Record, Version, Write, is_driver
 
 
 class _History(cache.Store[Obj]):
@@ -23,7 +24,10 @@ class _History(cache.Store[Obj]):
         self.latest: dict[str, Obj] = {}
 
     def _keep(self, obj: Obj, deleted: bool = False) -> Obj:
-        obj["metadata"].pop("managedFields", None)
+        writers = obj["metadata"].pop("managedFields", ())
+        if objects.dig(obj, "spec", "unschedulable"):
+            owning = (each for each in writers if "f:unschedulable" in each.get("fieldsV1", {}).get("f:spec", {}))
+            obj[CORDONED_BY] = [each["manager"] for each in owning]
         revision = self._position if deleted else int(obj["metadata"]["resourceVersion"])
         self.latest[obj["metadata"]["uid"]] = obj
         if self.resource != resources.PODS or is_driver(obj):

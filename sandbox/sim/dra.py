@@ -15,10 +15,12 @@ DEVICE_CLASSES = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses", Fals
 CLAIM_TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates", True)
 
 PLUGIN = "dra-plugin"
+COMPUTE_DOMAINS = "compute-domain.nvidia.com"
+"""It takes a vendor's place where the devices are a ComputeDomain's, and no GPUs."""
 
 
 def driver_name(vendor: str | None) -> str:
-    return f"gpu.{vendor}.com"
+    return COMPUTE_DOMAINS if vendor == COMPUTE_DOMAINS else f"gpu.{vendor}.com"
 
 
 async def ensure_class(client: Actor, vendor: str) -> None:
@@ -41,6 +43,10 @@ async def ensure_template(client: Actor, namespace: str, name: str, vendor: str 
 
 async def run_plugin(container: Container) -> None:
     await container.serve(PLUGIN)
+
+
+async def run_compute_domain_plugin(container: Container) -> None:
+    await container.serve(PLUGIN, COMPUTE_DOMAINS)
 
 
 class Publisher:
@@ -72,10 +78,10 @@ def _has_devices(host: Host) -> bool:
 
 
 def _slice(host: Host) -> Obj:
-    driver = driver_name(host.vendor)
+    driver = driver_name(COMPUTE_DOMAINS if COMPUTE_DOMAINS in host.services else host.vendor)
     attributes = {"type": {"string": "gpu"}}  # NVIDIA's own DeviceClass selects by it.
     return {
-        "metadata": {"name": f"{host.name}-{driver}", "ownerReferences": objects.owned_by(host.node)},
+        "metadata": {"name": f"{host.name}-devices", "ownerReferences": objects.owned_by(host.node)},
         "spec": {
             "driver": driver,
             "nodeName": host.name,

@@ -1,5 +1,7 @@
 """Node Feature Discovery: it labels each node with what is found on its host."""
 
+import re
+
 from kube.resources import NODES
 from sandbox.sim import objects
 from sandbox.sim.activity import Queue
@@ -42,7 +44,8 @@ class FeatureDiscovery:
         if host.name in self._dropped:
             return {}
         presence = {PRESENCE[host.vendor]: "true"} if host.vendor else {}
-        return {KERNEL: host.kernel, OS_ID: host.os[0], OS_VERSION: host.os[1], **presence, **host.features}
+        kernel = re.sub(r"[^A-Za-z0-9_.-]", "_", host.kernel).strip("_.-")
+        return {KERNEL: kernel, OS_ID: host.os[0], OS_VERSION: host.os[1], **presence, **host.features}
 
     def _on_host(self, host: Host) -> None:
         if self._features(host) != self._published[host.name]:

@@ -110,8 +110,9 @@ class Simulation:
         if wait:
             await self.settled(ready=True)
 
-    async def install_dra_chart(self) -> None:
-        await self.nvidia.install_dra_chart()
+    async def install_dra_chart(self, *, gpus: bool = True) -> None:
+        """Without `gpus` it serves only ComputeDomains, as it does beside the device plugin."""
+        await self.nvidia.install_dra_chart(gpus=gpus)
         await self.settled(ready=True)
 
     async def install_amd(

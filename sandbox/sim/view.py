@@ -89,11 +89,11 @@ class View:
         for mirror in list(self.mirrors.values()):
             await mirror.synced.wait()
 
-    async def account(self, namespace: str, name: str) -> Actor:
+    async def account(self, namespace: str, name: str, program: str = "") -> Actor:
         """A client that writes as this service account, so that admission sees who is asking."""
         user = f"system:serviceaccount:{namespace}:{name}"
         if user not in self._accounts:
-            client = Actor.of(self.client, self.activity, name, user)
+            client = Actor.of(self.client, self.activity, program or name, user)
             self._accounts[user] = client, self.activity.spawn(self._enrol(client, namespace, name))
         client, enrolment = self._accounts[user]
         await asyncio.shield(enrolment)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pydantic
 import yaml
 
+from basics import objects
 from policy import durations, settings
 from policy.admission.rules import catalogue
 from policy.model import Model
@@ -37,6 +38,7 @@ CONSTRAINTS: dict[str, Schema] = {
         "propertyNames": {"enum": sorted(catalogue.RULES)},
     },
     "buildCache.path": {"pattern": "^(/[A-Za-z0-9_][A-Za-z0-9_.-]*){2,}$"},
+    "neighbours.marks": {"items": settings.Mark.model_json_schema() | {"additionalProperties": False}},
     "webhook.replicas": {"minimum": 0},
     "webhook.port": _PORT,
     "webhook.failurePolicy": {"enum": ["Ignore", "Fail"]},
@@ -150,4 +152,4 @@ def _setting_schemas(model: type[Model], prefix: str = "") -> Iterator[tuple[str
         elif annotation == durations.Duration:
             yield path, _DURATION
         else:
-            yield path, pydantic.TypeAdapter(annotation).json_schema()
+            yield path, objects.without(pydantic.TypeAdapter(annotation).json_schema(), "$defs")

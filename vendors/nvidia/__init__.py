@@ -12,6 +12,8 @@ from vendors.nvidia import names, operands
 _NETWORK_RESOURCE = re.compile(r"nvidia\.com/.*(hostdev|rdma|roce|sriov|mlnx|infiniband)")
 # A driver's tag is <version>[-<kernel>]-<os>. Versions can have dashes, as in 580.95.05-grid, and so do SUSE's names.
 _TAG_SUFFIX = re.compile(r"-(\d+\.\d+\.\d+.*|(sle?-|opensuse-)?[^-]+)$")
+# The chart's webhook for cordons has the same pattern.
+_MANAGER_ACCOUNT = re.compile(r"system:serviceaccount:[^:]+:nvidia-(driver$|v?gpu-driver-|vgpu-manager|vfio-manager$)")
 _DRIVER_SECTIONS = ("driver", "gds", "gdrcopy", "vgpuManager", "vgpuDeviceManager", "vfioManager", "ccManager")
 _VALIDATIONS = (
     *("driver", "toolkit", "cuda", "plugin", "nvidia-fs", "gdrcopy", "nvidia-peermem", "mofed"),
@@ -28,9 +30,14 @@ class Nvidia(Vendor):
     operator_selector = "app=gpu-operator,app.kubernetes.io/component=gpu-operator"
     operator_lease = "53822513.nvidia.com"
     dra_driver = "gpu.nvidia.com"
+    fabric_driver = names.COMPUTE_DOMAIN_DRIVER
+    job_daemon_label = names.COMPUTE_DOMAIN
+    skip_label = names.SKIP
+    muting_labels = {names.SENTINEL_WATCHES: "false"}
     cordons = True
     taint = {"key": "gpuguard.io/rollout", "value": "true", "effect": "NoSchedule"}
     manager_container = names.MANAGER_CONTAINER
+    manager_program = "driver-manager"
     readiness_files = ReadinessFiles(
         directory="/run/nvidia/validations",
         of_operands=tuple(f"{validation}-ready" for validation in _VALIDATIONS),
@@ -118,6 +125,9 @@ class Nvidia(Vendor):
 
     def operator_version(self, owner: Obj) -> str:
         return objects.labels(owner).get("app.kubernetes.io/version", "")
+
+    def is_manager_account(self, username: str) -> bool:
+        return bool(_MANAGER_ACCOUNT.match(username))
 
     def is_driver_pod(self, labels: Mapping[str, str]) -> bool:
         return labels.get("app.kubernetes.io/component") in ("nvidia-driver", "nvidia-vgpu-host-manager")

@@ -14,6 +14,8 @@ DEPLOY = "nvidia.com/gpu.deploy."
 DRIVER_SWITCH = f"{DEPLOY}driver"
 PAUSED = "paused-for-"
 UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
+SKIP = "nvidia.com/gpu-driver-upgrade.skip"
+SENTINEL_WATCHES = "k8saas.nvidia.com/ManagedByNVSentinel"
 MIG_STATE = "nvidia.com/mig.config.state"
 MIG_CHANGING_STATES = ("pending", "rebooting")
 DRIVER_OWNER = "nvidia.com/gpu-operator.driver.owner"
@@ -21,6 +23,8 @@ DRIVER_OWNER = "nvidia.com/gpu-operator.driver.owner"
 PRECOMPILED = "nvidia.com/precompiled"
 DRIVER_TOOLKIT = "openshift.driver-toolkit"
 DRA_CHARTS = ("nvidia-dra-driver-gpu", "dra-driver-nvidia-gpu")
+COMPUTE_DOMAIN_DRIVER = "compute-domain.nvidia.com"
+COMPUTE_DOMAIN = "resource.nvidia.com/computeDomain"
 
 DRIVER_CONTAINER = "nvidia-driver-ctr"
 MANAGER_CONTAINER = "k8s-driver-manager"

@@ -59,7 +59,11 @@ def of_dra_chart(daemon_set: Obj) -> Operand | None:
     is_chart = objects.labels(daemon_set).get("app.kubernetes.io/name") in names.DRA_CHARTS
     if not is_chart or objects.controller(daemon_set):
         return None
-    return Operand("nvidia", "dra-driver", Role.DRA_PLUGIN, _switch(daemon_set))
+    # Beside the device plugin it serves only ComputeDomains.
+    containers = objects.dig(daemon_set, "spec", "template", "spec", "containers") or []
+    served = {container.get("name") for container in containers} & {"gpus", "compute-domains"}
+    publishes = names.COMPUTE_DOMAIN_DRIVER if served == {"compute-domains"} else None
+    return Operand("nvidia", "dra-driver", Role.DRA_PLUGIN, _switch(daemon_set), publishes=publishes)
 
 
 def owned_by(owner: Obj, resources: Resources) -> list[Obj]:

@@ -40,7 +40,7 @@ labels:
 {{- if and .Values.buildCache.enabled (not .Values.hostTasks.enabled) -}}
 {{- fail "buildCache.enabled needs hostTasks.enabled: a host task puts the cache on each node" -}}
 {{- end -}}
-{{- $settings := pick .Values "mode" "bookkeepingKeys" "extraOperands" "operandNamespaces" "logLevel" "labelHold" "pin" "refresh" "cleanup" "flapping" "rollouts" "audit" "hostTasks" "buildCache" -}}
+{{- $settings := pick .Values "mode" "bookkeepingKeys" "extraOperands" "operandNamespaces" "logLevel" "labelHold" "pin" "refresh" "cleanup" "flapping" "rollouts" "audit" "hostTasks" "buildCache" "neighbours" -}}
 {{- $rules := dict -}}
 {{- range $rule, $action := .Values.rules -}}
 {{- /* YAML reads a bare `off` as false. */ -}}

@@ -126,7 +126,7 @@ class PodDriver(NodeDriver):
         return None
 
     def _daemon_set_awaited(self, visit: "Visit") -> Wait | None:
-        node, kernel = self.node, self.node.kernel
+        node, kernel = self.node, nfd.kernel_label(self.node.kernel)
         if visit.rebooted and node.labels.get(nfd.KERNEL, kernel) != kernel:
             return Wait(f"waiting for Node Feature Discovery to label kernel {kernel}")
         if any(daemon.operand.role == Role.DRIVER for daemon in node.wanted):

@@ -95,10 +95,10 @@ class Nvidia:
         spec = objects.merge(_spec(release, flavour, driver, operands), overrides)
         await user.create(self._resource, {"metadata": {"name": self._name}, "spec": spec})
 
-    async def install_dra_chart(self) -> None:
+    async def install_dra_chart(self, *, gpus: bool = True) -> None:
         await self._world.user.ensure_namespace(DRA_CHART)
-        await dra.ensure_class(self._world.user, "nvidia")
-        await self._world.user.create(DAEMON_SETS, manifests.standalone_dra_plugin(DRA_CHART))
+        await dra.ensure_class(self._world.user, "nvidia" if gpus else dra.COMPUTE_DOMAINS)
+        await self._world.user.create(DAEMON_SETS, manifests.standalone_dra_plugin(DRA_CHART, gpus=gpus))
 
     async def patch(self, spec: Obj, annotations: Mapping[str, str | None] | None = None) -> None:
         """Change the ClusterPolicy, or the GPUCluster."""

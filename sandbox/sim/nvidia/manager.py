@@ -25,7 +25,7 @@ _OPERANDS = [
 
 
 async def run(container: Container) -> None:
-    client = await container.host.world.account(NAMESPACE, "nvidia-driver")
+    client = await container.host.world.account(NAMESPACE, "nvidia-driver", "driver-manager")
     await _Manager(container, client, await client.get(NODES, container.host.name)).run()
 
 

@@ -166,7 +166,7 @@ def _driver_pod(settings: Obj, release: Release, pool: Pool) -> Obj:
     return pod
 
 
-def standalone_dra_plugin(namespace: str) -> Obj:
+def standalone_dra_plugin(namespace: str, *, gpus: bool = True) -> Obj:
     """What the DRA driver's own chart installs: it has no owner and no deploy label."""
     selector = {f"{namespace}-component": "kubelet-plugin"}
     labels = {_APP_NAME: namespace, "helm.sh/chart": f"{namespace}-25.8.0"}
@@ -175,7 +175,7 @@ def standalone_dra_plugin(namespace: str) -> Obj:
         "nodeSelector": {nfd.PRESENCE["nvidia"]: "true"},
         "tolerations": [GPU_TOLERATION],
         "initContainers": [{"name": "init-container", "image": image}],
-        "containers": [{"name": "gpus", "image": image}],
+        "containers": [{"name": "gpus" if gpus else "compute-domains", "image": image}],
     }
     return {
         "metadata": {"name": f"{namespace}-kubelet-plugin", "namespace": namespace, "labels": labels},

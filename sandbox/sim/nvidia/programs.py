@@ -129,6 +129,7 @@ BY_CONTAINER: dict[str, Program] = {
     "nvidia-device-plugin": _device_plugin,
     "nvidia-sandbox-device-plugin-ctr": _device_plugin,
     "gpus": dra.run_plugin,
+    "compute-domains": dra.run_compute_domain_plugin,
     "mps-control-daemon-ctr": _monitor,
     "nvidia-dcgm-ctr": _monitor,
     "nvidia-dcgm-exporter": _monitor,

@@ -9,6 +9,7 @@ from sandbox.referee.record import JOURNAL, STAGE, Record, Version, Write
 from sandbox.sim import Fact
 
 UPGRADE_TAINT = {"key": "amd-gpu-driver-upgrade", "effect": "NoSchedule"}
+KEEP_OUT = {"gpuguard.io/keep-out": "true"}
 
 
 class Story:
@@ -71,7 +72,16 @@ def test_the_last_node_taken_is_one_too_many(policy, taken, excess):
     assert texts(budget.breaches(story.record())) == [f"promise 4: {name} was taken out, which made {excess}"]
 
 
-@pytest.mark.parametrize("outage", [{"ready": False}, {"unschedulable": True}, {"taints": [UPGRADE_TAINT]}])
+@pytest.mark.parametrize(
+    "outage",
+    [
+        {"ready": False},
+        {"unschedulable": True},
+        {"taints": [UPGRADE_TAINT]},
+        {"taints": [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]},
+        {"annotations": KEEP_OUT},
+    ],
+)
 def test_an_outage_uses_up_the_budget_of_its_own_zone_only(outage):
     story = Story(ZONES, zoned(maxUnavailable=1))
     story.someone_sets("a1", **outage)
@@ -152,3 +162,25 @@ def test_a_finished_run_holds_no_node(mark, left):
     story.gpuguard_sets("gpu", **mark)
 
     assert texts(restoration.unfinished(story.record())) == [f"promise 6: gpu still has the {left}"]
+
+
+@pytest.mark.parametrize("stays", [True, False])
+def test_a_cordon_that_someone_took_on_in_flight_must_stay(stays):
+    story = Story({"gpu": {}})
+    story.gpuguard_sets("gpu", "Load", unschedulable=True)
+    story.someone_sets("gpu", "Load", KEEP_OUT, unschedulable=True)
+    story.gpuguard_sets("gpu", annotations=KEEP_OUT, unschedulable=stays)
+
+    assert len(list(restoration.breaches(story.record()))) == (not stays)
+
+
+@pytest.mark.parametrize("stays", [True, False])
+def test_a_cordon_that_its_owner_lifted_in_flight_must_go(stays):
+    story = Story({"gpu": {}})
+    story.someone_sets("gpu", unschedulable=True)
+    story.gpuguard_sets("gpu", "Load", annotations={JOURNAL: "theirs"}, unschedulable=True)
+    story.someone_sets("gpu", "Load", {JOURNAL: "ours"})
+    story.gpuguard_sets("gpu", "Load", annotations={JOURNAL: "ours"}, unschedulable=True)
+    story.gpuguard_sets("gpu", unschedulable=stays)
+
+    assert len(list(restoration.breaches(story.record()))) == stays

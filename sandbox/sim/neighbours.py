@@ -1,0 +1,61 @@
+"""Other programs on a GPU node, as far as a drain meets them."""
+
+from collections.abc import Mapping
+
+from basics.objects import Obj
+from kube.resources import DAEMON_SETS, DISRUPTION_BUDGETS, NODES
+from sandbox.sim import dra, jobs, objects
+from sandbox.sim.host import Host
+from sandbox.sim.world import World
+
+COMPUTE_DOMAIN = "resource.nvidia.com/computeDomain"
+
+
+async def guard_until_cordoned(world: World, host: Host, labels: Mapping[str, str]) -> None:
+    """As Longhorn does for an instance manager, and in effect CloudNativePG for a primary."""
+    name = f"until-cordoned-{host.name}"
+    spec = {"minAvailable": 1, "selector": {"matchLabels": labels}}
+    await world.user.create(DISRUPTION_BUDGETS, {"metadata": {"name": name, "namespace": jobs.NAMESPACE}, "spec": spec})
+
+    async def lift() -> None:
+        await host.until(lambda: host.node["spec"].get("unschedulable"))
+        await world.user.delete(DISRUPTION_BUDGETS, name, jobs.NAMESPACE)
+
+    world.activity.spawn(lift())
+
+
+async def quarantine(world: World, host: Host) -> None:
+    """As a health system that applies its cordon, which shows in managedFields even where there is one already."""
+    client = await world.account("health", "fault-quarantine")
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": host.name}, "spec": {"unschedulable": True}}
+    options = {"fieldManager": client.manager, "force": "true"}
+    await client.request(
+        "PATCH", NODES.path(name=host.name), query=options, body=node, content_type="application/apply-patch+yaml"
+    )
+
+
+async def join_compute_domain(world: World, host: Host, namespace: str) -> None:
+    """NVIDIA's DRA plugin labels the node for the domain's daemon, until it has released the last workload."""
+    await dra.ensure_template(world.user, namespace, "daemon", dra.COMPUTE_DOMAINS)
+    await world.user.ensure(DAEMON_SETS, _domain_daemon(namespace))
+    await world.patch_node(world.user, host.name, {"metadata": {"labels": {COMPUTE_DOMAIN: "domain"}}})
+
+    def is_released() -> bool:
+        in_use = any(objects.labels(pod.obj).get(jobs.OWNER_LABEL) for pod in host.pods.values())
+        return dra.PLUGIN in host.services and not in_use
+
+    async def leave() -> None:
+        await host.until(is_released)
+        await world.patch_node(world.user, host.name, {"metadata": {"labels": {COMPUTE_DOMAIN: None}}})
+
+    world.activity.spawn(leave())
+
+
+def _domain_daemon(namespace: str) -> Obj:
+    labels = {COMPUTE_DOMAIN: "domain"}
+    pod = jobs.pod_spec(resource="", gpus=0, claim="daemon", empty_dir=None)
+    pod |= {"nodeSelector": labels, "tolerations": [{"operator": "Exists"}]}
+    return {
+        "metadata": {"name": "compute-domain-daemon", "namespace": namespace, "labels": labels},
+        "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+    }
