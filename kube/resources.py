@@ -11,6 +11,7 @@ SERVICE_ACCOUNTS = Kind("v1", "ServiceAccount", "serviceaccounts", True)
 
 CONTROLLER_REVISIONS = Kind("apps/v1", "ControllerRevision", "controllerrevisions", True)
 DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets", True)
+JOBS = Kind("batch/v1", "Job", "jobs", True)
 DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments", True)
 REPLICA_SETS = Kind("apps/v1", "ReplicaSet", "replicasets", True)
 

@@ -11,7 +11,11 @@ SKIP = "gpuguard.io/skip"
 HELD_LABELS = "gpuguard.io/held-labels"
 BUILD_CACHE = "gpuguard.io/build-cache"
 WITHHELD = "gpuguard.io/withheld-driver"  # The failed module version that a joining node was not given.
+FENCED = "gpuguard.io/fenced"  # Since when we have kept new work off a node whose jobs we wait for.
 STEERING_TAINT = {"key": "gpuguard.io/upgrade-pending", "effect": "PreferNoSchedule"}
+
+# On workloads.
+EVICTION_NOTICE = "gpuguard.io/eviction-after"
 
 # On vendor objects.
 ALLOW = "gpuguard.io/allow"

@@ -24,7 +24,7 @@ VENDOR_RESOURCES = {
     for vendor in VENDORS.values()
     for kind in (*vendor.owner_kinds, *vendor.support_kinds, *vendor.node_kinds)
 }
-_BUILT_IN = (resources.NODES, resources.DAEMON_SETS, resources.PODS)
+_BUILT_IN = (resources.NODES, resources.DAEMON_SETS, resources.PODS, resources.JOBS)
 _OPTIONAL = (
     resources.RESOURCE_CLAIMS,
     resources.RESOURCE_SLICES,
@@ -47,7 +47,7 @@ class Cluster:
             resource.kind: Store(
                 client,
                 resource,
-                trim.kept,
+                trim.job_with_a_limit if resource == resources.JOBS else trim.kept,
                 on_change=self._on_change,
                 set_aside=self._set_aside,
                 optional=resource in _OPTIONAL,

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 
 from controller.cluster.context import Context
-from controller.rollout import ahead, gates, images, metrics, taints, undo
+from controller.rollout import ahead, gates, images, metrics, taints, undo, waiting
 from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
 from controller.rollout.visits import Visits
 from policy import names
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import POLICY, ROLLOUT, Changes
-from policy.rollout import canary, containment, steering, windows
+from policy.rollout import canary, containment, deadlines, fences, steering, windows
 from policy.rollout.fleet import Fleet
 from policy.rollout.passes import Pass, Report
 from policy.rollout.record import Rollout
@@ -29,6 +29,8 @@ class Rollouts(Pass):
         self._gatekeeper = gates.Gatekeeper(context)
         self._undoer = undo.Undoer(context)
         self._probes: set[str] = set()  # Those that this pass still wants.
+        self._notices = waiting.Notices(context)
+        self._more_notices = False
         self._busy = True
         self._selection: dict[str, tuple[str, ...]] = {}  # While idle: by node, the policies that select it.
 
@@ -37,7 +39,7 @@ class Rollouts(Pass):
             return None
         self._busy, self._probes = True, set()  # Busy, so that a pass that fails is repeated in full.
         fleet, report = await self.run()
-        self._busy = bool(fleet.active or report.messages or report.wake_at)
+        self._busy = bool(fleet.active or report.messages or report.wake_at or self._more_notices)
         self._selection = {} if self._busy else {node.name: _selecting(fleet, node) for node in fleet.nodes}
         wake_at = min((*report.wake_at, *filter(None, self._deadlines(fleet))), default=None)
         return None if wake_at is None else max(wake_at - self._context.clock(), 0)
@@ -78,9 +80,13 @@ class Rollouts(Pass):
         await self._preflight.passes(fleet, rollout, (n for n in to_steer if not n.has_taint(names.STEERING_TAINT)))
         return {node.name for node in to_steer} - self._preflight.refusals(rollout).keys()
 
+    async def fence(self, fleet: Fleet, wanted: Collection[str]) -> None:
+        await waiting.fence_only(self._context, fleet, wanted)
+
     async def tidy(self, fleet: Fleet, steered: Collection[str]) -> None:
         context = self._context
         await taints.taint_only(context, fleet, steered)
+        self._more_notices = await self._notices.post(fleet)
         await images.end_probes(context, fleet, self._probes)
         await ahead.end_withholding(context, fleet)
         ahead.report(context, fleet)
@@ -100,9 +106,9 @@ class Rollouts(Pass):
             policies = _selecting(fleet, node) if node else ()
             if policies != self._selection.get(name, ()):
                 return True
-            if node and (node.in_flight or node.has_taint(names.STEERING_TAINT) or (policies and fleet.needs(node))):
+            if node and (node.in_flight or node.fenced or node.has_taint(names.STEERING_TAINT)):
                 return True
-            if node and containment.is_off_record(fleet, node):
+            if node and ((policies and fleet.needs(node)) or containment.is_off_record(fleet, node)):
                 return True
         return False
 
@@ -110,7 +116,10 @@ class Rollouts(Pass):
         now = self._context.clock()
         yield self._preflight.next_expiry()
         yield self._gatekeeper.next_expiry()
+        yield now if self._more_notices else None
         for rollout in fleet.active:
+            yield deadlines.next_change(fleet, rollout)
+            yield now + fences.LOOK_AGAIN_SECONDS if rollout.status.waiting else None
             yield windows.next_change(fleet.spec_of(rollout).windows, now)
             if (wanted := canary.rules(fleet, rollout)) and not rollout.status.halt:
                 yield from (canary.soak_ends(wanted, each) for each in rollout.status.canaries if not each.soaked)

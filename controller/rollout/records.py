@@ -5,7 +5,7 @@ import logging
 from controller.cluster.context import Context
 from controller.rollout import notifications
 from kube import errors, resources
-from policy.rollout import lifecycle, overview
+from policy.rollout import lifecycle, overview, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.lifecycle import Keeper, Open
 from policy.rollout.record import Phase, Rollout
@@ -61,6 +61,10 @@ class Records(Keeper):
         if new.phase != old.phase:
             events.emit(after.obj, new.phase, new.message, warning=new.phase in _TROUBLED)
             log.info("%s: %s", new.phase, new.message, extra={"rollout": after.name})
+        were_true = {each.type for each in old.conditions if each.status == "True"}
+        for each in new.conditions:
+            if (each.type, each.status) == (summary.DEADLINE_AT_RISK, "True") and each.type not in were_true:
+                events.emit(after.obj, each.type, each.message, warning=True)
         for blocked in set(new.blocked) - set(old.blocked):
             if node := fleet.snapshot.node(blocked.node):
                 events.emit(node.obj, "Preflight", f"Passed over by {after.name}: {blocked.reason}", warning=True)

@@ -1,5 +1,6 @@
 """One node at one moment: its operands, its GPU users, and whether it is in service."""
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -81,6 +82,22 @@ class NodeView:
     def in_flight(self) -> bool:
         """Whether one of our rollouts holds the node, or failed on it."""
         return names.STAGE in self.labels or names.JOURNAL in objects.annotations(self.obj)
+
+    @cached_property
+    def fenced(self) -> bool:
+        """Whether we keep new work off it while its jobs finish. It still counts as in service."""
+        return names.FENCED in objects.annotations(self.obj)
+
+    @cached_property
+    def fenced_since(self) -> float | None:
+        with contextlib.suppress(ValueError):
+            return objects.seconds(objects.annotations(self.obj).get(names.FENCED))
+        return None
+
+    @cached_property
+    def fence_taint(self) -> Obj | None:
+        """What fences it, where a cordon would unload its driver."""
+        return next((vendor.taint for vendor in self.vendors if not vendor.cordons), None)
 
     @property
     def skipped(self) -> bool:
@@ -173,6 +190,12 @@ class NodeView:
             for result in objects.dig(claim, "status", "allocation", "devices", "results", default=[])
         )
 
+    def end_of(self, pod: Pod) -> float | None:
+        """The time by which the pod, or its Job, says that it ends."""
+        job = self.resources.get("Job", {}).get(f"{pod.namespace}/{pod.owner.name}") if pod.owner else None
+        of_job = job["endsBy"] if job and pod.owner and objects.uid(job) == pod.owner.uid else None
+        return min(filter(None, (pod.lifetime.ends_by, of_job)), default=None)
+
     def gpus_held(self, pod: Pod) -> int:
         return pod.gpus + sum(self.claimed(pod, vendor) for vendor in self.vendors)
 
@@ -201,7 +224,7 @@ class NodeView:
         for vendor in self.vendors:
             if activity := vendor.activity(self.obj, self.resources):
                 return activity
-            if not self.in_flight and self.has_taint(vendor.taint):
+            if not (self.in_flight or self.fenced) and self.has_taint(vendor.taint):
                 return f"another upgrader tainted it {vendor.taint['key']}"
         return None
 
@@ -249,7 +272,7 @@ class NodeView:
             return f"it is in stage {self.labels.get(names.STAGE, 'unknown')}"
         if not self.ready:
             return "it is not ready"
-        if self.cordoned:
+        if self.cordoned and not (self.fenced and self.fence_taint is None):
             return "it is cordoned"
         return self.activity or self.driver_trouble or self.driver_missing
 

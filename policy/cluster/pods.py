@@ -9,10 +9,10 @@ from typing import NamedTuple
 from basics import objects, words
 from basics.objects import Obj
 from policy import names
-from policy.cluster import selectors
+from policy.cluster import lifetimes, selectors
+from policy.cluster.lifetimes import DO_NOT_DISRUPT, Lifetime
 from vendors import VENDORS
 
-_DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 # Labels and annotations whose value names the job of which a pod is one rank.
 _GANG_KEYS = (
@@ -85,6 +85,9 @@ class Pod:
     """The keys of the taints that it tolerates, of those with which a rollout isolates a node."""
     names_its_node: bool = False
     """Whether it was created with a `nodeName`, and so went past the scheduler and every taint."""
+    lifetime: Lifetime = lifetimes.UNKNOWN
+    notice: str = ""
+    """The time from which we have said that it may be evicted."""
 
     @property
     def key(self) -> str:
@@ -144,9 +147,11 @@ def of(pod: Obj) -> Pod:
         claims=_claims(spec, status),
         switches=_switches(spec) if owner and owner.group_kind == "DaemonSet.apps" else (),
         gang=_gang(metadata["namespace"], {**annotations, **labels}, owner),
-        protected=annotations.get(_DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
+        protected=annotations.get(DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
         tolerates_isolation=bool(tolerated),
         tolerated=tolerated,
+        lifetime=lifetimes.of_pod(pod),
+        notice=words.token(annotations.get(names.EVICTION_NOTICE, "")),
         names_its_node=_names_its_node(metadata),
         disk_scratch=any(
             "emptyDir" in volume and objects.dig(volume, "emptyDir", "medium", default="") == ""

@@ -119,6 +119,10 @@ class Snapshot:
         self.stand_ins.pop(name, None)
         self._drop_view(name)
 
+    @property
+    def unscheduled(self) -> Iterable[Pod]:
+        return self._pods.get("", {}).values()
+
     def nodes(self) -> list[NodeView]:
         return [view for name in self.resources["Node"] if (view := self.node(name))]
 
@@ -164,6 +168,8 @@ class Snapshot:
         if kind == "ResourceClaim":  # Both vendors name their pools after the node.
             results = (result for claim in versions for result in claim["status"]["allocation"]["devices"]["results"])
             return self._touch(kind, {result["pool"] for result in results})
+        if kind == "Job":  # Its limit only orders the waiting nodes, so the next pass is soon enough.
+            return Changes()
         if kind in (POLICY, ROLLOUT):
             return Changes({kind})
         if not any(self._concerns_operands(obj) for obj in versions):

@@ -4,7 +4,7 @@ import sys
 
 from basics import objects
 from basics.objects import Obj
-from policy.cluster import pods
+from policy.cluster import lifetimes, pods
 from policy.cluster.pods import Pod
 from vendors import VENDORS
 
@@ -14,6 +14,12 @@ _VENDOR_OF = {kind.kind: vendor for vendor in VENDORS.values() for kind in (*ven
 
 def kept(obj: Obj) -> Obj | Pod:
     return pods.of(obj) if obj["kind"] == "Pod" else trimmed(obj)
+
+
+def job_with_a_limit(job: Obj) -> Obj | None:
+    """No other Job tells us anything."""
+    kept = trimmed(job)
+    return kept if kept["endsBy"] and not objects.dig(job, "status", "completionTime") else None
 
 
 def trimmed(obj: Obj) -> Obj:
@@ -26,6 +32,9 @@ def trimmed(obj: Obj) -> Obj:
             return _node(obj)
         case "DaemonSet":
             return _unversioned(obj, spec=obj["spec"])
+        case "Job":
+            identity = {field: metadata.get(field) for field in ("name", "namespace", "uid")}
+            return {"kind": "Job", "metadata": identity, "endsBy": lifetimes.of_job(obj)}
         case "ResourceSlice":
             spec = obj["spec"]
             summary = {"driver": spec["driver"], "nodeName": spec.get("nodeName"), "any": bool(spec.get("devices"))}

@@ -1,7 +1,7 @@
 """Which pods must leave a node, which are waited for, and what keeps the node from being drained at all."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from basics import messages, objects, words
@@ -36,6 +36,10 @@ class NodeDrain:
     site: Site
     isolated_at: float | None = None
     """Pods created from then on came after the isolation."""
+    spares_jobs: bool = False
+    """Whether GPU pods are left to end by themselves."""
+    now: float = 0
+    """Without it, no mark against disruption counts as run out."""
 
     @cached_property
     def gpu_users(self) -> list[Pod]:
@@ -61,19 +65,34 @@ class NodeDrain:
     @cached_property
     def awaited(self) -> list[Pod]:
         """The pods to let finish. A node that is not rebooting waits for a marked pod only if it would evict it."""
-        marked = (pod for pod in self.leaving if pod.protected)
+        marked = (pod for pod in self.leaving if pod.protected and self.now < pod.lifetime.protected_until)
         chosen = (pod for pod in self.node.workloads if _selected(self.rules.wait_for, pod) and not pod.is_daemon)
         return [pod for pod in {pod.uid: pod for pod in (*marked, *chosen)}.values() if not pod.terminating]
 
     @cached_property
+    def kept(self) -> list[Pod]:
+        """While jobs are spared, the pods that keep the node from being taken."""
+        if not self.spares_jobs:
+            return []
+        jobs = (pod for pod in self.gpu_users if not (pod.terminating or self._may_move(pod)))
+        return list({pod.uid: pod for pod in (*jobs, *self.awaited)}.values())
+
+    @cached_property
+    def at_deadline(self) -> "NodeDrain":
+        return replace(self, spares_jobs=False)
+
+    def at(self, now: float) -> "NodeDrain":
+        return replace(self, now=now) if any(pod.lifetime.protected_until <= now for pod in self.awaited) else self
+
+    @cached_property
     def evictable(self) -> list[Pod]:
         """The pods that will be evicted, as opposed to waited for."""
-        spared = self.awaited if self.rules.on_timeout != "Evict" else []
+        spared = self.kept or (self.awaited if self.rules.on_timeout != "Evict" else [])
         return [pod for pod in self.leaving if not pod.terminating and pod not in spared]
 
     @cached_property
     def blockers(self) -> list[str]:
-        return [*filter(None, map(self._objection, self.evictable)), *self._operand_blockers()]
+        return [*filter(None, map(self.objection, self.evictable)), *self._operand_blockers()]
 
     @cached_property
     def operands(self) -> list[tuple[Daemon | None, Pod]]:
@@ -94,6 +113,10 @@ class NodeDrain:
 
     def came_late(self, pod: Pod) -> bool:
         return self.isolated_at is not None and pod.created >= int(self.isolated_at)
+
+    def _may_move(self, pod: Pod) -> bool:
+        """A DaemonSet's or a static pod never ends either, and is named as a blocker."""
+        return pod.is_daemon or pod.mirror or pod.lifetime.between_jobs or _selected(self.rules.evict_at_once, pod)
 
     def _way_back(self, pod: Pod) -> str | None:
         """What gets a pod like this one onto the node in spite of the isolation."""
@@ -121,7 +144,7 @@ class NodeDrain:
         operators = {objects.namespace(daemon.obj) for daemon in self.node.daemons.values()}
         return not (self.site.only_node and (ours or pod.namespace in operators))
 
-    def _objection(self, pod: Pod) -> str | None:
+    def objection(self, pod: Pod) -> str | None:
         if pod.unreadable:
             return f"gpuguard cannot read pod {pod.key}, which may use a GPU; let it finish, or delete it"
         if pod.is_daemon or pod.mirror:

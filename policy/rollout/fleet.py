@@ -143,7 +143,10 @@ class Fleet:
 
     def _drain(self, rollout: Rollout, node: NodeView) -> drain.NodeDrain:
         reboot, rules = self.reboots(rollout, node), self.spec_of(rollout).drain
-        node_drain = drain.NodeDrain(node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node))
+        spares_jobs = rollout.spares_jobs(self.spec_of(rollout).strategy)
+        node_drain = drain.NodeDrain(
+            node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node), None, spares_jobs
+        )
         # Every pass asks about every pending node, and an equal drain already knows its blockers.
         earlier = node.derived(_drains)
         for each in earlier:

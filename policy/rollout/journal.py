@@ -53,6 +53,8 @@ class Journal(Told):
     """The keys of the taints that are ours."""
     labels: dict[str, str] = {}
     annotations: dict[str, str | None] = {}
+    waiting_since: float | None = None
+    """When its fence went up, if it had one. The wait for its jobs counts from then."""
     evicting_since: float | None = None
     newest_pod: float | None = None
     """When the node's newest pod had been created at its isolation. Like the pods' times, it is the API server's."""
@@ -193,6 +195,16 @@ class Edit:
         ours = {names.STEERING_TAINT["key"], *self.journal.taints}.intersection(keys)
         taints = tuple(taint for taint in self.taints if taint["key"] not in ours)
         return replace(self, taints=taints).note(taints=tuple(key for key in self.journal.taints if key not in ours))
+
+    def take_over_fence(self) -> Self:
+        """The fence's cordon or taint becomes the visit's, so the node is never open in between."""
+        node = self.node
+        if not node.fenced:
+            return self
+        edit = replace(self, annotations={**self.annotations, names.FENCED: None}).note(waiting_since=node.fenced_since)
+        if node.fence_taint:
+            return edit.note(taints=tuple({*self.journal.taints, node.fence_taint["key"]}))
+        return edit.note(cordoned=True)
 
     def shield(self) -> Self:
         present = objects.annotations(self.node.obj)

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from policy.rollout import progress, schedule, steering, summary
+from policy.rollout import deadlines, progress, schedule, steering, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.lifecycle import Keeper
 from policy.rollout.record import Rollout
@@ -29,15 +29,18 @@ class Report:
 class Pass(ABC):
     def __init__(self, records: Keeper) -> None:
         self.records = records
+        self._fenced: set[str] = set()
 
     async def run(self) -> tuple[Fleet, Report]:
         retry_at = await self.records.open_and_close()
         report = await self.move_nodes()
         report.wake_at += [retry_at] if retry_at else []
         steered: set[str] = set()
+        self._fenced = set()
         for rollout in self.fleet().active:
             with self.contained(rollout):
                 steered.update(await self._advance(rollout.name, report))
+        await self.fence(self.fleet(), self._fenced)
         await self.tidy(fleet := self.fleet(), steered)
         return fleet, report
 
@@ -51,10 +54,11 @@ class Pass(ABC):
         if before is None:
             return ()
         rollout = progress.follow(fleet, before, report.messages, report.ended, clock())
-        rollout = await self.prove_images(fleet, rollout)
+        rollout = await self.prove_images(fleet, deadlines.follow(fleet, rollout, clock()))
         fleet, choice = await self._choose(rollout)
         rollout = self.summarised(fleet, progress.open_slots(fleet, rollout, choice, clock()), choice)
         await self.records.save(fleet, before, rollout)
+        self._fenced |= {node.name for node in schedule.to_fence(fleet, rollout, choice, self._fenced, clock())}
         return await self.follow_up(fleet, rollout, choice)
 
     async def _choose(self, rollout: Rollout) -> tuple[Fleet, Choice]:
@@ -86,6 +90,10 @@ class Pass(ABC):
     async def follow_up(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Collection[str]:
         """Act on a saved record. Returns the nodes that new work should avoid."""
         return [node.name for node in steering.wanted(fleet, rollout, choice)]
+
+    async def fence(self, fleet: Fleet, wanted: Collection[str]) -> None:
+        """Keep new work off just these nodes."""
+        return
 
     async def tidy(self, fleet: Fleet, steered: Collection[str]) -> None:
         """Remove whatever no rollout wants any more, and bring the policies' status up to date."""

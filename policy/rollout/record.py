@@ -165,6 +165,15 @@ class CanaryNode(Model):
     soaked: bool = False
 
 
+class Deadline(Model):
+    setting: str
+    at: str
+    """The earliest time at which a job is evicted."""
+    announced: bool = False
+    """Whether jobs are being told. The time then stays as it is."""
+    passed: bool = False
+
+
 class RolloutStatus(Told):
     phase: Phase = Phase.PENDING
     message: str = ""
@@ -192,6 +201,11 @@ class RolloutStatus(Told):
     """Nodes that got the new driver but whose window closed before the reboot."""
     images: tuple[str, ...] = ()
     """Kernel module images that are known to exist."""
+    waiting: int = 0
+    """The nodes whose jobs are being waited for."""
+    waiting_since: str = ""
+    """When it was first free to begin."""
+    deadline: Deadline | None = None
     halt: str = ""
     retries: int = 0
     observed_generation: int = 0
@@ -279,6 +293,9 @@ class Rollout:
     @cached_property
     def _unlisted(self) -> frozenset[str]:
         return frozenset(self.status.passed_over_digests)
+
+    def spares_jobs(self, strategy: str) -> bool:
+        return strategy == "WhenIdle" and not (self.status.deadline and self.status.deadline.passed)
 
     def with_status(self, **fields: Any) -> Self:
         return type(self)(self.obj, self.spec, self.status.but(**fields))

@@ -1,12 +1,12 @@
 """Which nodes start next: within budgets and windows, canaries first, and losing the least work."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from basics import messages, objects, words
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary, capacity, domains, obstacles, windows
+from policy.rollout import canary, capacity, domains, fences, obstacles, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
@@ -33,17 +33,36 @@ class Choice:
     """Whether the nodes that start are canaries."""
     standstill: Standstill | None = None
     """Why no more start."""
+    waiting: dict[str, str] = field(default_factory=dict)
+    """By node, the jobs for which its turn is put off."""
 
 
 def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float, *, recorded: bool = True) -> Choice:
     """A choice that will not be `recorded` needs no room in the record."""
     pending = fleet.pending(rollout)
-    reasons = {node.name: obstacles.first(fleet, rollout, node) or findings.refusals.get(node.name) for node in pending}
-    choice = Choice(pending, {name: reason for name, reason in reasons.items() if reason})
+    choice = Choice(pending, {})
+    for node in pending:
+        obstacle = obstacles.first(fleet, rollout, node) or fences.never_idle(fleet, rollout, node)
+        if reason := obstacle or findings.refusals.get(node.name):
+            choice.blocked[node.name] = reason
+        elif pods := fences.awaited(fleet, rollout, node, now):
+            choice.waiting[node.name] = fences.why(node, pods)
     choice.standstill = fleet.standstill(rollout) or _closed(fleet, rollout, findings, now)
     if choice.standstill is None:
         _Picker(fleet, rollout, choice, now, capacity.room(rollout) if recorded else sys.maxsize).pick()
     return choice
+
+
+def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[str], now: float) -> list[NodeView]:
+    """A closed window or gate lifts no fence: it limits when a node is worked on, not how long it is waited for."""
+    chosen = (node for slot in rollout.status.in_flight if (node := fleet.snapshot.node(slot.node)))
+    until_isolated = [node for node in chosen if node.fenced]
+    if fleet.standstill(rollout):
+        return until_isolated
+    starting = set(choice.start)
+    to_come = [node for node in choice.pending if node.name not in choice.blocked and node not in starting]
+    units = domains.units(to_come, domains.together_keys(fleet.spec_of(rollout)))
+    return [*until_isolated, *fences.chosen(fleet, rollout, units, others, now)]
 
 
 def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:
@@ -89,6 +108,9 @@ class _Picker:
             if stuck := next((node.name for node in unit if node.name in choice.blocked), None):
                 reason = f"it goes together with {stuck}: " + choice.blocked[stuck]
                 choice.blocked |= {node.name: reason for node in unit if node.name not in choice.blocked}
+            elif busy := next((node.name for node in unit if node.name in choice.waiting), None):
+                reason = f"it goes together with {busy}: {choice.waiting[busy]}"
+                choice.waiting |= {node.name: reason for node in unit if node.name not in choice.waiting}
             else:
                 self._startable |= dict.fromkeys(unit, unit)
 

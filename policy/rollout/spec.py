@@ -90,6 +90,11 @@ SecretName = Annotated[str, _matching(_DOMAIN, "name a Secret in gpuguard's name
 PolicyName = Annotated[str, _matching(_DOMAIN, "name a GPURolloutPolicy")]
 TimeOfDay = Annotated[str, _matching(r"([01][0-9]|2[0-3]):[0-5][0-9]|24:00", 'write a quoted time such as "22:00"')]
 Budget = Annotated[int | str, BeforeValidator(_budget), WithJsonSchema({"x-kubernetes-int-or-string": True})]
+Fences = Annotated[
+    int | str,
+    BeforeValidator(lambda value: value if type(value) is int and value == 0 else _budget(value)),
+    WithJsonSchema({"x-kubernetes-int-or-string": True}),
+]
 
 
 class Section(Model):
@@ -130,11 +135,15 @@ class Drain(Section):
     wait_for: Selector | None = None
     """Pods to let finish before evicting any. Pods marked not to be disrupted are always waited for."""
     wait_timeout: Duration = "24h"
-    """How long an isolated node waits for them."""
+    """How long a fenced node waits for them."""
     on_timeout: Literal["Skip", "Evict", "Fail"] = "Skip"
     """What happens then: pass the node over, evict them, or count the node as failed."""
     ignore: Selector | None = None
     """Pods that look like GPU users but hold no device, such as a monitoring agent's."""
+    evict_at_once: Selector | None = None
+    """Under WhenIdle, the pods that are moved and not waited for, such as inference replicas."""
+    notice: Duration = "24h"
+    """How long before a deadline the pods that it may hit get an Event and an annotation."""
     steer: bool = True
     """Put a PreferNoSchedule taint on nodes still to come, so that evicted pods move only once."""
 
@@ -248,6 +257,12 @@ class PolicySpec(Section):
     """The GPU nodes that this policy governs. All of them if absent."""
     max_unavailable: Budget = 1
     """The most nodes out at once, for any reason. A percentage rounds down, to at least 1."""
+    strategy: Literal["Evict", "WhenIdle"] = "Evict"
+    """Whether a node's GPU pods are evicted, or the node is taken once they have ended."""
+    deadline: Duration | None = None
+    """Under WhenIdle, how long after a rollout could begin the remaining jobs are evicted. Never, if absent."""
+    max_waiting: Fences | None = None
+    """The most nodes kept from new work while their jobs finish, apart from maxUnavailable, which is its default."""
     reboot: Literal["Auto", "Always", "Never"] = "Auto"
     """Whether a driver change reboots the node. Auto follows the vendor's resource."""
     paused: bool = False
@@ -276,6 +291,12 @@ class PolicySpec(Section):
     """When a node has failed, and what follows."""
     notifications: Notifications | None = None
     """Post each rollout's start, halt and finish."""
+
+    @model_validator(mode="after")
+    def _deadline_suits_strategy(self) -> Self:
+        if self.deadline and self.strategy != "WhenIdle":
+            raise ValueError("set strategy: WhenIdle, or leave deadline out; under Evict no job is waited for")
+        return self
 
 
 class Problem(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.rollout import bringing_back, domains, drain, drivers, health, obstacles, steps, taking_out
+from policy.rollout import bringing_back, domains, drain, drivers, fences, health, obstacles, steps, taking_out
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.journal import VERSION, Edit, Journal, read
@@ -42,6 +42,8 @@ def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | N
     if rollout is None or slot is None or slot.begun:
         return None
     if orders.standstill or orders.window_closed:
+        return None
+    if fences.awaited(fleet, rollout, node, now):  # The scheduler got there first.
         return None
     if obstacles.first(fleet, rollout, node) or _budget(fleet).is_overdrawn(node):
         return None
@@ -84,7 +86,8 @@ def begin(
         was_ready=any(pod.ready for pod in health.driver_pods(node)),
         **(earlier.model_dump(include=kept) if earlier else {"fault": next(filter(None, faults), "")}),
     )
-    edit = isolated(Edit.of(node, journal), tainted=True).shield().untaint(names.STEERING_TAINT["key"])
+    edit = isolated(Edit.of(node, journal), tainted=True).shield().take_over_fence()
+    edit = edit.untaint(names.STEERING_TAINT["key"])
     if edit.cordoned and not node.cordoned and not earlier:
         edit = edit.note(cordoned=True)
     purpose = f"driver {rollout.spec.to_version}" if rollout.spec.type == "Driver" else "a reboot"

@@ -15,10 +15,12 @@ def wanted(fleet: Fleet, rollout: Rollout, choice: Choice) -> list[NodeView]:
     trying_out = canary.rules(fleet, rollout) and not any(each.soaked for each in status.canaries)
     if not fleet.spec_of(rollout).drain.steer or not status.updated or trying_out or fleet.standstill(rollout):
         return []
-    if not taken:
-        return []
     starting = set(choice.start)
     to_come = [node for node in choice.pending if node.name not in choice.blocked and node not in starting]
+    if fleet.spec_of(rollout).strategy == "WhenIdle":  # Even a full node has a free GPU whenever a job ends.
+        return to_come
+    if not taken:
+        return []
     evicting = any(node.gpu_users for node in taken)
     return [node for node in to_come if node.has_taint(names.STEERING_TAINT) or (evicting and _has_free_gpu(node))]
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from basics import messages, objects, words
-from policy.rollout import capacity, containment, pins, progress
+from policy.rollout import capacity, containment, deadlines, pins, progress
 from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Condition, Phase, Rollout, Waiting
 from policy.rollout.schedule import Choice
 from policy.rollout.standstills import Standstill
+
+DEADLINE_AT_RISK = "DeadlineAtRisk"
 
 
 def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
@@ -21,15 +23,16 @@ def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
         total=total,
         failed=failed,
         ahead=ahead,
+        waiting=len(choice.waiting),
         progress=f"{status.updated}/{total}",
         blocked=tuple(Waiting(node=n, reason=reason) for n, reason in sorted(choice.blocked.items())[:MAX_LISTED]),
         blocked_count=len(choice.blocked),
     )
     outcome = _outcome(fleet, rollout, choice, to_come)
-    return concluded(rollout, outcome.phase, outcome.reason, now)
+    return concluded(rollout, outcome.phase, outcome.reason, now, deadlines.risk(fleet, rollout))
 
 
-def concluded(rollout: Rollout, phase: Phase, message: str, now: float) -> Rollout:
+def concluded(rollout: Rollout, phase: Phase, message: str, now: float, deadline_risk: str = "") -> Rollout:
     generation = rollout.obj["metadata"].get("generation", 0)
     facts = {
         "Ready": phase.is_final,
@@ -38,7 +41,9 @@ def concluded(rollout: Rollout, phase: Phase, message: str, now: float) -> Rollo
         "Stalled": phase in (Phase.HALTED, Phase.BLOCKED),
         "Halted": phase == Phase.HALTED,
     }
-    stated = ((kind, holds, phase.value, message if holds else "") for kind, holds in facts.items())
+    stated = [(kind, holds, phase.value, message if holds else "") for kind, holds in facts.items()]
+    if rollout.status.deadline:
+        stated.append((DEADLINE_AT_RISK, bool(deadline_risk), phase.value, deadline_risk))
     rollout = rollout.with_status(
         phase=phase,
         message=message,
@@ -94,6 +99,10 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> St
         return Standstill(Phase.PROGRESSING, words.some([f"{slot.node}: {slot.stage}" for slot in working], 3))
     if standstill is None and choice.standstill and to_come > len(choice.blocked):
         return choice.standstill
+    if choice.waiting:
+        node, reason = min(choice.waiting.items())
+        waits = f"jobs still run on {words.counted(len(choice.waiting), 'node')}; {node}: {reason}"
+        return Standstill(Phase.WAITING, messages.run(waits, "gpuguard status"))
     if choice.blocked:
         first = status.blocked[0]
         more = f" (and {len(choice.blocked) - 1} more)" if len(choice.blocked) > 1 else ""

@@ -39,6 +39,8 @@ def evict(visit: Visit) -> Step:
     node_drain, rules = visit.drain, visit.orders.policy.drain
     if visit.orders.standstill:
         return visit.give_back(visit.orders.standstill)
+    if node_drain.kept:
+        return visit.give_back(_came_first(visit))
     done_waiting = not node_drain.awaited or visit.journal.evicting_since is not None
     if done_waiting and not node_drain.leaving:
         hook = hooks.due(visit, Task.AFTER_DRAIN)
@@ -60,9 +62,10 @@ def evict(visit: Visit) -> Step:
 
 def _await_jobs(visit: Visit) -> Step | None:
     awaited, rules = visit.drain.awaited, visit.orders.policy.drain
-    deadline = visit.journal.since + durations.seconds(rules.wait_timeout)
+    deadline = (visit.journal.waiting_since or visit.journal.since) + durations.seconds(rules.wait_timeout)
     if awaited and visit.now < deadline:
-        return Wait(f"waiting for {drain.listed(awaited)} to finish", deadline)
+        down = "" if visit.node.ready else "it is not ready, and was "
+        return Wait(f"{down}waiting for {drain.listed(awaited)} to finish", deadline)
     if not awaited or rules.on_timeout == "Evict":
         return None
     reason = f"{drain.listed(awaited)} did not finish within {rules.wait_timeout}"
@@ -156,12 +159,18 @@ def _emptied(visit: Visit, deadline: float | None = None) -> Step | None:
     node_drain = visit.drain
     if not node_drain.leaving:
         return None
+    if visit.node.ready and node_drain.kept:
+        return visit.give_back(_came_first(visit))
     if visit.node.ready and (reason := _why_they_stay(visit)):
         return visit.give_back(reason, passed_over=True)
     if node_drain.evictable and not node_drain.blockers:
         return _latecomers_noted(visit) or Evict(tuple(node_drain.evictable), deadline or visit.deadline or visit.now)
     reason = next(iter(node_drain.blockers), f"waiting for {drain.listed(node_drain.leaving)} to stop")
     return Wait(reason, deadline, for_workloads=True)
+
+
+def _came_first(visit: Visit) -> str:
+    return f"{drain.listed(visit.drain.kept)} got there first, and no job is evicted before the deadline"
 
 
 def _latecomers_noted(visit: Visit) -> Step | None:

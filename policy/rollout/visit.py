@@ -130,7 +130,11 @@ class Visit:
         journal, orders = self.journal, self.orders
         rules = orders.policy.drain
         isolated_at = journal.started if journal.newest_pod is None else journal.newest_pod + 1
-        return drain.NodeDrain(self.node, journal.involved, self.wants_reboot, rules, orders.site, isolated_at)
+        spares_jobs = orders.rollout is not None and orders.rollout.spares_jobs(orders.policy.strategy)
+        whole = drain.NodeDrain(
+            self.node, journal.involved, self.wants_reboot, rules, orders.site, isolated_at, spares_jobs
+        )
+        return whole.at(self.now)
 
     @cached_property
     def edit(self) -> Edit:

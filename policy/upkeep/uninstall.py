@@ -7,7 +7,7 @@ from policy.admission import holds, pinning
 from policy.cluster import diff
 from policy.cluster.nodes import NodeView
 from policy.names import Task
-from policy.rollout import health, journal
+from policy.rollout import fences, health, journal
 from policy.rollout.record import Stage
 from vendors import VENDORS
 
@@ -62,7 +62,8 @@ def unwinding_patch(node: NodeView) -> Obj | None:
 
 
 def is_marked(node: NodeView) -> bool:
-    annotated = objects.annotations(node.obj).keys() & {names.HELD_LABELS, names.BUILD_CACHE, names.WITHHELD}
+    ours = {names.HELD_LABELS, names.BUILD_CACHE, names.WITHHELD, names.FENCED}
+    annotated = objects.annotations(node.obj).keys() & ours
     return bool(annotated) or any(map(_is_ours, objects.taints(node.obj)))
 
 
@@ -73,9 +74,11 @@ def farewell_patch(node: NodeView) -> Obj | None:
         patch = diff.merged(patch, {"metadata": {"annotations": {names.BUILD_CACHE: None}}})
     if pinning.is_withheld(node):
         patch = diff.merged(patch, pinning.granting_patch(node))
-    others = [taint for taint in objects.taints(node.obj) if not _is_ours(taint)]
+    patch = diff.merged(patch, fences.patch(node, False, 0) or {})
+    fence = node.fence_taint if node.fenced else None
+    others = [taint for taint in objects.taints(node.obj) if not (_is_ours(taint) or taint == fence)]
     if others != objects.taints(node.obj):
-        patch = patch | {"spec": {"taints": others or None}}
+        patch = diff.merged(patch, {"spec": {"taints": others or None}})
     return patch or None
 
 

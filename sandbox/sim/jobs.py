@@ -1,10 +1,8 @@
 """Users' GPU workloads."""
 
 from basics.objects import Kind, Obj
-from kube.resources import PODS, REPLICA_SETS
+from kube.resources import JOBS, PODS, REPLICA_SETS
 from sandbox.sim import objects
-
-JOBS = Kind("batch/v1", "Job", "jobs", True)
 
 NAMESPACE = "jobs"
 OWNER_LABEL = "sandbox.gpuguard.io/job"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from basics import objects
 from policy import names
 from policy.cluster.snapshot import Snapshot
-from policy.rollout import in_memory, journal, overview, pins, stages
+from policy.rollout import fences, in_memory, journal, overview, pins, stages
 from policy.rollout.fleet import Fleet
 from policy.rollout.passes import Pass, Report
 from policy.rollout.record import Boot, RolloutSpec
@@ -143,6 +143,12 @@ class Model:
             job.pods = {}
             self.queue.append(job)
 
+    def finish(self, job):
+        for pod, host in job.pods.items():
+            host.free += job.gpus
+            self.remove(host, pod)
+        job.pods = {}
+
     def remove(self, host, name):
         if name.startswith(builders.DRIVER):
             self.on_driver_stop(host)
@@ -245,6 +251,11 @@ class ModelPass(Pass):
     async def move_nodes(self):
         fleet, model = self.fleet(), self.model
         return Report(ended={name for name in fleet.slots if not model._advance_node(fleet, model.hosts[name])})
+
+    async def fence(self, fleet, wanted):
+        for node in fleet.nodes:
+            if patch := fences.patch(node, node.name in wanted, self.model.now):
+                self.model.patch(self.model.hosts[node.name], patch)
 
     async def tidy(self, fleet, steered):
         self.model._steer(steered)

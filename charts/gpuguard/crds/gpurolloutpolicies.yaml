@@ -87,6 +87,20 @@ spec:
                 description: The most nodes out at once, for any reason. A percentage rounds down, to at least 1.
                 x-kubernetes-int-or-string: true
                 default: 1
+              strategy:
+                description: Whether a node's GPU pods are evicted, or the node is taken once they have ended.
+                type: string
+                enum:
+                - Evict
+                - WhenIdle
+              deadline:
+                description: Under WhenIdle, how long after a rollout could begin the remaining jobs are evicted. Never, if
+                  absent.
+                type: string
+              maxWaiting:
+                description: The most nodes kept from new work while their jobs finish, apart from maxUnavailable, which is
+                  its default.
+                x-kubernetes-int-or-string: true
               reboot:
                 description: Whether a driver change reboots the node. Auto follows the vendor's resource.
                 type: string
@@ -167,7 +181,7 @@ spec:
                               items:
                                 type: string
                   waitTimeout:
-                    description: How long an isolated node waits for them.
+                    description: How long a fenced node waits for them.
                     type: string
                   onTimeout:
                     description: 'What happens then: pass the node over, evict them, or count the node as failed.'
@@ -210,6 +224,43 @@ spec:
                               type: array
                               items:
                                 type: string
+                  evictAtOnce:
+                    description: Under WhenIdle, the pods that are moved and not waited for, such as inference replicas.
+                    type: object
+                    properties:
+                      matchLabels:
+                        description: Labels that must all be present.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      matchExpressions:
+                        description: Requirements that must all hold.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - key
+                          - operator
+                          properties:
+                            key:
+                              description: The label.
+                              type: string
+                            operator:
+                              description: How it is compared.
+                              type: string
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                            values:
+                              description: The values for In and NotIn.
+                              type: array
+                              items:
+                                type: string
+                  notice:
+                    description: How long before a deadline the pods that it may hit get an Event and an annotation.
+                    type: string
                   steer:
                     description: Put a PreferNoSchedule taint on nodes still to come, so that evicted pods move only once.
                     type: boolean

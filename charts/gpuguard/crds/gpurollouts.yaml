@@ -327,6 +327,28 @@ spec:
                 type: array
                 items:
                   type: string
+              waiting:
+                description: The nodes whose jobs are being waited for.
+                type: integer
+              waitingSince:
+                description: When it was first free to begin.
+                type: string
+              deadline:
+                type: object
+                required:
+                - setting
+                - at
+                properties:
+                  setting:
+                    type: string
+                  at:
+                    description: The earliest time at which a job is evicted.
+                    type: string
+                  announced:
+                    description: Whether jobs are being told. The time then stays as it is.
+                    type: boolean
+                  passed:
+                    type: boolean
               halt:
                 type: string
               retries:

@@ -43,6 +43,7 @@ subjects:
 {{- define "gpuguard.readFleet" -}}
 {{ include "gpuguard.readOperands" . }}
 - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+- {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [get, list, watch]}
 - {apiGroups: [kmm.sigs.x-k8s.io], resources: [modules, nodemodulesconfigs], verbs: [get, list, watch]}

@@ -1,0 +1,72 @@
+"""Keeps fences on just the nodes that should have one, and tells pods of their deadline."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Container
+
+from controller.cluster.context import Context
+from kube import errors, resources
+from policy import names
+from policy.cluster.pods import Pod
+from policy.rollout import deadlines, fences
+from policy.rollout.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+NOTICES_PER_PASS = 50  # So that nodes in flight do not wait for thousands.
+
+
+async def fence_only(context: Context, fleet: Fleet, wanted: Container[str]) -> None:
+    """Fences are lifted first: stopped at any point, this leaves no more than `maxWaiting`."""
+    due = [node for node in fleet.nodes if fences.patch(node, node.name in wanted, context.clock())]
+    for cached in sorted(due, key=lambda node: node.name in wanted):
+        node, is_wanted = await context.fresh_node(cached.name, with_pods=False), cached.name in wanted
+        if node is None or (is_wanted and node.outage):  # Someone's cordon must not become ours.
+            continue
+        if patch := fences.patch(node, is_wanted, context.clock()):
+            with contextlib.suppress(errors.NotFound):
+                await context.patch_node(node, patch)
+            if is_wanted and not node.fenced:
+                note = f"It takes no new work until its jobs end and it is upgraded. See: gpuguard why {node.name}"
+                context.events.emit(node.obj, "Fenced", note)
+
+
+class Notices:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._written: dict[str, str] = {}  # By UID. A pod that refuses or removes its notice gets it only once.
+
+    async def post(self, fleet: Fleet) -> bool:
+        """Returns whether more are to come."""
+        wanted = {
+            pod.uid: each.status.deadline.at
+            for each in fleet.active
+            if each.status.deadline
+            for pod in deadlines.notices(fleet, each)
+        }
+        pods = [pod for node in fleet.nodes if not node.in_flight for pod in node.gpu_users]
+        wrong = {pod.uid: pod for pod in pods if pod.notice != wanted.get(pod.uid, "")}
+        self._written = {uid: at for uid, at in self._written.items() if uid in wanted or uid in wrong}
+        due = (pod for uid, pod in wrong.items() if self._written.get(uid) != wanted.get(uid, ""))
+        for pod in itertools.islice(due, NOTICES_PER_PASS):
+            await self._write(pod, wanted.get(pod.uid, ""))
+        return next(due, None) is not None
+
+    async def _write(self, pod: Pod, at: str) -> None:
+        metadata = {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid}
+        patch = {"metadata": {"uid": pod.uid, "annotations": {names.EVICTION_NOTICE: at or None}}}
+        try:
+            self._context.cluster.observe(
+                await self._context.client.patch(resources.PODS, pod.name, patch, pod.namespace)
+            )
+        except errors.ApiError as error:  # One team's admission policy must not stop the pass.
+            log.warning("cannot annotate pod %s: %s", pod.key, error)
+        self._written[pod.uid] = at
+        if at:
+            note = (
+                f"Node {pod.node} is due for maintenance. If this pod still runs, it may be evicted from {at} on: "
+                f"checkpoint before then. See: gpuguard why {pod.node}"
+            )
+            about = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+            self._context.events.emit(about, "EvictionNotice", note, warning=True)

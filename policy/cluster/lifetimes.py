@@ -1,0 +1,58 @@
+"""When a pod will end, where it or its Job says so. Anything that cannot be read says nothing."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from basics import objects
+from basics.objects import Obj
+from policy import durations
+
+DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+_KUEUE_LIMIT = "kueue.x-k8s.io/max-exec-time-seconds"
+_SLURM_WORKER = "NodeSet.slinky.slurm.net"
+_SLURM_BUSY = "nodeset.slinky.slurm.net/pod-protect"
+_SLURM_DEADLINE = "nodeset.slinky.slurm.net/pod-deadline"
+_LAST_MOMENT = 2**34  # Later times cannot be written as dates.
+
+
+class Lifetime(NamedTuple):
+    ends_by: float | None = None
+    protected_until: float = math.inf
+    """When its mark against disruption runs out, if it has one."""
+    endless: bool = False
+    """Whether it serves until someone removes it, as an inference replica does."""
+    between_jobs: bool = False
+    """Whether it is a Slurm worker that runs no job."""
+
+
+UNKNOWN = Lifetime()
+_ENDLESS = Lifetime(endless=True)
+
+
+def of_pod(pod: Obj) -> Lifetime:
+    spec, annotations = pod["spec"], objects.annotations(pod)
+    if objects.group_kind(objects.controller(pod) or {}) == _SLURM_WORKER:  # It outlives its jobs.
+        busy = objects.labels(pod).get(_SLURM_BUSY, "false") != "false"
+        return Lifetime(_after(annotations.get(_SLURM_DEADLINE), lambda: 0), between_jobs=not busy)
+    started = objects.dig(pod, "status", "startTime")
+    ends_by = _after(started, lambda: spec["activeDeadlineSeconds"])
+    protected_until = _after(started, lambda: durations.seconds(annotations[DO_NOT_DISRUPT]))
+    endless = spec.get("restartPolicy") == "Always" and ends_by is None
+    found = Lifetime(ends_by, protected_until or math.inf, endless)
+    return next((shared for shared in (UNKNOWN, _ENDLESS) if shared == found), found)
+
+
+def of_job(job: Obj) -> float | None:
+    """Kueue also counts earlier runs against its limit, so the Job can only end sooner."""
+    started = objects.dig(job, "status", "startTime")  # Suspending a Job resets it.
+    limits = (lambda: job["spec"]["activeDeadlineSeconds"], lambda: int(objects.labels(job)[_KUEUE_LIMIT]))
+    return min(filter(None, (_after(started, limit) for limit in limits)), default=None)
+
+
+def _after(start: str | None, span: Callable[[], float]) -> float | None:
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        if start and 0 < (end := span() + (objects.seconds(start) or 0)) < _LAST_MOMENT:
+            return end
+    return None
