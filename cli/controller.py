@@ -16,7 +16,7 @@ from kube.lease import NotLeader
 
 def command(
     namespace: common.OwnNamespace = common.DEFAULT_NAMESPACE,
-    host: Annotated[str, typer.Option(help="The address for health checks and metrics.")] = "0.0.0.0",
+    host: Annotated[str, typer.Option(help="For health checks and metrics. Empty: all, IPv4 and IPv6.")] = "",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Their port.")] = 8080,
     lease_seconds: Annotated[float, typer.Option(min=1, help="How long a silent leader keeps the Lease.")] = 15,
     kubeconfig: common.Kubeconfig = None,
@@ -39,4 +39,4 @@ def command(
         logging.getLogger(__name__).error("%s; exiting so that another replica takes over", lost.exceptions[0])
         raise typer.Exit(1) from None
     except* OSError as failed:
-        common.fail(f"cannot listen on {host}:{port}: {failed.exceptions[0]}")
+        common.fail(f"cannot listen on {host or '*'}:{port}: {failed.exceptions[0]}")
