@@ -3,6 +3,7 @@
 import asyncio
 import fnmatch
 import ssl
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
@@ -14,12 +15,15 @@ from controller.cluster.context import Context
 from kube import errors, secrets
 from kube.client import Client
 from policy import durations
+from policy.cluster.snapshot import ROLLOUT, Changes
 from policy.rollout import schedule
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rollout.spec import Gates
 
-TIMEOUT_SECONDS = 10  # For all of a gate's queries together, since the nodes in flight wait meanwhile.
+TIMEOUT_SECONDS = 10  # For all of a gate's queries together.
+PATIENCE_SECONDS = 1  # With no node in flight a pass waits this long, which spares the rollout a Waiting phase.
+FRESH_SECONDS = 10  # An older answer opens no gate.
 MAX_ANSWER_BYTES = 1 << 20
 MAX_CAUSE_LENGTH = 200
 
@@ -29,6 +33,7 @@ CHECKS = Counter(
 _OPEN, _CLOSED, _FAILED = (CHECKS.labels(outcome) for outcome in ("open", "closed", "failed"))
 
 _KEYS = ("token", "ca.crt")
+_MERE_NOTE = "PromQL info:"  # Thanos and Prometheus 2.53 put these among the warnings.
 _FIRING = 'count by (alertname) (ALERTS{alertstate="firing"})'
 
 
@@ -36,14 +41,26 @@ class _Unusable(Exception):
     """Prometheus answered, but not with series."""
 
 
+@dataclass
+class _Question:
+    gates: Gates
+    answer: asyncio.Task[str | None]
+    meanwhile: str
+    answered_at: float | None = None
+
+
 class Gatekeeper:
-    """Remembers a closed gate for a while, so that it costs few queries."""
+    """Asks beside the pass, so that no node in flight waits. Remembers a closed gate, so that it costs few queries."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._closed: dict[str, tuple[str, float]] = {}  # By rollout: why, and until when.
+        self._expired: dict[str, str] = {}  # Why they were closed until this pass.
+        self._questions: dict[str, _Question] = {}
 
     def objection(self, rollout: Rollout) -> str | None:
+        if (question := self._questions.get(rollout.name)) and not question.answer.done():
+            return question.meanwhile
         return self._closed[rollout.name][0] if rollout.name in self._closed else None
 
     def next_expiry(self) -> float | None:
@@ -51,15 +68,36 @@ class Gatekeeper:
 
     def forget_expired(self) -> None:
         now = self._context.clock()
-        self._closed = {name: (reason, until) for name, (reason, until) in self._closed.items() if now < until}
+        self._expired = {name: reason for name, (reason, until) in self._closed.items() if now >= until}
+        self._closed = {name: entry for name, entry in self._closed.items() if name not in self._expired}
+        for name, question in list(self._questions.items()):
+            if question.answered_at is not None and abs(now - question.answered_at) > FRESH_SECONDS:
+                del self._questions[name]
 
     async def is_open(self, fleet: Fleet, rollout: Rollout) -> bool:
         context, gates = self._context, schedule.gates_of(fleet, rollout)
-        if gates and (reason := await closed(gates, context.client, context.namespace)):
+        if gates is None:
+            return True
+        question = self._questions.get(rollout.name)
+        if question is None or question.gates != gates:
+            question = self._questions[rollout.name] = self._ask(gates, self._expired.get(rollout.name))
+            if all(slot.failed for _, slot in fleet.slots.values()):
+                await asyncio.wait([question.answer], timeout=PATIENCE_SECONDS)
+        if not question.answer.done():
+            question.answer.add_done_callback(lambda _: context.cluster.announce(Changes({ROLLOUT})))
+            return False
+        if reason := self._questions.pop(rollout.name).answer.result():
             until = context.clock() + durations.seconds(context.settings.rollouts.retry_blocked)
             self._closed[rollout.name] = (reason, until)
             return False
         return True
+
+    def _ask(self, gates: Gates, last_reason: str | None) -> _Question:
+        context = self._context
+        answer = asyncio.create_task(closed(gates, context.client, context.namespace))
+        question = _Question(gates, answer, last_reason or f"Prometheus has yet to answer. See {gates.prometheus}")
+        answer.add_done_callback(lambda _: setattr(question, "answered_at", context.clock()))
+        return question
 
 
 async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
@@ -114,8 +152,9 @@ async def _query(http: httpx.AsyncClient, query: str) -> list[dict[str, Any]]:
         answer = orjson.loads(body)
         if answer["status"] != "success":
             raise _Unusable(f"{answer['error']}, in {query}")
-        if answer.get("warnings"):  # As when Thanos misses the very store that has the series.
-            raise _Unusable(f"it may be incomplete: {answer['warnings'][0]}")
+        # As when Thanos misses the very store that has the series.
+        if doubts := [each for each in answer.get("warnings") or () if not str(each).startswith(_MERE_NOTE)]:
+            raise _Unusable(f"it may be incomplete: {doubts[0]}")
         if answer["data"]["resultType"] not in ("vector", "matrix"):
             raise _Unusable(f"a {answer['data']['resultType']}, which is never empty, for {query}")
         return [dict(series["metric"]) for series in answer["data"]["result"]]
