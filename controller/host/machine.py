@@ -1,11 +1,24 @@
 """The machine under a node, reached only through the directory where its root is mounted."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 # The first that the host has. None of them forces: the init system stops services and unmounts disks.
 REBOOT_COMMANDS = (("systemctl", "reboot"), ("reboot",))
+# Before version 257, systemd lets root reboot past an inhibitor lock. Its --check-inhibitors is no cure: it came only
+# with 248, and also refuses while anyone is logged in.
+LOCKS_COMMAND = (
+    "busctl",
+    "get-property",
+    "org.freedesktop.login1",
+    "/org/freedesktop/login1",
+    "org.freedesktop.login1.Manager",
+    "BlockInhibited",
+)
+# The same programs as above, asked only whether they can work.
+CHECK_COMMANDS = (("systemctl", "show", "--property=Version"), ("sh", "-c", "command -v reboot"))
 COMMAND_SECONDS = 60
 
 _ENVIRONMENT = {
@@ -16,6 +29,10 @@ _ENVIRONMENT = {
 
 class HostError(Exception):
     pass
+
+
+class Inhibited(HostError):
+    """Try again later."""
 
 
 class Machine:
@@ -32,14 +49,24 @@ class Machine:
     def sync(self) -> None:
         os.sync()
 
+    def _is_inhibited(self) -> bool:
+        """Whether a program holds a lock against shutting down. Where logind does not run, there are no locks."""
+        result = self._run(LOCKS_COMMAND)
+        return result is not None and result.returncode == 0 and "shutdown" in re.findall(r"[\w-]+", result.stdout)
+
+    def check(self) -> None:
+        """Raise what `reboot` would for want of a program, or of a way to the init system."""
+        self._run_first(CHECK_COMMANDS)
+
     def reboot(self) -> None:
-        for command in REBOOT_COMMANDS:
-            try:
-                result = self._run(command)
-            except FileNotFoundError:
+        if self._is_inhibited():
+            raise Inhibited("an inhibitor lock blocks shutdown (on the host: `systemd-inhibit --list`)")
+        self._run_first(REBOOT_COMMANDS)
+
+    def _run_first(self, commands: tuple[tuple[str, ...], ...]) -> None:
+        for command in commands:
+            if (result := self._run(command)) is None:
                 continue
-            except (OSError, subprocess.SubprocessError) as error:
-                raise HostError(f"cannot run `{' '.join(command)}` as root in {self._root}: {error}") from error
             # A refusal is final: it may be an inhibitor lock, which another command must not get around.
             if result.returncode:
                 raise HostError(
@@ -48,20 +75,27 @@ class Machine:
             return
         raise HostError("the host has neither systemctl nor reboot; set `reboot: Never` and reboot it your own way")
 
-    def _run(self, command: tuple[str, ...]) -> subprocess.CompletedProcess[str]:
+    def _run(self, command: tuple[str, ...]) -> subprocess.CompletedProcess[str] | None:
+        """None if the host has no such program."""
+
         def enter() -> None:
             os.chroot(self._root)
             os.chdir("/")
 
         # The program is looked up after `enter`, so it can only be the host's own.
-        return subprocess.run(
-            command,
-            preexec_fn=enter,
-            env=_ENVIRONMENT,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            timeout=COMMAND_SECONDS,
-        )
+        try:
+            return subprocess.run(
+                command,
+                preexec_fn=enter,
+                env=_ENVIRONMENT,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                timeout=COMMAND_SECONDS,
+            )
+        except FileNotFoundError:
+            return None
+        except (OSError, subprocess.SubprocessError) as error:
+            raise HostError(f"cannot run `{' '.join(command)}` as root in {self._root}: {error}") from error

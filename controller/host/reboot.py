@@ -41,7 +41,7 @@ async def run(
         except errors.Forbidden:
             raise
         except errors.KubeError as error:
-            obstacle = str(error)
+            synced, obstacle = None, str(error)
         else:
             if own_uid and not any(pod.uid == own_uid and not pod.terminating for pod in here):
                 say("not rebooting: this task was withdrawn")
@@ -50,22 +50,30 @@ async def run(
             home = next((pod.namespace for pod in here if pod.uid == own_uid), None)
             others = [pod for pod in here if pod.task != Task.REBOOT or home not in (None, pod.namespace)]
             starting = sorted(pod.key for pod in others if pod.starting)
-            if not starting and not users:
+            if starting or users:
+                synced, obstacle = None, _obstacle(users, starting)
+            else:
                 # A sync can take minutes. If a pod came up meanwhile, its image may not be on disk yet.
                 state = {(pod.uid, pod.phase) for pod in others}
-                if synced is not None and state <= synced:
+                if synced is None or not state <= synced:
+                    say("syncing disks")
+                    host.sync()
+                    synced = state
+                    continue
+                try:
+                    host.reboot()
                     break
-                say("syncing disks")
-                host.sync()
-                synced = state
-                continue
-            obstacle = f"using a GPU: {words.some(users, 5)}" if users else f"still starting: {words.some(starting, 5)}"
+                except machine.Inhibited as lock:
+                    obstacle = str(lock)
         if obstacle != reported:
             say(f"waiting: {obstacle}; see `kubectl get pods -A --field-selector spec.nodeName={node}`")
-        synced, reported = None, obstacle
+        reported = obstacle
         await asyncio.sleep(POLL_SECONDS)
     say(f"rebooting {node}")
-    host.reboot()
+
+
+def _obstacle(users: list[str], starting: list[str]) -> str:
+    return f"using a GPU: {words.some(users, 5)}" if users else f"still starting: {words.some(starting, 5)}"
 
 
 async def _gpu_users(client: Client, here: list[Pod], check: LastCheck) -> list[str]:

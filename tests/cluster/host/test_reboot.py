@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from controller.host import pods, reboot
+from controller.host import machine, pods, reboot
 from kube import errors
 from kube.resources import PODS, RESOURCE_CLAIMS
 from policy.rollout.last_check import LastCheck
@@ -147,3 +147,20 @@ async def test_promise_5_a_task_that_is_late_withdrawn_or_blind_does_nothing(clu
 
     assert host.actions == []
     assert [line.startswith("not rebooting") for line in said] == [True, True]
+
+
+async def test_it_waits_out_an_inhibitor_lock(cluster):
+    class Locked(StandIn):
+        tries = 0
+
+        def reboot(self):
+            self.tries += 1
+            if self.tries < 3:
+                raise machine.Inhibited("locked")
+            super().reboot()
+
+    host, said = Locked(), []
+    await reboot.run(cluster.client, host, "gpu", "this-boot", None, said.append)
+
+    assert host.actions == ["sync", "reboot"]
+    assert [line.partition(";")[0] for line in said] == ["syncing disks", "waiting: locked", "rebooting gpu"]
