@@ -31,6 +31,7 @@ def mutate(
     *,
     earlier: Obj | None = None,
     by_operator: bool = False,
+    by_gpuguard: bool = False,
 ) -> Mutation:
     """`earlier` is a template, chosen from `rollback_targets`, that pods still run."""
     if operands.is_ignored(new):
@@ -45,6 +46,9 @@ def mutate(
     if not strategy.is_on_delete(new) and not (old and strategy.is_on_delete(old)):
         news.append("set updateStrategy to OnDelete, so that pods are replaced node by node")
 
+    # An operator or a chart sends its template without other webhooks' edits, so our first call takes it for a change.
+    # If we are called again after those edits, the tolerations in it are our own, and nobody asked for them.
+    by_its_source = by_operator or not (by_gpuguard or objects.controller(new))
     asked, spared = _template(new), 0
     keys = templates.bookkeeping_of(new, settings.bookkeeping_keys)
     if earlier is not None:
@@ -56,7 +60,7 @@ def mutate(
         if changes := diff.between(_bookkeeping(template), _bookkeeping(asked)):
             news.append(f"kept the pod template, as only bookkeeping changed ({'; '.join(map(str, changes))})")
             spared = objects.dig(old, "status", "updatedNumberScheduled", default=0)
-        else:  # Asking for our tolerations outright, as the controller does when it adopts pods in place, is allowed.
+        elif not by_its_source:  # Asking for our tolerations outright, as when pods are adopted in place, is allowed.
             wanted = templates.tolerations(asked)
             template = _tolerating(template, [t for t in templates.missing_tolerations(template) if t in wanted])
     else:

@@ -8,13 +8,18 @@ from policy.settings import Settings
 _KUBERNETES = ("kube-system:generic-garbage-collector", "kube-system:namespace-controller")
 
 
+def is_gpuguard(username: str, settings: Settings, own_namespace: str) -> bool:
+    prefix = f"system:serviceaccount:{own_namespace}:{settings.install.name}"
+    return username in (f"{prefix}-controller", f"{prefix}-release")
+
+
 def is_operator(username: str, daemon_set: Obj, settings: Settings, own_namespace: str) -> bool:
     """Whether this is the operator that owns a DaemonSet: a service account in its namespace, and not one of ours."""
     account = username.removeprefix("system:serviceaccount:")
-    ours = (f"{own_namespace}:{settings.install.name}-{part}" for part in ("controller", "release"))
     return (
         account != username
         and account.startswith(f"{objects.namespace(daemon_set)}:")
-        and account not in (*_KUBERNETES, *ours)
+        and account not in _KUBERNETES
+        and not is_gpuguard(username, settings, own_namespace)
         and objects.controller(daemon_set) is not None
     )

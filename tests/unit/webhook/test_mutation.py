@@ -199,3 +199,21 @@ values = st.recursive(
 @given(st.dictionaries(keys, values), st.dictionaries(keys, values))
 def test_a_patch_turns_any_object_into_any_other(old, new):
     assert jsonpatch.apply_patch(old, patches.between(old, new)) == new
+
+
+@pytest.mark.parametrize("config", [PLAIN, CACHING])
+@pytest.mark.parametrize("make", [driver, amd_exporter])
+@pytest.mark.parametrize("owned", [True, False])
+def test_promise_1_a_no_op_write_makes_no_revision_when_another_webhook_has_us_called_again(make, config, owned):
+    def edited(daemon_set):
+        return with_template(daemon_set, {"spec": {"priorityClassName": "injected"}})
+
+    asked = make() if owned else merged(make(), {"metadata": {"ownerReferences": None}})
+    old, operand = edited(asked), operands.identify(make(), config)
+
+    first = mutation.mutate(asked, old, operand, config, by_operator=owned).daemon_set
+    second = mutation.mutate(edited(first), old, operand, config, by_operator=owned).daemon_set
+    adopted = mutation.mutate(tolerating(old), old, operand, config, by_gpuguard=True).daemon_set
+
+    assert template(second) == template(old)
+    assert not templates.missing_tolerations(template(adopted))
