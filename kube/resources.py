@@ -28,5 +28,6 @@ VALIDATING_WEBHOOKS = Kind(
 RESOURCE_CLAIMS = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims", True)
 RESOURCE_SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices", False)
 
+HISTORIES = Kind("gpuguard.io/v1alpha1", "GPUHistory", "gpuhistories", False)
 POLICIES = Kind("gpuguard.io/v1alpha1", "GPURolloutPolicy", "gpurolloutpolicies", False)
 ROLLOUTS = Kind("gpuguard.io/v1alpha1", "GPURollout", "gpurollouts", False)

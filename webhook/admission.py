@@ -12,13 +12,14 @@ from policy.admission import deletion, holds, mutation, uncordons, writers
 from policy.admission.rules import catalogue, dry_run, engine
 from policy.admission.rules.verdicts import Verdict
 from policy.cluster import cordons, operands, patches, templates
+from policy.history import decisions
 from policy.settings import Settings
 from webhook.pins import Pins
 from webhook.reports import Report, Reporter
 from webhook.reviews import Answer, Review
 from webhook.state import State
 
-KINDS = frozenset({"DaemonSet", "Node", "Pod", *(kind.kind for kind in catalogue.KINDS)})
+KINDS = frozenset({"DaemonSet", "GPURollout", "Node", "Pod", *(kind.kind for kind in catalogue.KINDS)})
 
 VIOLATIONS = Counter("gpuguard_admission_violations_total", "Rule violations in writes.", ["rule", "action"])
 RESTARTS_AVOIDED = Counter(
@@ -56,6 +57,9 @@ class Admission:
         if _is_checked(review) and review.operation != "DELETE":
             if review.kind == "DaemonSet":
                 return await self._mutate_daemon_set(review)
+            if review.kind == "GPURollout":
+                signed = decisions.signed(review.new, review.old, review.username, self._clock())
+                return Answer(patch=patches.between(review.new, signed))
             if review.kind == "Node" and review.old:
                 withheld = self._pins and self._pins.node(review)
                 return withheld or self._guard_cordon(review) or self._hold_labels(review)
@@ -82,7 +86,10 @@ class Admission:
             return Answer()
         earlier = await self._earlier_template(new, old) if old else None
         by_operator = writers.is_operator(review.username, new, settings, self._namespace)
-        result = mutation.mutate(new, old, operand, settings, earlier=earlier, by_operator=by_operator)
+        is_ours = writers.is_gpuguard(review.username, settings, self._namespace)
+        result = mutation.mutate(
+            new, old, operand, settings, earlier=earlier, by_operator=by_operator, by_gpuguard=is_ours
+        )
         if result.news:
             note = f"{'; '.join(result.news)}. See: gpuguard why {objects.name(new)}"
             if self._reporter.mutation(review, "Mutated", note, enforcing=settings.enforcing):

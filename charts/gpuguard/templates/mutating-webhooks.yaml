@@ -19,6 +19,14 @@ webhooks:
           {{- with .Values.extraOperands }} ||
           [{{ toJson . }}].exists(wanted, wanted.all(key, object.metadata.?labels[?key] == optional.of(wanted[key])))
           {{- end }}
+  - name: decisions.gpuguard.io
+    {{- include "gpuguard.hook" (list . "/mutate") | nindent 4 }}
+    # Always: an undo must not wait for the webhook. The history then says that it does not know who made it.
+    failurePolicy: Ignore
+    reinvocationPolicy: Never
+    rules:
+      # The controller's frequent writes go to gpurollouts/status, which this leaves out.
+      - {apiGroups: [gpuguard.io], apiVersions: [v1alpha1], resources: [gpurollouts], operations: [CREATE, UPDATE], scope: Cluster}
   {{- if .Values.labelHold.enabled }}
   - name: labels.gpuguard.io
     {{- include "gpuguard.hook" (list . "/mutate") | nindent 4 }}

@@ -1,0 +1,1 @@
+"""What outlives Events and GPURollouts: each node's visits, the pods that they evicted, and who steered."""
