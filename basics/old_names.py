@@ -71,6 +71,7 @@ OLD_NAMES = {
     "policy.rollout.fleet:Fleet.departure": "policy.rollout.fleet:Fleet.drain_of",
     "policy.rollout.fleet:Fleet.hold": "policy.rollout.fleet:Fleet.standstill",
     "policy.rollout.fleet:Hold": "policy.rollout.fleet:Standstill",
+    "policy.rollout.fleet:SETTLE_MARGIN_SECONDS": "policy.rollout.orders:SETTLE_MARGIN_SECONDS",
     "policy.rollout.flight": "policy.rollout.visit",
     "policy.rollout.flight:Flight": "policy.rollout.visit:Visit",
     "policy.rollout.flight:Flight.departure": "policy.rollout.visit:Visit.drain",

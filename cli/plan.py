@@ -1,11 +1,13 @@
 """gpuguard plan"""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from basics import fields, objects
+from basics.objects import Obj
 from cli import common, installed, lookups, output
 from cli.output import Format
 from cli.reading import contents, manifests
@@ -59,14 +61,17 @@ def command(
     raise typer.Exit(0 if planned.allowed else 1)
 
 
-async def report(context: Context, documents: list[manifests.Document] | None = None) -> plan.Plan:
+async def report(
+    context: Context, documents: list[manifests.Document] | None = None, proposed: Sequence[Obj] = ()
+) -> plan.Plan:
+    """`proposed` are GPURollouts that do not exist yet."""
     await lookups.recall_flapping(context)
     edited, left_out = contents.to_plan(documents or [])
     if left_out and not edited:
         common.fail(left_out[0], 2)
     made, judged = await _edits(context, edited) if documents is not None else ([], [])
     try:
-        ahead = future.after(context.snapshot, made, context.clock())
+        ahead = future.after(context.snapshot, made, context.clock(), proposed)
     except (fields.UnknownShape, *edits.MISSHAPEN) as error:
         if not made:
             raise

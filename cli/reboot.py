@@ -7,14 +7,15 @@ import typer
 
 from basics import objects
 from basics.words import counted
-from cli import common, installed
+from cli import common, installed, output, plan
+from cli.views import plan as view
 from controller.cluster.context import Context
 from kube import resources
 from kube.client import Client
 from policy import helm
 from policy.cluster.nodes import NodeView
 from policy.reports import phrases
-from policy.rollout import capacity
+from policy.rollout import capacity, in_memory
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec
 from policy.upkeep import pending
@@ -28,6 +29,7 @@ def command(
     namespace: installed.Namespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.KubeContext = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan for it, and write nothing.")] = False,
 ) -> None:
     """Stage a reboot of GPU nodes, for a kernel update say, under their policy and its budget."""
     if bool(nodes) == bool(selector):
@@ -43,16 +45,25 @@ def command(
         for boots in by_policy.values():
             if capacity.size([each.as_json() for each in boots]) > capacity.MAX_REBOOT_BYTES:
                 common.fail(f"{len(boots):,} nodes are too many for one GPURollout. Select them in several parts", 2)
-        for policy, boots in by_policy.items():
-            spec = RolloutSpec(type="Reboot", policy=policy, reboots=tuple(boots))
+        specs = [RolloutSpec(type="Reboot", policy=policy, reboots=tuple(boots)) for policy, boots in by_policy.items()]
+        if dry_run:
+            await _show_plan(found, specs)
+            return
+        for spec in specs:
             created = await client.create(
                 resources.ROLLOUTS, {"metadata": {"generateName": "reboot-"}, "spec": spec.as_json()}
             )
-            count = counted(len(boots), "node")
-            common.say(f"gpurollout/{objects.name(created)} created: {count} under policy {policy}")
+            count = counted(len(spec.reboots), "node")
+            common.say(f"gpurollout/{objects.name(created)} created: {count} under policy {spec.policy}")
         common.say("Follow it: gpuguard status --watch")
 
     common.with_cluster(run, kubeconfig, context)
+
+
+async def _show_plan(context: Context, specs: list[RolloutSpec]) -> None:
+    proposed = [in_memory.record(f"reboot-{spec.policy}-planned", spec) for spec in specs]
+    output.show(await plan.report(context, proposed=proposed), view.draw, output.Format.TEXT)
+    common.say("This was a dry run: no reboot is staged.")
 
 
 async def _selected(context: Context, selector: str) -> list[NodeView]:

@@ -66,6 +66,10 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool) -> None:
     totals = ", ".join(counted(count, noun) if count else f"no {noun}" for noun, count in counts.items())
     if hooks := sum(len(node.hooks) for node in nodes):
         totals += f", {counted(hooks, 'hook')}"
+    if shared := sum(bool(node.shares_with) for node in nodes):
+        totals = (
+            f"{totals}, besides {counted(shared, 'shared drain')}" if shared < len(nodes) else "all in shared drains"
+        )
     if not nodes:
         page.line("No node can start.", indent=2)
     else:
@@ -124,6 +128,8 @@ def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
     parts = [_KINDS[wave.kind]] if wave.kind in _KINDS else []
     if Task.BEFORE_DRAIN in node.hooks:
         parts.append("runs beforeDrain")
+    if node.shares_with:
+        return "; ".join([*parts, f"in the same drain as {node.shares_with}"])
     if node.waits_for:
         parts.append(f"waits for {some(node.waits_for, limit)}")
     parts.append(f"evicts {some(node.evicts, limit)}" if node.evicts else "evicts nothing")

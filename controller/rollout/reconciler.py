@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 
 from controller.cluster.context import Context
-from controller.rollout import ahead, gates, images, metrics, taints, undo, waiting
+from controller.rollout import ahead, gates, images, metrics, reboot_requests, taints, undo, waiting
 from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
 from controller.rollout.visits import Visits
@@ -14,6 +14,7 @@ from policy.cluster.snapshot import POLICY, ROLLOUT, Changes
 from policy.rollout import canary, containment, deadlines, fences, steering, windows
 from policy.rollout.fleet import Fleet
 from policy.rollout.passes import Pass, Report
+from policy.rollout.reboot_requests import is_due, next_note
 from policy.rollout.record import Rollout
 from policy.rollout.schedule import Choice, Findings
 
@@ -43,6 +44,9 @@ class Rollouts(Pass):
         self._selection = {} if self._busy else {node.name: _selecting(fleet, node) for node in fleet.nodes}
         wake_at = min((*report.wake_at, *filter(None, self._deadlines(fleet))), default=None)
         return None if wake_at is None else max(wake_at - self._context.clock(), 0)
+
+    async def note_requests(self) -> None:
+        await reboot_requests.note(self._context)
 
     async def move_nodes(self) -> Report:
         if any(not slot.begun for _, slot in self.fleet().slots.values()):
@@ -107,6 +111,8 @@ class Rollouts(Pass):
             if policies != self._selection.get(name, ()):
                 return True
             if node and (node.in_flight or node.fenced or node.has_taint(names.STEERING_TAINT)):
+                return True
+            if node and (node.derived(next_note) or is_due(node)):
                 return True
             if node and ((policies and fleet.needs(node)) or containment.is_off_record(fleet, node)):
                 return True

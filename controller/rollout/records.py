@@ -12,6 +12,7 @@ from policy.rollout.record import Phase, Rollout
 
 log = logging.getLogger(__name__)
 
+_PURPOSES = {"Driver": "To finish the nodes in flight", "Reboot": "For the nodes that ask for a reboot"}
 _TROUBLED = (Phase.BLOCKED, Phase.HALTED)
 _REFUSALS = (400, 403, 404, 405, 422)  # The CRD is missing or being deleted, or someone's admission objects.
 
@@ -53,7 +54,7 @@ class Records(Keeper):
             note = f"Cannot open GPURollout {move.name}: {error}. Run: kubectl get crd gpurollouts.gpuguard.io"
             context.events.emit(fleet.policies[move.spec.policy].obj, "RolloutRefused", note, warning=True)
             return False
-        context.events.emit(created, "Opened", "; ".join(move.spec.changes) or "To finish the nodes in flight")
+        context.events.emit(created, "Opened", "; ".join(move.spec.changes) or _PURPOSES[move.spec.type])
         return True
 
     def _announce(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:

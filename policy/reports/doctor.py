@@ -185,7 +185,7 @@ def _kured(fleet: Fleet) -> Iterator[Finding]:
         if nodes := [node for node in fleet.nodes if any(pod.owner and pod.owner.uid == uid for pod in node.workloads)]:
             message = (
                 "kured drains and reboots these GPU nodes, outside any policy's budget and even in mid-rollout. "
-                "Keep it off them, and reboot them with gpuguard reboot"
+                "Keep it off them, and reboot them with gpuguard reboot or the annotation gpuguard.io/reboot-requested"
             )
             level: Level = "problem" if snapshot.trust.covers(daemon_set) else "advice"  # Any team can name an image.
             yield finding(

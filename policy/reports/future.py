@@ -22,8 +22,10 @@ class Future(NamedTuple):
     """Whether the driver change is made up, since nothing is outdated and no vendor's resource was edited."""
 
 
-def after(present: Snapshot, edits: Sequence[Edit], now: float) -> Future:
+def after(present: Snapshot, edits: Sequence[Edit], now: float, rollouts: Sequence[Obj] = ()) -> Future:
     snapshot = _copy(present)
+    for rollout in rollouts:
+        snapshot.put(rollout)
     caveats = [caveat for edit in edits for caveat in _apply(snapshot, edit)]
     if default_policy := not snapshot.resources[POLICY]:
         snapshot.put(policies.DEFAULT)
@@ -87,4 +89,5 @@ def _revise(snapshot: Snapshot, daemon_set: Obj, template: Obj) -> None:
 
 def _open_rollouts(snapshot: Snapshot, now: float) -> None:
     """As our controller would, ending those that they supersede."""
+    in_memory.note_requests(snapshot)
     in_memory.at_once(in_memory.Records(snapshot, lambda: now).open_and_close())

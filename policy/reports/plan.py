@@ -47,6 +47,8 @@ class PlannedNode(Model):
     reboot: bool
     evicts: tuple[str, ...]
     waits_for: tuple[str, ...]
+    shares_with: str = ""
+    """The rollout in whose drain this work is done. The visit's evictions and its reboot are listed there alone."""
     hooks: tuple[str, ...] = ()
     """Those that have yet to run."""
 
@@ -166,7 +168,7 @@ def _planned(
             starts_in=round(wave.start - now),
             kind=wave.kind,
             after=wave.after,
-            nodes=tuple(_node(fleet, rollout, node) for node in wave.nodes),
+            nodes=tuple(_node(fleet, rollout, node, wave.visitors[node.name]) for node in wave.nodes),
         )
         for wave in outcome.waves
     )
@@ -183,9 +185,20 @@ def _planned(
     )
 
 
-def _node(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
+def _node(fleet: Fleet, rollout: Rollout, node: NodeView, visitors: Sequence[Rollout]) -> PlannedNode:
+    if visitors[0].name != rollout.name:
+        return PlannedNode(name=node.name, reboot=False, evicts=(), waits_for=(), shares_with=visitors[0].name)
+    parts = [_part(fleet, each, node) for each in visitors]
+    return parts[0].but(
+        reboot=any(part.reboot for part in parts),
+        evicts=tuple(dict.fromkeys(pod for part in parts for pod in part.evicts)),
+        waits_for=tuple(dict.fromkeys(pod for part in parts for pod in part.waits_for)),
+    )
+
+
+def _part(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
     node_drain = fleet.drain_of(rollout, node)
-    _, slot = fleet.slots.get(node.name, (None, None))
+    slot = next((slot for each, slot in fleet.visitors.get(node.name, ()) if each.name == rollout.name), None)
     # A node in flight does what its slot says, and may have had its reboot already.
     reboot = (slot.reboot and slot.boot_id == node.boot_id) if slot and not slot.inherited else node_drain.reboot
     done = found.hooks_done if (found := journal.peek(node)) else ()
@@ -235,6 +248,9 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
             yield messages.Message(f"{advice.message}. Run: {'. Then: '.join(advice.commands)}", advice.commands)
         if policy.gates:
             yield f"The gates at {policy.gates.prometheus} are taken to be open"
+    is_shared = any(node.shares_with for rollout in planned for wave in rollout.waves for node in wave.nodes)
+    if is_shared and any(rollout.hold for rollout in planned):
+        yield "A rollout shares drains only once it is no longer held. Until then the others go on without it"
     if any(node.waits_for for rollout in planned for wave in rollout.waves for node in wave.nodes):
         yield "The times leave out the wait for pods that are allowed to finish"
     if any(wave.kind == "Estimated" for rollout in planned for wave in rollout.waves):

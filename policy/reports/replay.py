@@ -1,5 +1,6 @@
 """Rollouts played to their end by the controller's own pass, on a copy of the snapshot where every node succeeds."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from policy.rollout.schedule import Choice, Findings
 from policy.rollout.spec import Window
 
 # Each pass looks at every node, so choosing one node at a time for thousands would take minutes.
-MAX_NODE_VISITS = 30_000
+MAX_NODE_VISITS = 20_000
 
 _READY = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
 
@@ -27,6 +28,8 @@ class Wave(NamedTuple):
     """Or `InFlight`, `Canaries`, or `Estimated` for one that is cut to the size of the wave before."""
     after: str = ""
     """What it had to wait for: `Soak` or `Window`."""
+    visitors: Mapping[str, Sequence[Rollout]] = {}
+    """By node, the rollouts that share its drain, in the order in which they came."""
 
 
 class Outcome(NamedTuple):
@@ -72,6 +75,7 @@ class _Replay(Pass):
         super().__init__(_Records(self._snapshot, lambda: self._now))
         self._courses = {each.rollout.name: each for each in courses}
         self._back_at: dict[str, float] = {}  # By node.
+        self._visitors: dict[str, list[Rollout]] = defaultdict(list)
         for rollout in present.active:
             course = self._courses.get(rollout.name)
             self._put(course.rollout if course else rollout.with_status(phase=Phase.CANCELLED))
@@ -82,6 +86,8 @@ class _Replay(Pass):
         visits = 0
         while self._courses:
             fleet, _ = await self.run()
+            if len({each.spec.policy for each in fleet.active}) < len(fleet.active):
+                fleet, _ = await self.run()  # For an earlier rollout to join the visits that a later one began.
             visits += len(fleet.nodes)
             if visits > MAX_NODE_VISITS:
                 self._estimate(fleet)
@@ -99,24 +105,37 @@ class _Replay(Pass):
     async def move_nodes(self) -> Report:
         fleet, back = self.fleet(), {name for name, time in self._back_at.items() if time <= self._now}
         for name in back:
-            del self._back_at[name]
+            del self._back_at[name], self._visitors[name]
             if node := self._snapshot.node(name):
                 self._snapshot.suppose(_visited(fleet, node))
         for rollout in fleet.active:
-            self._courses[rollout.name].is_stuck &= not back
+            course = self._courses[rollout.name]
+            course.is_stuck &= not back
+            if any(slot.node in back for slot in rollout.status.in_flight):  # Another's work may have taken longer.
+                course.end = max(course.end, self._now)
             self._put(self._unharmed(fleet, rollout, back))
         return Report(ended=back)
 
     def summarised(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Rollout:
-        """Nobody reads these records."""
+        """Only other rollouts read these records, to know whether this one is worth waiting for."""
+        is_blocked = choice.blocked and len(choice.blocked) == len(choice.pending)
+        return rollout.with_status(phase=Phase.BLOCKED if is_blocked else Phase.PROGRESSING)
+
+    async def note_requests(self) -> None:
+        """They have been noted, and no more come."""
+
+    def joined(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Rollout:
+        if choice.start:
+            self._start(
+                self._courses[rollout.name], Wave(self._now, choice.start, "Canaries" if choice.canaries else "Nodes")
+            )
         return rollout
 
     async def follow_up(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Collection[str]:
         course = self._courses[rollout.name]
-        if choice.start:
-            self._start(course, Wave(self._now, choice.start, "Canaries" if choice.canaries else "Nodes"))
+        self.joined(fleet, rollout, choice)
         if windows.is_open(fleet.spec_of(rollout).windows, self._now):
-            course.is_stuck = not choice.start
+            course.is_stuck = not choice.start and not _has_just_started(course, self._now)
             left = (node.name for node in choice.pending if not choice.start)
             stuck = dict.fromkeys(left, choice.standstill.reason) if choice.standstill else {}
             course.blocked = _failed(rollout) | stuck | choice.blocked
@@ -132,7 +151,9 @@ class _Replay(Pass):
             self._start(course, Wave(self._now, nodes, "InFlight"), max(starts))
 
     def _start(self, course: Course, wave: Wave, began: float | None = None) -> None:
-        course.waves.append(wave._replace(after=course.waited_for))
+        course.waves.append(
+            wave._replace(after=course.waited_for, visitors=_visiting(course, wave.nodes, self._visitors))
+        )
         course.end = max((wave.start if began is None else began) + course.seconds_per_node, self._now)
         course.waited_for = ""
         self._back_at |= {node.name: max(course.end, self._back_at.get(node.name, 0)) for node in wave.nodes}
@@ -165,16 +186,24 @@ class _Replay(Pass):
         if not due:
             return
         for policy in (each for each in fleet.policies.values() if each.selector is not None):
-            lifted = {"nodeSelector": policy.selector, "maxUnavailable": "100%", "topology": []}
+            lifted: objects.Obj = {"nodeSelector": policy.selector, "maxUnavailable": "100%", "topology": []}
             self._snapshot.put(policy.obj | {"spec": policy.spec.as_json() | lifted})
         unlimited = self.fleet()
-        for rollout in due:
+        starts: dict[NodeView, float] = {}
+        visitors: dict[str, list[Rollout]] = defaultdict(list)
+        for rollout in sorted(due, key=lambda each: each.spec.type == "Reboot"):
             rest = schedule.choose(unlimited, rollout, self.findings(rollout), self._now, recorded=False)
             course = self._courses.pop(rollout.name)
-            for nodes in _batches(rest.start, len(course.waves[-1].nodes)):
+            size, shared = len(course.waves[-1].nodes), defaultdict(list)
+            for node in (each for each in rest.pending if each in starts and each.name not in course.refusals):
+                shared[starts[node]].append(node)
+                course.blocked.pop(node.name, None)
+            for start, nodes in sorted(shared.items()):
+                _estimated(course, Wave(start, nodes), visitors)
+            for nodes in _batches([node for node in rest.start if node not in starts], size):
                 start = _when_open(fleet.spec_of(rollout).windows, course.end)
-                course.waves.append(Wave(start, nodes, "Estimated", "Window" if start > course.end else ""))
-                course.end = start + course.seconds_per_node
+                _estimated(course, Wave(start, nodes, after="Window" if start > course.end else ""), visitors)
+                starts |= dict.fromkeys(nodes, start)
         for rollout in due:
             self._put(rollout.with_status(phase=Phase.COMPLETE))
         for policy in fleet.policies.values():
@@ -184,10 +213,22 @@ class _Replay(Pass):
         self._snapshot.put(rollout.obj | {"status": rollout.status.as_json()})
 
 
+def _estimated(course: Course, wave: Wave, visitors: dict[str, list[Rollout]]) -> None:
+    course.waves.append(wave._replace(kind="Estimated", visitors=_visiting(course, wave.nodes, visitors)))
+    course.end = wave.start + course.seconds_per_node
+
+
+def _visiting(course: Course, nodes: list[NodeView], visitors: dict[str, list[Rollout]]) -> dict[str, list[Rollout]]:
+    """The lists are shared, and so show those that join later too."""
+    for node in nodes:
+        visitors[node.name].append(course.rollout)
+    return {node.name: visitors[node.name] for node in nodes}
+
+
 def _visited(fleet: Fleet, node: NodeView) -> NodeView:
     """The node back in service. It has no pods, and of its drivers only those that its visit left outdated."""
-    visitors = [fleet.slots[node.name][0]]
-    done = {id(fleet.owner_of(each)) for each in visitors}
+    visitors = fleet.visitors.get(node.name, ())
+    done = {id(fleet.owner_of(each)) for each, _ in visitors}
     left = [need for need in fleet.needs(node) if id(need.owner) not in done]
     daemons = {objects.uid(need.daemon.obj): need.daemon for need in left if need.daemon}
     pods = tuple(pod for daemon, pod in node.operands if daemon in daemons.values())
@@ -195,7 +236,7 @@ def _visited(fleet: Fleet, node: NodeView) -> NodeView:
     obj = patched(node.obj, {"metadata": {"labels": dict.fromkeys(each.label for each in modules)}})
     if found := journal.peek(node):
         obj = patched(obj, journal.Edit.of(node, found).final_patch())
-    if fleet.slots[node.name][1].reboot or any(fleet.reboots(each, node) for each in visitors):
+    if any(slot.reboot or fleet.reboots(rollout, node) for rollout, slot in visitors):
         obj = patched(obj, {"status": {"nodeInfo": {"bootID": f"after {node.boot_id}"}}})
     return replace(node, obj=patched(obj, _READY), pods=pods, daemons=daemons)
 

@@ -8,6 +8,7 @@ from basics import messages, words
 from policy.cluster.nodes import NodeView
 from policy.rollout import spec
 from policy.rollout.fleet import Fleet
+from policy.rollout.record import Stage
 
 
 class Limit(NamedTuple):
@@ -24,7 +25,7 @@ class Budget:
         self._taken: dict[Limit, set[str]] = defaultdict(set)
         for name in fleet.selected if policy is None else sharing_nodes(fleet, policy):
             for node in fleet.selected[name]:
-                taken = node.in_flight or node.name in fleet.slots
+                taken = node.in_flight or _is_to_begin(fleet, node)
                 for limit in _limits(name, fleet.policies[name].spec, node):
                     self._limits[node.name].append(limit)
                     if taken or node.outage:
@@ -100,6 +101,11 @@ def sharing_nodes(fleet: Fleet, policy: str) -> list[str]:
     """The policy, and the others that select any of its nodes. Oldest first."""
     own = set(fleet.selected.get(policy, ()))
     return [name for name, nodes in fleet.selected.items() if name == policy or not own.isdisjoint(nodes)]
+
+
+def _is_to_begin(fleet: Fleet, node: NodeView) -> bool:
+    """The slots of a shared visit are given up one by one, after the node is back."""
+    return any(slot.stage != Stage.RELEASE for _, slot in fleet.visitors.get(node.name, ()))
 
 
 def _limits(name: str, policy: spec.PolicySpec, node: NodeView) -> Iterator[Limit]:

@@ -1,5 +1,6 @@
 """Every policy, rollout and GPU node at one moment, and how they relate."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -7,13 +8,21 @@ from typing import Any, TypeVar
 
 from basics import objects
 from basics.objects import Obj
-from policy import durations, names, platforms
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import ROLLOUT, Snapshot
-from policy.rollout import carried, drain, journal, needs, order, policies, standstills, windows
+from policy.rollout import (
+    carried,
+    drain,
+    needs,
+    order,
+    orders,
+    policies,
+    reboot_requests,
+    standstills,
+)
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
-from policy.rollout.record import Phase, Rollout, Slot
+from policy.rollout.record import Rollout, Slot
 from policy.rollout.spec import PolicySpec
 from policy.rollout.standstills import Standstill
 from policy.rollout.steps import Orders
@@ -21,8 +30,6 @@ from vendors import VENDORS
 from vendors.base import Vendor
 
 T = TypeVar("T")
-
-SETTLE_MARGIN_SECONDS = 5  # For another reconciler to notice that the time is up.
 
 
 class Fleet:
@@ -65,9 +72,19 @@ class Fleet:
         return [rollout for rollout in self.rollouts if rollout.is_active]
 
     @cached_property
+    def visitors(self) -> Mapping[str, list[tuple[Rollout, Slot]]]:
+        """By node, the slots in its visit. While a rollout hands over to its successor, the successor's slot counts."""
+        found: dict[str, dict[object, tuple[Rollout, Slot]]] = defaultdict(dict)
+        for rollout in self.active:
+            line = rollout.spec.owner or rollout.name
+            for slot in rollout.status.in_flight:
+                found[slot.node][line] = (rollout, slot)
+        return {node: list(held.values()) for node, held in found.items()}
+
+    @cached_property
     def slots(self) -> Mapping[str, tuple[Rollout, Slot]]:
-        """By node. While a rollout hands over to its successor, the successor's slot counts."""
-        return {slot.node: (rollout, slot) for rollout in self.active for slot in rollout.status.in_flight}
+        """By node, one slot that stands for its visit: a driver's, if there is one."""
+        return {node: min(held, key=lambda each: each[0].spec.type == "Reboot") for node, held in self.visitors.items()}
 
     @cached_property
     def nodes(self) -> list[NodeView]:
@@ -109,22 +126,25 @@ class Fleet:
                 return need
         return None
 
+    def owes_reboot(self, rollout: Rollout, node: NodeView) -> bool:
+        if rollout.answers_requests:
+            return reboot_requests.is_due(node)
+        return rollout.owed_boots.get(node.name) == node.boot_id
+
+    def has_work_on(self, rollout: Rollout, node: NodeView) -> bool:
+        return self.owes_reboot(rollout, node) or self.need_for(rollout, node) is not None
+
     def pending(self, rollout: Rollout) -> list[NodeView]:
         """The nodes that the rollout has still to start."""
-        owed, begun = rollout.owed_boots, {slot.node for slot in rollout.status.in_flight}
-        return [
-            node
-            for node in self.governed.get(rollout.spec.policy, ())
-            if not node.skipped
-            and node.name not in begun
-            and (owed.get(node.name) == node.boot_id or self.need_for(rollout, node))
-        ]
+        begun = {slot.node for slot in rollout.status.in_flight}
+        nodes = (node for node in self.governed.get(rollout.spec.policy, ()) if node.name not in begun)
+        return [node for node in nodes if not node.skipped and self.has_work_on(rollout, node)]
 
     def reboots(self, rollout: Rollout, node: NodeView) -> bool:
         mode = self.spec_of(rollout).reboot
         if mode == "Never":
             return False
-        if rollout.owed_boots.get(node.name) == node.boot_id:
+        if self.owes_reboot(rollout, node):
             return True
         need = self.need_for(rollout, node)
         return need is not None and need.is_driver and (mode == "Always" or need.vendor.wants_reboot(need.owner))
@@ -168,27 +188,7 @@ class Fleet:
         return None if self._unhindered else standstills.of(self, rollout)
 
     def orders(self, node: NodeView, now: float, awake_since: float) -> Orders:
-        rollout, slot = self.slots.get(node.name, (None, None))
-        if rollout is None or slot is None or slot.uid != node.uid:
-            return Orders(awake_since=awake_since)
-        policy, standstill, found = self.spec_of(rollout), self.standstill(rollout), journal.peek(node)
-        reason = standstill.reason if standstill else None if found and found.stopped else self._unwanted(rollout, node)
-        if not reason and (daemon := platforms.misfit(node, rollout.spec.vendor)):
-            reason = platforms.described(daemon, node)
-        closed, host_tasks = not windows.is_open(policy.windows, now), self.snapshot.settings.host_tasks.enabled
-        settled = awake_since + durations.seconds(self.snapshot.settings.flapping.settle) + SETTLE_MARGIN_SECONDS
-        undecided_until = settled if standstill and standstill.phase == Phase.WAITING else 0
-        return Orders(rollout, slot, policy, self.site(node), reason, closed, host_tasks, awake_since, undecided_until)
-
-    def _unwanted(self, rollout: Rollout, node: NodeView) -> str | None:
-        if node.skipped:
-            return f"it has the label {names.SKIP}"
-        if not self.policies[rollout.spec.policy].selects(node):
-            return "the policy no longer selects it"
-        # A need that came from a job's hold on the old module ends with the eviction. The rest is still to do.
-        was_held = (found := journal.peek(node)) and found.began_crashing
-        needed = rollout.owed_boots.get(node.name) == node.boot_id or self.need_for(rollout, node) or was_held
-        return None if needed else "it no longer needs the change"
+        return orders.of(self, node, now, awake_since)
 
 
 def _drains(node: NodeView) -> list[drain.NodeDrain]:

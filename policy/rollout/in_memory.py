@@ -4,10 +4,11 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from basics.objects import Obj
-from policy.cluster.snapshot import ROLLOUT
+from policy.cluster.snapshot import ROLLOUT, Snapshot
+from policy.rollout import reboot_requests
 from policy.rollout.fleet import Fleet
 from policy.rollout.lifecycle import Keeper, Open
-from policy.rollout.record import Rollout
+from policy.rollout.record import Rollout, RolloutSpec
 
 T = TypeVar("T")
 
@@ -16,8 +17,7 @@ NEWEST = "9999-01-01T00:00:00Z"
 
 class Records(Keeper):
     async def open(self, fleet: Fleet, move: Open) -> bool:
-        metadata = {"name": move.name, "creationTimestamp": NEWEST}
-        self.snapshot.put({"kind": ROLLOUT, "metadata": metadata, "spec": move.spec.as_json()})
+        self.snapshot.put(record(move.name, move.spec))
         return True
 
     async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
@@ -25,10 +25,20 @@ class Records(Keeper):
             self.snapshot.put(before.obj | {"status": after.status.as_json()})
 
 
+def note_requests(snapshot: Snapshot) -> None:
+    for node in snapshot.gpu_nodes():
+        if due := reboot_requests.next_note(node):
+            snapshot.put(patched(node.obj, due.patch))
+
+
 def patched(obj: Obj, patch: Obj) -> Obj:
     """As the API server applies a JSON merge patch."""
     inner = {key: patched(obj.get(key, {}), value) for key, value in patch.items() if isinstance(value, dict)}
     return {key: value for key, value in (obj | patch | inner).items() if key not in patch or value is not None}
+
+
+def record(name: str, spec: RolloutSpec) -> Obj:
+    return {"kind": ROLLOUT, "metadata": {"name": name, "creationTimestamp": NEWEST}, "spec": spec.as_json()}
 
 
 def at_once(work: Coroutine[Any, Any, T]) -> T:

@@ -11,7 +11,7 @@ from basics.objects import Obj
 from policy import durations
 from policy.cluster import diff
 from policy.cluster.snapshot import Snapshot
-from policy.rollout import capacity, failures, needs, summary, undo
+from policy.rollout import capacity, failures, needs, reboot_requests, summary, undo
 from policy.rollout.fleet import Fleet
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
@@ -76,6 +76,8 @@ def next_move(fleet: Fleet) -> Open | Close | None:
             for owner in vendor.owners(fleet.snapshot.resources):
                 if not needs.unsettled(owner, fleet.snapshot) and (move := _move(fleet, policy, vendor, owner)):
                     return move
+        if _has_new_requests(fleet, policy):
+            return Open(_next_name(fleet, f"{_stem(policy)}-reboot"), RolloutSpec(type="Reboot", policy=policy.name))
     return None
 
 
@@ -95,6 +97,13 @@ def expired(fleet: Fleet) -> Iterator[Rollout]:
         is_old = kept[rollout.spec.policy] > fleet.snapshot.settings.rollouts.history
         if is_old and not rollout.is_active and rollout.name not in verdicts:
             yield rollout
+
+
+def _has_new_requests(fleet: Fleet, policy: Policy) -> bool:
+    """One open rollout answers all of a policy's requests, whenever they come."""
+    if any(each.answers_requests and each.spec.policy == policy.name for each in fleet.active):
+        return False
+    return any(reboot_requests.is_due(node) and not node.skipped for node in fleet.governed[policy.name])
 
 
 def _move(fleet: Fleet, policy: Policy, vendor: Vendor, owner: Obj) -> Open | Close | None:
@@ -118,7 +127,7 @@ def _move(fleet: Fleet, policy: Policy, vendor: Vendor, owner: Obj) -> Open | Cl
         spec = _described(fleet, policy, owner, changed, spec)
         failed = None if spec.undoes else failures.against(spec, fleet.rollouts)
         repeats = failed.name if failed and not failed.is_active else ""  # An open one is retried instead.
-        return Open(_next_name(fleet, policy), spec.but(repeats=repeats))
+        return Open(_next_name(fleet, _stem(policy)), spec.but(repeats=repeats))
     return _close(active[0], None) if active else None
 
 
@@ -127,9 +136,13 @@ def _close(rollout: Rollout, successor: Rollout | None) -> Close:
     return Close(rollout, phase, f"continued by {successor.name}" if successor else "no node needs it now", successor)
 
 
-def _next_name(fleet: Fleet, policy: Policy) -> str:
+def _stem(policy: Policy) -> str:
+    return policy.name[:200].rstrip(".-")
+
+
+def _next_name(fleet: Fleet, stem: str) -> str:
     # Repeatable, so that a create whose answer was lost is not made twice.
-    prefix = f"{policy.name[:200].rstrip('.-')}-"
+    prefix = f"{stem}-"
     numbers = (objects.name(obj).removeprefix(prefix) for obj in fleet.snapshot.resources["GPURollout"].values())
     return f"{prefix}{max((int(number) for number in numbers if number.isdecimal()), default=0) + 1}"
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from policy.rollout import deadlines, progress, schedule, steering, summary
+from policy.rollout import capacity, deadlines, progress, schedule, sharing, steering, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.lifecycle import Keeper
 from policy.rollout.record import Rollout
@@ -32,7 +32,11 @@ class Pass(ABC):
         self._fenced: set[str] = set()
 
     async def run(self) -> tuple[Fleet, Report]:
+        await self.note_requests()
         retry_at = await self.records.open_and_close()
+        for rollout in self.fleet().active:
+            with self.contained(rollout):
+                await self._share_visits(rollout.name)
         report = await self.move_nodes()
         report.wake_at += [retry_at] if retry_at else []
         steered: set[str] = set()
@@ -47,6 +51,17 @@ class Pass(ABC):
     def fleet(self, unsaved: Rollout | None = None) -> Fleet:
         """A new one after each await, across which the snapshot changes."""
         return Fleet(self.records.snapshot, unsaved)
+
+    async def _share_visits(self, name: str) -> None:
+        """This comes before any node moves, so that no crash lets a visit get too far for the rest of its work."""
+        fleet, clock = self.fleet(), self.records.clock
+        for before in (each for each in fleet.active if each.name == name):
+            rollout = progress.soaks_put_off(fleet, before, clock())
+            if len(fleet.active) > 1 and sharing.has_visits_to_join(fleet, rollout):
+                fleet, choice = await self._choose(rollout)
+                choice.start = [node for node in choice.start if node.name in fleet.slots]
+                rollout = self.joined(fleet, progress.open_slots(fleet, rollout, choice, clock()), choice)
+            await self.records.save(fleet, before, rollout)
 
     async def _advance(self, name: str, report: Report) -> Collection[str]:
         fleet, clock = self.fleet(), self.records.clock
@@ -73,6 +88,13 @@ class Pass(ABC):
     @abstractmethod
     async def move_nodes(self) -> Report:
         """Carry out the steps of each node in flight, until it has to wait."""
+
+    @abstractmethod
+    async def note_requests(self) -> None:
+        """Make the `reboot_requests.next_note` of each node."""
+
+    def joined(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Rollout:
+        return capacity.fitted(rollout) if choice.start else rollout
 
     def findings(self, rollout: Rollout) -> Findings:
         return Findings()

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from basics import objects
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary, health, journal
+from policy.rollout import canary, health, journal, sharing
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import GIVEN_BACK, Boot, Rollout, Slot, Stage, Waiting, digest
+from policy.rollout.record import GIVEN_BACK, Boot, CanaryNode, Rollout, Slot, Stage, Waiting, digest
 from policy.rollout.schedule import Choice
 
 
@@ -24,8 +24,14 @@ def follow(fleet: Fleet, rollout: Rollout, messages: Mapping[str, str], ended: s
     return _halted(fleet, _soaked(fleet, ledger.rollout(), now))
 
 
+def soaks_put_off(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
+    """It has to be on record that a canary is being visited before anything is done to it."""
+    visited = any(each.node in fleet.slots and not each.soaked for each in rollout.status.canaries)
+    return _soaked(fleet, rollout, now) if visited else rollout
+
+
 def open_slots(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Rollout:
-    slots = [_new_slot(fleet, rollout, node, now) for node in choice.start]
+    slots = [_in_its_visit(fleet, rollout, node, _new_slot(fleet, rollout, node, now)) for node in choice.start]
     status, starting = rollout.status, {digest(node.name) for node in choice.start}
     return rollout.with_status(
         in_flight=(*status.in_flight, *slots),
@@ -76,7 +82,7 @@ class _Ledger:
             if not slot.reboot or slot.boot_id != node.boot_id:
                 self._count_as_done(slot, node)
                 return
-            if self._rollout.owed_boots.get(slot.node) != slot.boot_id:  # Its window closed first.
+            if self._rollout.spec.type == "Driver":  # Its window closed first.
                 self._owed[slot.node] = Boot(node=slot.node, boot_id=slot.boot_id)
         if slot.node in self._canaries and not self._canaries[slot.node].finished_at:
             del self._canaries[slot.node]
@@ -116,6 +122,12 @@ def _new_slot(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> Slo
     )
 
 
+def _in_its_visit(fleet: Fleet, rollout: Rollout, node: NodeView, slot: Slot) -> Slot:
+    """A slot that joins a visit is part of the same attempt."""
+    there = max((slot for _, slot in sharing.others(fleet, rollout, node)), key=lambda each: each.attempt, default=None)
+    return there.but(reboot=slot.reboot, inherited=False) if there else slot
+
+
 def _renewed(fleet: Fleet, rollout: Rollout, slot: Slot, node: NodeView, stopped: bool, now: float) -> Slot:
     """A new attempt on a node that is already out, and so needs no room in the budget."""
     fresh = _new_slot(fleet, rollout, node, now)
@@ -149,15 +161,26 @@ def _soaked(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
     wanted, halt, canaries = canary.rules(fleet, rollout), rollout.status.halt, []
     for each in rollout.status.canaries:
         node = canary.node_of(fleet, each)
-        if wanted and each.finished_at and not each.soaked and not halt:
-            if node is None:
-                continue  # It was removed, so another has to be tried.
-            if relapse := canary.relapse(each, node):
-                halt = f"canary {each.node} did not stay healthy: " + relapse
-            elif now >= (canary.soak_ends(wanted, each) or now):
-                each = each.but(soaked=True)
+        if not each.soaked and node is None and each.node not in fleet.slots and not halt:
+            continue  # It was removed, so another has to be tried.
+        if node and wanted and not each.soaked:
+            if each.finished_at and not halt and not node.in_flight:
+                if relapse := canary.relapse(each, node):
+                    halt = f"canary {each.node} did not stay healthy: " + relapse
+                elif now >= (canary.soak_ends(wanted, each) or now):
+                    each = each.but(soaked=True)
+            each = each if each.soaked else _around_visits(fleet, rollout, each, node, now)
         canaries.append(each)
     return rollout.with_status(canaries=tuple(canaries), halt=halt)
+
+
+def _around_visits(fleet: Fleet, rollout: Rollout, each: CanaryNode, node: NodeView, now: float) -> CanaryNode:
+    """What gpuguard does to a canary never counts against it. Its soak stops for the visit, and then starts over."""
+    own = (slot for slot in rollout.status.in_flight if slot.node == node.name)
+    is_visited = any(node.in_flight or not slot.begun for _, slot in sharing.others(fleet, rollout, node))
+    if is_visited or next(own, None):
+        return each.but(finished_at="")
+    return each if each.finished_at else each.but(**_release_of(node, now))
 
 
 def _halted(fleet: Fleet, rollout: Rollout) -> Rollout:

@@ -100,7 +100,7 @@ class RolloutSpec(Model):
     previous_settings: dict[str, Any] | None = None
     """The driver settings that an undo writes back. Secret-looking values are masked."""
     reboots: tuple[Boot, ...] = ()
-    """The nodes of a Reboot."""
+    """The nodes of a Reboot. With none, it takes those that have the annotation gpuguard.io/reboot-requested."""
     previous_operator: str = ""
     """The operator release that made their pod templates, where that is known."""
     supersedes: str = ""
@@ -276,6 +276,10 @@ class Rollout:
     @property
     def is_active(self) -> bool:
         return not self.status.phase.is_final
+
+    @property
+    def answers_requests(self) -> bool:
+        return self.spec.type == "Reboot" and not self.spec.reboots
 
     @cached_property
     def owed_boots(self) -> dict[str, str]:

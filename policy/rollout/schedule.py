@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from basics import messages, objects, words
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary, capacity, domains, fences, obstacles, windows
+from policy.rollout import canary, capacity, domains, fences, obstacles, precedence, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
@@ -102,8 +102,10 @@ class _Picker:
         self._stakes: dict[str, float] = {}  # By job.
         self._too_large_until: dict[str, int] = {}  # By job: until this many nodes have started.
         self._excess: dict[frozenset[NodeView], int] = {}  # By the first node of each unit.
+        self._deferral: Standstill | None = None
         self._waiting_jobs: set[frozenset[str]] = set()
         self._startable: dict[NodeView, list[NodeView]] = {}  # Each with its unit.
+        put_off = precedence.put_off(fleet, rollout, choice.pending)
         for unit in domains.units(choice.pending, domains.together_keys(fleet.spec_of(rollout))):
             if stuck := next((node.name for node in unit if node.name in choice.blocked), None):
                 reason = f"it goes together with {stuck}: " + choice.blocked[stuck]
@@ -111,6 +113,8 @@ class _Picker:
             elif busy := next((node.name for node in unit if node.name in choice.waiting), None):
                 reason = f"it goes together with {busy}: {choice.waiting[busy]}"
                 choice.waiting |= {node.name: reason for node in unit if node.name not in choice.waiting}
+            elif later := next((node.name for node in unit if node.name in put_off), None):
+                self._deferral = Standstill(Phase.WAITING, put_off[later])
             else:
                 self._startable |= dict.fromkeys(unit, unit)
 
@@ -118,6 +122,7 @@ class _Picker:
         if self._startable and not self._pick_canaries():
             for unit in self._cheapest_first(list(self._startable)):
                 self._try_with_its_jobs(unit)
+        self._choice.standstill = self._choice.standstill or self._deferral
 
     def _pick_canaries(self) -> bool:
         """Start canaries, or wait for them. False once the rest may follow."""
@@ -146,6 +151,8 @@ class _Picker:
     def _try_with_its_jobs(self, unit: list[NodeView]) -> None:
         """Add the other nodes of multi-node jobs, which then die once instead of once for each node."""
         jobs = frozenset(job for node in unit for job in node.gangs if job in self._fleet.jobs)
+        if all(node.name in self._fleet.slots for node in unit):  # Its jobs are lost to another rollout's drain.
+            jobs = frozenset()
         if jobs in self._waiting_jobs or not self._has_room(unit):
             return
         whole = unit if any(map(self._is_too_large, jobs)) else self._with_ranks(unit, jobs)
@@ -204,13 +211,19 @@ class _Picker:
                 seen.update(self._startable[node])
                 yield self._startable[node]
 
-    def _cost(self, node: NodeView) -> tuple[bool, bool, float, str]:
-        """Idle nodes come first. They also give evicted pods an upgraded place to go."""
+    def _cost(self, node: NodeView) -> tuple[bool, bool, bool, float, str]:
+        """Visits under way come first, and then idle nodes. Those also give evicted pods an upgraded place to go."""
         jobs = [job for job in node.gangs if job in self._fleet.jobs]
         ranks = sum(len(self._fleet.jobs[job]) for job in jobs)
         stake = sum(map(self._stake_of_job, jobs)) / ranks if jobs else self._stake(node)
         node_drain = self._fleet.drain_of(self._rollout, node)
-        return bool(node_drain.awaited), bool(node_drain.gpu_users), stake, node.name
+        return (
+            node.name not in self._fleet.slots,
+            bool(node_drain.awaited),
+            bool(node_drain.gpu_users),
+            stake,
+            node.name,
+        )
 
     def _stake_of_job(self, job: str) -> float:
         if job not in self._stakes:

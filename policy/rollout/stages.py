@@ -61,7 +61,7 @@ def next_step(node: NodeView, journal: Journal, orders: Orders, now: float) -> S
         return Write(kept_out.patch())
     if orders.standstill and now < orders.undecided_until and visit.traits.takes_out:
         return Wait(orders.standstill, orders.undecided_until)  # Giving the node back would have it drained twice.
-    return _within_timeout(visit, _STEPS[stage](visit))
+    return _rescoped(visit) or _within_timeout(visit, _STEPS[stage](visit))
 
 
 def begin(
@@ -93,6 +93,23 @@ def begin(
     purpose = f"driver {rollout.spec.to_version}" if rollout.spec.type == "Driver" else "a reboot"
     note = f"Isolated for {purpose} by GPURollout {rollout.name}, attempt {slot.attempt}. Follow it: gpuguard status"
     return Write(edit.patch(), Stage.ISOLATE, note)
+
+
+def _rescoped(visit: Visit) -> Write | None:
+    """Note the work of a rollout that has joined the visit, and strike out that of one that has come to stand still."""
+    node, journal, rollouts = visit.node, visit.journal, visit.orders.rollouts
+    is_older_than_pins = journal.revisions is None and len(rollouts) == 1
+    if visit.orders.standstill or is_older_than_pins or not visit.traits.takes_out:
+        return None
+    noted = journal.revisions or {}
+    revisions = {uid: noted.get(uid, new) for each in rollouts for uid, new in _revisions(node, each).items()}
+    wanted = [each.name for each in node.vendors] if visit.wants_reboot else [each.spec.vendor for each in rollouts]
+    vendors = tuple(dict.fromkeys([*journal.vendors, *filter(None, wanted)]))
+    if (revisions, vendors) == (noted, journal.vendors):
+        return None
+    target = next((each.spec.to_version for each in rollouts if each.spec.to_version), "")
+    edit = isolated(visit.edit.note(revisions=revisions, vendors=vendors, target=target), tainted=True)
+    return Write((edit.note(cordoned=True) if edit.cordoned and not node.cordoned else edit).patch())
 
 
 def _revisions(node: NodeView, rollout: Rollout) -> dict[str, str]:

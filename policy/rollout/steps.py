@@ -32,6 +32,12 @@ class Orders:
     """Until then the standstill may only mean that this controller has not yet watched the target for long enough."""
     unverified: tuple[str, ...] = ()
     """The nodes that have to be verified before this one returns to service."""
+    along: tuple[Rollout, ...] = ()
+    """The other rollouts whose work is done in this visit."""
+
+    @property
+    def rollouts(self) -> tuple[Rollout, ...]:
+        return (self.rollout, *self.along) if self.rollout else ()
 
 
 @dataclass(frozen=True)

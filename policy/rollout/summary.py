@@ -85,6 +85,17 @@ def _between_pods(fleet: Fleet, rollout: Rollout) -> list[str]:
     ]
 
 
+def _canary_failed_elsewhere(fleet: Fleet, rollout: Rollout) -> str | None:
+    """That is no verdict on this rollout, but its soak cannot go on."""
+    for each in (each for each in rollout.status.canaries if not each.soaked):
+        for other, slot in fleet.visitors.get(each.node, ()):
+            if slot.failed and other.name != rollout.name:
+                return messages.run(
+                    f"canary {each.node} failed in GPURollout {other.name}", f"gpuguard why {each.node}"
+                )
+    return None
+
+
 def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Standstill:
     status, standstill = rollout.status, fleet.standstill(rollout)
     working = [slot for slot in status.in_flight if not slot.failed]
@@ -97,6 +108,8 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> St
         return standstill
     if working:
         return Standstill(Phase.PROGRESSING, words.some([f"{slot.node}: {slot.stage}" for slot in working], 3))
+    if stuck := _canary_failed_elsewhere(fleet, rollout):
+        return Standstill(Phase.BLOCKED, stuck)
     if standstill is None and choice.standstill and to_come > len(choice.blocked):
         return choice.standstill
     if choice.waiting:

@@ -45,7 +45,11 @@ class History:
     def reason(self, settings: Flapping) -> str:
         if self.flap:
             return f"it is flapping: {self.flap}; nothing rolls until it has stayed the same for {settings.window}"
-        return f"waiting until it has stayed the same for {settings.settle}"
+        return settling(settings)
+
+
+def settling(settings: Flapping) -> str:
+    return f"waiting until it has stayed the same for {settings.settle}"
 
 
 def subjects(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from basics import objects
 from policy import names
 from policy.cluster.snapshot import Snapshot
-from policy.rollout import fences, in_memory, journal, overview, pins, stages
+from policy.rollout import fences, in_memory, journal, overview, pins, reboot_requests, stages
 from policy.rollout.fleet import Fleet
 from policy.rollout.passes import Pass, Report
 from policy.rollout.record import Boot, RolloutSpec
@@ -56,6 +56,7 @@ class Model:
         self.evictions, self.gpu_seconds_lost = 0, 0
         self.bad, self.pinning = set(), True  # The versions that never load, and whether admission is up.
         self.on_start = self.on_reboot = self.on_driver_stop = lambda host: None
+        self.on_write = lambda: None  # After each write by the controller.
         self._kept, self._serial = {}, itertools.count(1)
         self.snapshot.put(builders.cluster_policy())
         self._install(builders.VALIDATOR, "v1")
@@ -93,6 +94,9 @@ class Model:
     def patch(self, host, patch):
         host.obj = builders.patched(host.obj, patch)
         self.snapshot.put(host.obj)
+
+    def unsettle(self, reasons):
+        self.snapshot.unsettled = reasons
 
     def set_ready(self, host, ready):
         self.patch(host, {"status": {"conditions": [{"type": "Ready", "status": str(ready)}]}})
@@ -179,6 +183,7 @@ class Model:
                         host.back_at = self.now + self.boot
                 case _:
                     return step is not None and journal.peek(node) is not None
+            self.on_write()
 
     def _boot(self, host):
         host.back_at, host.reboots = None, host.reboots + 1
@@ -238,15 +243,31 @@ class Model:
 
 
 class ModelRecords(in_memory.Records):
+    def __init__(self, model):
+        super().__init__(model.snapshot, lambda: model.now)
+        self.model = model
+
     async def open(self, fleet, move):
         self.snapshot.put(builders.rollout(move.name, move.spec))
+        self.model.on_write()
         return True
+
+    async def save(self, fleet, before, after):
+        await super().save(fleet, before, after)
+        if after.status != before.status:
+            self.model.on_write()
 
 
 class ModelPass(Pass):
     def __init__(self, model):
-        super().__init__(ModelRecords(model.snapshot, lambda: model.now))
+        super().__init__(ModelRecords(model))
         self.model = model
+
+    async def note_requests(self):
+        for node in self.fleet().nodes:
+            if due := reboot_requests.next_note(node):
+                self.model.patch(self.model.hosts[node.name], due.patch)
+                self.model.on_write()
 
     async def move_nodes(self):
         fleet, model = self.fleet(), self.model

@@ -99,7 +99,7 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               reboots:
-                description: The nodes of a Reboot.
+                description: The nodes of a Reboot. With none, it takes those that have the annotation gpuguard.io/reboot-requested.
                 type: array
                 items:
                   description: A node that is to reboot, unless it has since this boot.

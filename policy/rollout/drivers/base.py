@@ -87,6 +87,10 @@ class NodeDriver(ABC):
         """What keeps the node from starting."""
         return None
 
+    def lost_in_a_reboot(self, rollouts: Sequence[Rollout]) -> str | None:
+        """Why it would not come back from a reboot in a visit by these rollouts."""
+        return None
+
     def unproven_image(self, rollout: Rollout, policy: PolicySpec) -> str | None:
         """An image that has to be known to exist before the old driver goes."""
         return None

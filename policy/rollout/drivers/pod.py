@@ -14,6 +14,7 @@ from policy.cluster.snapshot import Snapshot
 from policy.names import Task
 from policy.rollout import drain, health, loaded
 from policy.rollout.drivers.base import NOT_LOADED, UNKNOWN, UNMANAGED, Drift, Driver, Need, NodeDriver
+from policy.rollout.record import OwnerRef
 from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs
 from policy.upkeep import readiness
 from vendors import VENDORS, nfd
@@ -146,8 +147,9 @@ class PodDriver(NodeDriver):
 
     def _stale(self, visit: "Visit") -> list[Pod]:
         """Outdated driver pods, and on a retry the one that failed."""
-        vendor = visit.orders.rollout.spec.vendor if visit.orders.rollout else None
-        outdated = [each.pod for each in self.node.outdated if each.role == Role.DRIVER and each.vendor == vendor]
+        owners = {rollout.spec.owner for rollout in visit.orders.rollouts}
+        drivers = (each for each in self.node.outdated if each.role == Role.DRIVER)
+        outdated = [pod for daemon, pod in drivers if OwnerRef.of(self._sources(daemon)[0]) in owners]
         broken = self._broken(visit) if visit.journal.attempt > 1 and not visit.rebooted else []
         return [*outdated, *(pod for pod in broken if pod not in outdated)]
 

@@ -1,0 +1,64 @@
+"""The node annotation by which any tool asks for a staged reboot.
+
+A second annotation notes the boot in which the request was seen. Both go in one patch once that boot has ended, so a
+request is answered once, wherever the controller dies.
+"""
+
+from typing import NamedTuple
+
+from basics import messages, objects, words
+from basics.objects import Obj
+from policy import names
+from policy.cluster.nodes import NodeView
+from policy.rollout import policies
+from policy.rollout.record import digest
+
+MAX_REASON = 200
+
+
+class Note(NamedTuple):
+    """A patch to a node's request. With a `reason`, it is also an Event."""
+
+    patch: Obj
+    reason: str = ""
+    text: str = ""
+    warning: bool = False
+
+
+def is_due(node: NodeView) -> bool:
+    annotations = objects.annotations(node.obj)
+    return names.REBOOT_REQUESTED in annotations and annotations.get(names.REBOOT_SEEN) == _sighting(node)
+
+
+def next_note(node: NodeView) -> Note | None:
+    annotations = objects.annotations(node.obj)
+    request, seen = annotations.get(names.REBOOT_REQUESTED), annotations.get(names.REBOOT_SEEN)
+    if request is None:  # Never made, or withdrawn.
+        return None if seen is None else Note(_annotated({names.REBOOT_SEEN: None}))
+    if not node.boot_id or seen == _sighting(node):
+        return None
+    asked = f"the reboot requested for {words.clipped(request, MAX_REASON)!r}"
+    if seen and seen.endswith(f" {digest(request)}"):  # Another text is another request.
+        ended = _annotated({names.REBOOT_REQUESTED: None, names.REBOOT_SEEN: None})
+        return Note(ended, "RebootAnswered", f"The node has had {asked}")
+    noted = _annotated({names.REBOOT_SEEN: _sighting(node)})
+    if hindrance := unanswerable(node):
+        return Note(noted, "RebootRequested", f"Cannot stage {asked}: " + hindrance, warning=True)
+    return Note(noted, "RebootRequested", messages.run(f"Staging {asked}", "gpuguard status"))
+
+
+def unanswerable(node: NodeView) -> str | None:
+    """Why no rollout will take the request up."""
+    if node.skipped:
+        return messages.run(f"it has the label {names.SKIP}", f"kubectl label node {node.name} {names.SKIP}-")
+    if policies.governing(node) is None:
+        return messages.run("no GPURolloutPolicy selects the node", "kubectl get gpurolloutpolicies")
+    return None
+
+
+def _sighting(node: NodeView) -> str:
+    return f"{node.boot_id} {digest(objects.annotations(node.obj)[names.REBOOT_REQUESTED])}"
+
+
+def _annotated(annotations: Obj) -> Obj:
+    return {"metadata": {"annotations": annotations}}
