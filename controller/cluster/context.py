@@ -75,9 +75,8 @@ class Context:
         await asyncio.gather(*(self._refresh(*target) for target in wanted))
         unbound = [pod for pod in cached.pods if not pod.bound and all(pod.uid != other.uid for other in bound)]
         present = tuple(sorted([*bound, *unbound], key=lambda pod: pod.key))
-        return NodeView(
-            obj, present, self.snapshot.resources, self.snapshot.daemons, cached.published, self.snapshot.trust
-        )
+        known = self.snapshot
+        return NodeView(obj, present, known.resources, known.daemons, cached.published, known.trust, cached.neighbours)
 
     async def patch_node(self, node: NodeView, patch: Obj) -> Obj:
         """Merge-patch a node from `fresh_node`. Conflict means that it has changed since."""

@@ -1,12 +1,12 @@
 """The marks by which other controllers, and people, say that they have a node out of service."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import orjson
 
-from basics import objects, words
+from basics import objects
 from basics.objects import Obj
 from policy.settings import Mark
 
@@ -50,9 +50,9 @@ def on(node: Obj, further: Iterable[Mark] = (), daemon_sets: Iterable[Obj] = ())
     places = {"taint": taints, "label": objects.labels(node), "annotation": annotations}
     for mark in (*KNOWN, *further):
         for place, entries in places.items():
-            for key in _keys_like(mark.key, entries):
+            for key in keys_like(mark.key, entries):
                 if entries[key] not in mark.idle:
-                    yield Found(mark.owner, f"{place} {words.token(key)}", mark.cordons)
+                    yield Found(mark.owner, f"{place} {key}", mark.cordons)
     current, desired = (annotations.get(f"{_MACHINE_CONFIG}{which}Config") for which in ("current", "desired"))
     if desired and current != desired:
         yield Found(_MACHINE_CONFIG_OPERATOR, "a new desiredConfig")
@@ -78,7 +78,8 @@ def _bars_pods(taint: Obj) -> bool:
     return bool(taint["effect"] != "PreferNoSchedule")
 
 
-def _keys_like(pattern: str, entries: Mapping[str, str]) -> list[str]:
+def keys_like(pattern: str, keys: Collection[str]) -> list[str]:
+    """A final `*` stands for any ending."""
     if pattern.endswith("*"):
-        return [key for key in entries if key.startswith(pattern[:-1])]
-    return [pattern] if pattern in entries else []
+        return [key for key in keys if key.startswith(pattern[:-1])]
+    return [pattern] if pattern in keys else []

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -10,15 +10,19 @@ from typing import Any, NamedTuple, TypeVar
 from basics import objects, words
 from basics.objects import Obj
 from policy import names
-from policy.cluster import selectors
+from policy.cluster import cordons, marks, selectors
 from policy.cluster.daemons import Change, Daemon
 from policy.cluster.pods import Pod
 from policy.cluster.trust import Trust
+from policy.settings import Neighbours
 from vendors import VENDORS
 from vendors.base import Module, Resources, Role, Vendor
 
 T = TypeVar("T")
 
+# What sharing layers offer in place of the vendors' own resources.
+_SHARED_GPUS = ("volcano.sh/vgpu-*", "volcano.sh/gpu-*", "aliyun.com/gpu-*", "koordinator.sh/gpu*")
+_PLUGINS = (Role.DEVICE_PLUGIN, Role.DRA_PLUGIN)
 _OWNER_KINDS = {kind.group_kind for each in VENDORS.values() for kind in (*each.owner_kinds, *each.node_kinds)}
 
 
@@ -49,6 +53,7 @@ class NodeView:
     published: Collection[str] = ()
     """The DRA drivers that publish devices for this node."""
     trust: Trust = field(default_factory=Trust)
+    neighbours: Neighbours = field(default_factory=Neighbours)
 
     @cached_property
     def name(self) -> str:
@@ -101,7 +106,28 @@ class NodeView:
 
     @property
     def skipped(self) -> bool:
-        return self.labels.get(names.SKIP) == "true"
+        return self.skip_label is not None
+
+    @cached_property
+    def skip_label(self) -> str | None:
+        """Ours or a vendor's, if it has one."""
+        labels = (names.SKIP, *(vendor.skip_label for vendor in VENDORS.values() if vendor.skip_label))
+        return next((label for label in labels if self.labels.get(label) == "true"), None)
+
+    @cached_property
+    def marks(self) -> tuple[marks.Found, ...]:
+        """Who else has the node out of service."""
+        return tuple(marks.on(self.obj, self.neighbours.marks, self.resources.get("DaemonSet", {}).values()))
+
+    @property
+    def taken(self) -> str | None:
+        return str(self.marks[0]) if self.marks else None
+
+    @cached_property
+    def cordon_kept_for(self) -> str | None:
+        """Who else relies on the node's cordon, so that it has to stay even if we made it."""
+        owners = (*(mark.owner for mark in self.marks if mark.cordons), *cordons.others(self.obj))
+        return next(iter(owners), None)
 
     @cached_property
     def vendors(self) -> tuple[Vendor, ...]:
@@ -178,14 +204,24 @@ class NodeView:
         return tuple({pod.gang: None for pod in self.workloads if pod.gang and not pod.terminating})
 
     def uses(self, pod: Pod, vendor: Vendor) -> bool:
-        return vendor.name in pod.gpu_vendors or self.claimed(pod, vendor) > 0
+        if vendor.name in pod.gpu_vendors or self._shared_gpus(pod.other_resources):
+            return True
+        return bool(pod.claims) and self._claimed(pod, vendor.dra_driver, vendor.fabric_driver) > 0
+
+    def _shared_gpus(self, resources: Collection[str]) -> list[str]:
+        patterns = (*_SHARED_GPUS, *self.neighbours.gpu_resources) if resources else ()
+        return [name for pattern in patterns for name in marks.keys_like(pattern, resources)]
 
     def claimed(self, pod: Pod, vendor: Vendor) -> int:
-        """How many of the vendor's devices the pod holds through DRA. A claim we cannot read counts as one."""
+        """How many of the vendor's GPUs the pod holds through DRA."""
+        return self._claimed(pod, vendor.dra_driver)
+
+    def _claimed(self, pod: Pod, *drivers: str | None) -> int:
+        """A claim we cannot read counts as one device."""
         known = self.resources.get("ResourceClaim", {})
         claims = [known.get(f"{pod.namespace}/{name}") for name in pod.claims]
         return claims.count(None) + sum(
-            result["driver"] == vendor.dra_driver
+            result["driver"] in drivers
             for claim in claims
             for result in objects.dig(claim, "status", "allocation", "devices", "results", default=[])
         )
@@ -220,7 +256,9 @@ class NodeView:
 
     @cached_property
     def activity(self) -> str | None:
-        """What a vendor's own machinery is doing here. While it does, the node is not ours to touch."""
+        """What other machinery is doing here. While it does, the node is not ours to touch."""
+        if self.taken and not self.in_flight:  # A visit that is past turning back has to be finished.
+            return self.taken
         for vendor in self.vendors:
             if activity := vendor.activity(self.obj, self.resources):
                 return activity
@@ -272,21 +310,37 @@ class NodeView:
             return f"it is in stage {self.labels.get(names.STAGE, 'unknown')}"
         if not self.ready:
             return "it is not ready"
+        if self.taken:
+            return self.taken
+        if self.cordoned and self.cordon_kept_for:
+            return f"it is cordoned by {self.cordon_kept_for}"
         if self.cordoned and not (self.fenced and self.fence_taint is None):
             return "it is cordoned"
-        return self.activity or self.driver_trouble or self.driver_missing
+        return self.activity or self.driver_trouble or self.driver_missing or self.gpus_missing
 
     @cached_property
     def driver_missing(self) -> str | None:
-        """Where the operator installs no driver, only the device plugin can tell whether the host has one."""
-        unmanaged = (
-            vendor for vendor in self.vendors if not (self.drivers(vendor.name) or vendor.name in self.modules)
-        )
-        plugins = {each.operand.vendor for each in self.wanted if each.operand.role == Role.DEVICE_PLUGIN}
-        for vendor in unmanaged:
-            if vendor.name in plugins and vendor.name not in self.orphans and not self.allocatable(vendor):
+        """Where the operator installs no driver, only the GPUs on offer tell whether the host has one."""
+        for vendor in self.vendors:
+            is_managed = self.drivers(vendor.name) or vendor.name in self.modules or vendor.name in self.orphans
+            if is_managed or self._offers_gpus(vendor):
+                continue
+            if _has(self.daemons.values(), vendor, Role.DRIVER, *_PLUGINS):
                 return "no GPU is allocatable, and the operator runs no driver there"
         return None
+
+    @cached_property
+    def gpus_missing(self) -> str | None:
+        missing = any(_has(self.wanted, vendor, *_PLUGINS) and not self._offers_gpus(vendor) for vendor in self.vendors)
+        return "no GPU is allocatable" if missing else None
+
+    def _offers_gpus(self, vendor: Vendor) -> bool:
+        if self.allocatable(vendor) or vendor.dra_driver in self.published:
+            return True
+        amounts = objects.dig(self.obj, "status", "allocatable", default={})
+        # Before 1.34 the slices have another API version, which we do not read.
+        is_unknown = not self.resources.get("ResourceSlice") and _has(self.wanted, vendor, Role.DRA_PLUGIN)
+        return is_unknown or any(objects.count(amounts[name]) for name in self._shared_gpus(amounts))
 
     def derived(self, work_out: "Callable[[NodeView], T]") -> T:
         """`work_out(self)`, worked out once. A view is replaced when anything in it changes."""
@@ -301,3 +355,7 @@ class NodeView:
 
     def has_taint(self, taint: Obj) -> bool:
         return any((own["key"], own["effect"]) == (taint["key"], taint["effect"]) for own in objects.taints(self.obj))
+
+
+def _has(daemons: Iterable[Daemon], vendor: Vendor, *roles: Role) -> bool:
+    return any(each.operand.vendor == vendor.name and each.operand.role in roles for each in daemons)

@@ -14,9 +14,11 @@ from policy.cluster.lifetimes import DO_NOT_DISRUPT, Lifetime
 from vendors import VENDORS
 
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+_VOLCANO_GROUP = "scheduling.k8s.io/group-name"
+_VOLCANO_MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 # Labels and annotations whose value names the job of which a pod is one rank.
 _GANG_KEYS = (
-    "scheduling.k8s.io/group-name",
+    _VOLCANO_GROUP,
     "scheduling.x-k8s.io/pod-group",
     "pod-group-name",
     "kueue.x-k8s.io/pod-group-name",
@@ -24,6 +26,7 @@ _GANG_KEYS = (
     "training.kubeflow.org/job-name",
     "leaderworkerset.sigs.k8s.io/group-key",
     "ray.io/cluster",
+    "grove.io/podgang",
 )
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
@@ -88,6 +91,8 @@ class Pod:
     lifetime: Lifetime = lifetimes.UNKNOWN
     notice: str = ""
     """The time from which we have said that it may be evicted."""
+    other_resources: tuple[str, ...] = ()
+    """The extended resources that it asks for and no vendor knows. Some may stand for a GPU."""
 
     @property
     def key(self) -> str:
@@ -119,7 +124,7 @@ def of(pod: Obj) -> Pod:
     trouble = next((reason for reason in waiting if reason and reason not in _STARTING_REASONS), "")
     phase = status.get("phase", "Pending")
     first = next((state for state in mains if state["name"] == spec["containers"][0]["name"]), None)
-    gpu_vendors, gpus = _gpu_use(pod)
+    gpu_vendors, gpus, other_resources = _gpu_use(pod)
     tolerated = tuple(taint["key"] for taint in _ISOLATION if objects.tolerates(spec.get("tolerations", ()), taint))
     return Pod(
         namespace=sys.intern(metadata["namespace"]),
@@ -144,9 +149,10 @@ def of(pod: Obj) -> Pod:
         restarts=sum(state.get("restartCount", 0) for state in (*inits, *mains)),
         gpu_vendors=gpu_vendors,
         gpus=gpus,
+        other_resources=other_resources,
         claims=_claims(spec, status),
         switches=_switches(spec) if owner and owner.group_kind == "DaemonSet.apps" else (),
-        gang=_gang(metadata["namespace"], {**annotations, **labels}, owner),
+        gang=_gang(metadata["namespace"], spec, {**annotations, **labels}, owner),
         protected=annotations.get(DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
         tolerates_isolation=bool(tolerated),
         tolerated=tolerated,
@@ -202,7 +208,7 @@ def _running_init(spec: Obj, statuses: list[Obj]) -> str:
     return next((name for name in inits if name not in done), "")
 
 
-def _gpu_use(pod: Obj) -> tuple[tuple[str, ...], int]:
+def _gpu_use(pod: Obj) -> tuple[tuple[str, ...], int, tuple[str, ...]]:
     used, count = [], 0
     asked = [
         (resource, amount)
@@ -218,7 +224,8 @@ def _gpu_use(pod: Obj) -> tuple[tuple[str, ...], int]:
         if amounts or vendor.reaches_gpu(pod):
             used.append(vendor.name)
             count += sum(amounts)
-    return tuple(used), count
+    others = {name for name, _ in asked if not any(vendor.is_gpu_resource(name) for vendor in VENDORS.values())}
+    return tuple(used), count, tuple(map(sys.intern, sorted(others)))
 
 
 def _claims(spec: Obj, status: Obj) -> tuple[str, ...]:
@@ -230,8 +237,20 @@ def _claims(spec: Obj, status: Obj) -> tuple[str, ...]:
     return tuple(sorted({entry["resourceClaimName"] for entry in entries if entry.get("resourceClaimName")}))
 
 
-def _gang(namespace: str, marks: Mapping[str, str], owner: Owner | None) -> str:
-    name = next((marks[key] for key in _GANG_KEYS if key in marks), "")
+def _gang(namespace: str, spec: Obj, marks: Mapping[str, str], owner: Owner | None) -> str:
+    keys = (key for key in _GANG_KEYS if key in marks and not _groups_only_replicas(key, marks))
+    name = next((marks[key] for key in keys), "") or _pod_group(spec)
     if not name and owner and _JOB_INDEX in marks:
         name = owner.name
     return sys.intern(f"{namespace}/{words.token(name)}") if name else ""
+
+
+def _groups_only_replicas(key: str, marks: Mapping[str, str]) -> bool:
+    """Volcano makes up a group for the pods of any owner. They depend on each other only if they say so."""
+    return key == _VOLCANO_GROUP and marks[key].startswith("podgroup-") and marks.get(_VOLCANO_MIN_MEMBER, "1") == "1"
+
+
+def _pod_group(spec: Obj) -> str:
+    """Kubernetes' own, in both of the forms that it has had."""
+    parts = (objects.dig(spec, "workloadRef", field) for field in ("name", "podGroup", "podGroupReplicaKey"))
+    return objects.dig(spec, "schedulingGroup", "podGroupName") or ".".join(filter(None, parts))

@@ -8,7 +8,7 @@ from typing import Self
 
 from basics import objects
 from basics.objects import Obj
-from policy.cluster import daemons, operands, stand_ins, trim, trust
+from policy.cluster import daemons, marks, operands, stand_ins, trim, trust
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
@@ -93,7 +93,7 @@ class Snapshot:
         if name not in self._views and (obj := self.resources["Node"].get(name)):
             pods = tuple(pod for _, pod in sorted(self._pods.get(name, {}).items()))
             published = {s["spec"]["driver"] for s in self._slices.get(name, {}).values() if s["spec"]["any"]}
-            view = NodeView(obj, pods, self.resources, self.daemons, published, self.trust)
+            view = NodeView(obj, pods, self.resources, self.daemons, published, self.trust, self.settings.neighbours)
             self._views[name] = stand_ins.for_node(view, bare=self.stand_ins[name]) if name in self.stand_ins else view
         return self._views.get(name)
 
@@ -196,7 +196,11 @@ class Snapshot:
     def _concerns_operands(self, obj: Obj) -> bool:
         if obj["kind"] == "ControllerRevision":
             return _owner_uid(obj) in (_NO_OWNER, *self.daemons)
-        return obj["kind"] != "DaemonSet" or operands.identify(obj, self.settings) is not None
+        return (
+            obj["kind"] != "DaemonSet"
+            or bool(marks.locked_by(obj))
+            or operands.identify(obj, self.settings) is not None
+        )
 
     def _drop_view(self, name: str) -> NodeView | None:
         self._gpu_nodes = None

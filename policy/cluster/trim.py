@@ -4,7 +4,7 @@ import sys
 
 from basics import objects
 from basics.objects import Obj
-from policy.cluster import lifetimes, pods
+from policy.cluster import cordons, lifetimes, pods
 from policy.cluster.pods import Pod
 from vendors import VENDORS
 
@@ -26,10 +26,11 @@ def trimmed(obj: Obj) -> Obj:
     metadata = objects.without(obj["metadata"], "managedFields")
     if LAST_APPLIED in objects.annotations(obj):
         metadata["annotations"] = objects.without(metadata["annotations"], LAST_APPLIED)
+    cordon_writers = cordons.managed_fields(obj)
     obj = obj | {"metadata": metadata}
     match obj["kind"]:
         case "Node":
-            return _node(obj)
+            return _node(obj, cordon_writers)
         case "DaemonSet":
             return _unversioned(obj, spec=obj["spec"])
         case "Job":
@@ -48,7 +49,9 @@ def trimmed(obj: Obj) -> Obj:
     return obj
 
 
-def _node(node: Obj) -> Obj:
+def _node(node: Obj, cordon_writers: list[Obj]) -> Obj:
+    if cordon_writers:
+        node["metadata"]["managedFields"] = cordon_writers
     status = node.get("status", {})
     info = status.get("nodeInfo", {})
     node["metadata"]["labels"] = {sys.intern(key): sys.intern(value) for key, value in objects.labels(node).items()}

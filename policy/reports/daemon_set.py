@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from basics import messages, objects
 from basics.words import counted, some
-from policy import names
 from policy.cluster import strategy
 from policy.cluster.daemons import Change, Daemon
 from policy.cluster.nodes import NodeView
@@ -76,9 +75,10 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
     if stranded := [node.name for node, each in waiting if each.source is daemon.obj]:
         message = f"nobody will roll the change out on {some(stranded)}"
         yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(fleet.snapshot.resources))
-    if skipped := [node.name for node in outdated if node.skipped]:
-        command = phrases.unskip_command(skipped[0])
-        yield Reason(topic="Skipped", message=messages.run(f"{names.SKIP} keeps it from {some(skipped)}", command))
+    for label in sorted({node.skip_label for node in outdated if node.skip_label}):
+        skipped = [node.name for node in outdated if node.skip_label == label]
+        command = phrases.unskip_command(skipped[0], label)
+        yield Reason(topic="Skipped", message=messages.run(f"{label} keeps it from {some(skipped)}", command))
     ungoverned = [node for node in outdated if not fleet.policy_of(node)]
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
         yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from basics import messages, objects
 from basics.objects import Obj
 from basics.words import counted
-from policy import durations, names
+from policy import durations
 from policy.admission import holds, pinning
 from policy.cluster import selectors
 from policy.cluster.nodes import NodeView
@@ -82,8 +82,8 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
     if rollout:
         yield _awaiting_turn(fleet, rollout, node, evidence, now)
     elif node.skipped and fleet.needs(node):
-        command = phrases.unskip_command(node.name)
-        yield Reason(topic="Skipped", message=messages.run(f"its label {names.SKIP} keeps rollouts away", command))
+        command = phrases.unskip_command(node.name, node.skip_label)
+        yield Reason(topic="Skipped", message=messages.run(f"its label {node.skip_label} keeps rollouts away", command))
     elif any(pending.on(node, refreshing=fleet.snapshot.settings.refresh.enabled)):
         message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
         yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(node.resources))

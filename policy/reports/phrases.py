@@ -36,8 +36,8 @@ def gist(message: str, node: str) -> str:
     return " ".join(word for word in message.replace(node, "").split() if not re.search(r"[/\d]", word))
 
 
-def unskip_command(node: str) -> str:
-    return f"kubectl label node {node} {names.SKIP}-"
+def unskip_command(node: str, label: str | None = None) -> str:
+    return f"kubectl label node {node} {label or names.SKIP}-"
 
 
 def opt_in_command(daemon_set: Obj) -> str:

@@ -13,8 +13,14 @@ from policy.rollout.visit import Visit, isolated
 def load(visit: Visit) -> Step:
     if step := visit.end_tasks([Task.REBOOT, Task.CLEAR_FILES], finished=False) or visit.fence_lifted():
         return step
-    step = visit.driver_step(lambda driver: driver.load(visit))
+    step = _uncordoned_for_its_module(visit) or visit.driver_step(lambda driver: driver.load(visit))
     return step or visit.enter(Stage.START_OPERANDS, "The driver is ready")
+
+
+def _uncordoned_for_its_module(visit: Visit) -> Step | None:
+    """Where a taint isolates the node, a cordon was only for the drain, and keeps the module from loading."""
+    is_in_the_way = visit.journal.cordoned and not any(vendor.cordons for vendor in visit.journal.involved)
+    return Write(visit.edit.uncordon().patch()) if is_in_the_way else None
 
 
 def start_operands(visit: Visit) -> Step:
@@ -91,8 +97,11 @@ def release(visit: Visit) -> Step:
         return Wait("recording the outcome")
     took = durations.describe(visit.now - visit.journal.started)
     note = f"Given back: {visit.journal.reason}" if visit.journal.reason else f"Back in service after {took}"
+    if visit.node.cordoned and (owner := visit.node.cordon_kept_for):
+        note = f"Left cordoned for {owner}: " + (visit.journal.reason or f"done after {took}")
     return Write(visit.edit.final_patch(), Stage.RELEASE, note)
 
 
 def stay_failed(visit: Visit) -> Step:
-    return visit.end_tasks(steps.VISIT_TASKS, finished=False) or Wait(visit.journal.reason)
+    step = visit.end_tasks(steps.VISIT_TASKS, finished=False) or _uncordoned_for_its_module(visit)
+    return step or Wait(visit.journal.reason)

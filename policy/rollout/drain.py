@@ -6,8 +6,9 @@ from functools import cached_property
 
 from basics import messages, objects, words
 from basics.objects import Obj
-from policy.cluster import selectors
+from policy.cluster import leavers, selectors
 from policy.cluster.daemons import Daemon
+from policy.cluster.leavers import Turn
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import CORDON, Pod
 from policy.rollout.spec import Drain, Selector
@@ -58,6 +59,17 @@ class NodeDrain:
     @cached_property
     def leaving(self) -> list[Pod]:
         """The pods that must be gone before anything is stopped."""
+        return [pod for pod in self._in_the_way if pod not in self.awaiting_cordon]
+
+    @cached_property
+    def awaiting_cordon(self) -> list[Pod]:
+        """Where a cordon unloads the driver, the pods that need one stay until just before the reboot."""
+        if self.node.cordoned or any(vendor.cordons for vendor in self.vendors):
+            return []
+        return [pod for pod in self._in_the_way if self.turn(pod) and pod not in self.gpu_users]
+
+    @cached_property
+    def _in_the_way(self) -> list[Pod]:
         others = (pod for pod in self.node.workloads if self.reboot and self._goes_before_reboot(pod))
         pods = [*self.gpu_users, *(pod for pod in others if pod not in self.gpu_users)]
         return [pod for pod in pods if not self._waits_for_the_driver(pod)]
@@ -67,7 +79,8 @@ class NodeDrain:
         """The pods to let finish. A node that is not rebooting waits for a marked pod only if it would evict it."""
         marked = (pod for pod in self.leaving if pod.protected and self.now < pod.lifetime.protected_until)
         chosen = (pod for pod in self.node.workloads if _selected(self.rules.wait_for, pod) and not pod.is_daemon)
-        return [pod for pod in {pod.uid: pod for pod in (*marked, *chosen)}.values() if not pod.terminating]
+        pods = {pod.uid: pod for pod in (*marked, *chosen)}.values()
+        return [pod for pod in pods if not (pod.terminating or self._serves_others(pod))]
 
     @cached_property
     def kept(self) -> list[Pod]:
@@ -88,11 +101,30 @@ class NodeDrain:
     def evictable(self) -> list[Pod]:
         """The pods that will be evicted, as opposed to waited for."""
         spared = self.kept or (self.awaited if self.rules.on_timeout != "Evict" else [])
-        return [pod for pod in self.leaving if not pod.terminating and pod not in spared]
+        going = (pod for pod in self.leaving if not pod.terminating and pod not in spared)
+        return [pod for pod in going if not (pod.is_daemon and self._serves_others(pod))]  # Its DaemonSet removes it.
+
+    @cached_property
+    def due(self) -> list[Pod]:
+        """Those whose turn it is."""
+        if first := [pod for pod in self.evictable if self.turn(pod) in (Turn.AFTER_ITS_JOBS, Turn.FIRST)]:
+            return first
+        are_others_gone = all(map(self._serves_others, self.leaving))
+        return [pod for pod in self.evictable if are_others_gone or not self._serves_others(pod)]
+
+    def turn(self, pod: Pod) -> Turn | None:
+        """Set for a pod that leaves only once it is really asked."""
+        return leavers.turn(pod.labels) or (
+            Turn.WITH_THE_REST if _selected(self.rules.leaves_when_asked, pod) else None
+        )
+
+    def _serves_others(self, pod: Pod) -> bool:
+        return self.turn(pod) == Turn.LAST
 
     @cached_property
     def blockers(self) -> list[str]:
-        return [*filter(None, map(self.objection, self.evictable)), *self._operand_blockers()]
+        objections = map(self.objection, (*self.evictable, *self.awaiting_cordon))
+        return [*filter(None, objections), *self._operand_blockers()]
 
     @cached_property
     def operands(self) -> list[tuple[Daemon | None, Pod]]:
@@ -116,7 +148,13 @@ class NodeDrain:
 
     def _may_move(self, pod: Pod) -> bool:
         """A DaemonSet's or a static pod never ends either, and is named as a blocker."""
-        return pod.is_daemon or pod.mirror or pod.lifetime.between_jobs or _selected(self.rules.evict_at_once, pod)
+        return (
+            pod.is_daemon
+            or pod.mirror
+            or self._serves_others(pod)
+            or pod.lifetime.between_jobs
+            or _selected(self.rules.evict_at_once, pod)
+        )
 
     def _way_back(self, pod: Pod) -> str | None:
         """What gets a pod like this one onto the node in spite of the isolation."""
@@ -147,6 +185,8 @@ class NodeDrain:
     def objection(self, pod: Pod) -> str | None:
         if pod.unreadable:
             return f"gpuguard cannot read pod {pod.key}, which may use a GPU; let it finish, or delete it"
+        if self._serves_others(pod) and not pod.mirror:
+            return None
         if pod.is_daemon or pod.mirror:
             kind = "static pod" if pod.mirror else "DaemonSet pod"
             return f"{kind} {pod.key} uses a GPU and cannot be evicted; stop it, or set drain.ignore {_EDIT_POLICY}"
@@ -157,7 +197,8 @@ class NodeDrain:
                 f"pod {pod.key} would come straight back, as {way}; let it finish, or change that in its template",
                 f"kubectl describe pod -n {pod.namespace} {pod.name}",
             )
-        if pod.disk_scratch and not self.rules.delete_empty_dir_data:
+        keeps_data_elsewhere = leavers.turn(pod.labels) and pod not in self.gpu_users
+        if pod.disk_scratch and not (self.rules.delete_empty_dir_data or keeps_data_elsewhere):
             return f"pod {pod.key} would lose its emptyDir; delete it, or set drain.deleteEmptyDirData {_EDIT_POLICY}"
         if pod.gang in self.site.spanning_jobs and not self.rules.evict_multi_node_jobs:
             return (
@@ -176,9 +217,9 @@ class NodeDrain:
         concerned = {vendor.name for vendor in self.vendors}
         for daemon, _ in self.node.operands:
             if daemon.operand.vendor in concerned and (taint := repelling_taint(daemon, self.node, self.vendors)):
-                yield (
-                    f"{daemon.name} would not come back past the taint {taint}; "
-                    "tolerate it, or run: " + messages.command(f"kubectl taint node {self.node.name} {taint}-")
+                yield messages.run(
+                    f"{daemon.name} would not come back past the taint {taint}; tolerate it, or wait for its owner",
+                    f"kubectl describe node {self.node.name}",
                 )
 
 

@@ -82,7 +82,7 @@ def patch(node: NodeView, wanted: bool, now: float) -> Obj | None:
         others = [taint for taint in objects.taints(node.obj) if taint["key"] != node.fence_taint["key"]]
         if node.has_taint(node.fence_taint) != wanted:
             change["taints"] = [*others, node.fence_taint] if wanted else others or None
-    elif node.cordoned != wanted:
+    elif node.cordoned != wanted and (wanted or not node.cordon_kept_for):
         change["unschedulable"] = wanted or None
     if wanted == node.fenced and not change:
         return None

@@ -35,7 +35,10 @@ def early_validators(node: NodeView, noted: Collection[str] | None = None) -> li
 
 
 def cordoned_out(node: NodeView) -> str:
-    return messages.run("it is cordoned, which keeps its kernel module from loading", f"kubectl uncordon {node.name}")
+    harm = "it is cordoned, which keeps its kernel module from loading"
+    if node.taken:
+        return messages.run(f"{node.taken}, and {harm}", f"kubectl describe node {node.name}")
+    return messages.run(harm, f"kubectl uncordon {node.name}")
 
 
 def trouble(node: NodeView, vendors: Sequence[Vendor], known_fault: str = "") -> str | None:

@@ -11,6 +11,7 @@ from pydantic import Field
 from basics import messages, objects, words
 from basics.objects import Obj
 from policy import names
+from policy.cluster import marks
 from policy.cluster.nodes import NodeView
 from policy.rollout.record import Stage
 from policy.rollout.stage_table import STAGES
@@ -83,6 +84,8 @@ class Journal(Told):
     """That hook's timeout, which has to outlast its policy."""
     verified: bool = False
     """Whether it has passed, and waits at most for the rest of its domain."""
+    muted: dict[str, str | None] = Field(default={}, exclude_if=lambda labels: not labels)
+    """The earlier values of the labels that keep a health system from judging the node."""
 
     @property
     def failed(self) -> bool:
@@ -134,6 +137,7 @@ def _could_be_ours(journal: Journal) -> bool:
         and journal.stage in STAGES
         and all(any(vendor.may_write(label) for vendor in journal.involved) for label in journal.labels)
         and {vendor.taint["key"] for vendor in journal.involved} >= set(journal.taints)
+        and {label for vendor in journal.involved for label in vendor.muting_labels} >= journal.muted.keys()
         and set(SHIELDS) >= journal.annotations.keys()
     )
 
@@ -185,6 +189,27 @@ class Edit:
     def cordon(self) -> Self:
         return replace(self, cordoned=True)
 
+    def uncordon(self) -> Self:
+        """Give up the cordon, if it is ours. It stays for anyone who has come to rely on it."""
+        is_ours_alone = self.journal.cordoned and not self.node.cordon_kept_for
+        return replace(self, cordoned=self.cordoned and not is_ours_alone).note(cordoned=False)
+
+    def mute(self) -> Self:
+        present = self.node.labels
+        wanted = {key: value for key, value in self._muting_labels.items() if key not in self.journal.muted}
+        changed = {key: value for key, value in wanted.items() if present.get(key) != value}
+        before = {key: present.get(key) for key in changed}
+        return replace(self, labels={**self.labels, **changed}).note(muted=before | self.journal.muted)
+
+    def unmute(self) -> Self:
+        muting = self._muting_labels
+        ours = {key: old for key, old in self.journal.muted.items() if self.node.labels.get(key) == muting[key]}
+        return replace(self, labels={**self.labels, **ours}).note(muted={})
+
+    @property
+    def _muting_labels(self) -> dict[str, str]:
+        return {key: value for vendor in self.journal.involved for key, value in vendor.muting_labels.items()}
+
     def taint(self, taint: Obj) -> Self:
         if self.node.has_taint(taint):
             return self
@@ -221,8 +246,9 @@ class Edit:
 
     def final_patch(self) -> Obj:
         """Undo everything that the journal records, and remove it."""
-        undone = self.restore_labels().untaint(*self.journal.taints)
-        undone = replace(undone, cordoned=self.cordoned and not self.journal.cordoned)
+        undone = self.restore_labels().unmute().untaint(*self.journal.taints).uncordon()
+        if marks.keeps_out(self.node.obj) and not self.node.gpu_users:  # A cordon can unload a driver.
+            undone = undone.cordon()
         return undone._patch({names.STAGE: None}, {**self.journal.annotations, names.JOURNAL: None})
 
     def _patch(self, labels: Obj, annotations: Obj) -> Obj:

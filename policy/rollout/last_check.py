@@ -10,6 +10,7 @@ from policy.cluster.pods import Pod
 from policy.model import Model
 from policy.rollout.drain import NodeDrain
 from policy.rollout.spec import Selector
+from policy.settings import Neighbours
 from vendors import VENDORS
 
 
@@ -19,6 +20,7 @@ class LastCheck(Model):
     """The policy's `drain.ignore`."""
     spared: tuple[str, ...] = ()
     """Pods and operand DaemonSets that only look like GPU users, each as `namespace/UID`."""
+    gpu_resources: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, node_drain: NodeDrain) -> "LastCheck":
@@ -27,7 +29,10 @@ class LastCheck(Model):
         pods = [f"{pod.namespace}/{pod.uid}" for pod in staying if any(node.uses(pod, each) for each in vendors)]
         daemons = [f"{objects.namespace(each.obj)}/{objects.uid(each.obj)}" for each in node.wanted]
         return cls(
-            vendors=tuple(each.name for each in vendors), ignore=node_drain.rules.ignore, spared=(*pods, *daemons)
+            vendors=tuple(each.name for each in vendors),
+            ignore=node_drain.rules.ignore,
+            spared=(*pods, *daemons),
+            gpu_resources=node.neighbours.gpu_resources,
         )
 
     def suspects(self, pods: Iterable[Pod]) -> list[Pod]:
@@ -35,7 +40,8 @@ class LastCheck(Model):
         return [pod for pod in pods if not (pod.finished or self._is_spared(pod) or self._is_ignored(pod))]
 
     def gpu_users(self, pods: Sequence[Pod], claims: Iterable[Obj]) -> list[Pod]:
-        node = NodeView({}, tuple(pods), {"ResourceClaim": {objects.key(claim): claim for claim in claims}}, {})
+        known = {"ResourceClaim": {objects.key(claim): claim for claim in claims}}
+        node = NodeView({}, tuple(pods), known, {}, neighbours=Neighbours(gpu_resources=self.gpu_resources))
         vendors = [vendor for name, vendor in VENDORS.items() if name in self.vendors]
         return [pod for pod in self.suspects(pods) if any(node.uses(pod, vendor) for vendor in vendors)]
 

@@ -144,6 +144,8 @@ class Drain(Section):
     """Under WhenIdle, the pods that are moved and not waited for, such as inference replicas."""
     notice: Duration = "24h"
     """How long before a deadline the pods that it may hit get an Event and an annotation."""
+    leaves_when_asked: Selector | None = None
+    """Further pods that are let go only after a cordon or a real eviction, and so never pass a dry run."""
     steer: bool = True
     """Put a PreferNoSchedule taint on nodes still to come, so that evicted pods move only once."""
 

@@ -3,6 +3,7 @@
 from basics import messages
 from policy import durations
 from policy.cluster.daemons import Daemon
+from policy.cluster.leavers import Turn
 from policy.cluster.pods import Pod
 from policy.names import Task
 from policy.rollout import drain, hooks, steps
@@ -52,7 +53,9 @@ def evict(visit: Visit) -> Step:
     if node_drain.blockers:
         return visit.give_back(node_drain.blockers[0])
     if visit.journal.evicting_since is None:
-        return _await_jobs(visit) or Write(visit.edit.note(evicting_since=visit.now).patch())
+        return (
+            _await_jobs(visit) or _await_hidden_jobs(visit) or Write(visit.edit.note(evicting_since=visit.now).patch())
+        )
     deadline = max(visit.journal.evicting_since, visit.orders.awake_since) + durations.seconds(rules.timeout)
     if visit.now >= deadline:
         reason = f"{drain.listed(node_drain.leaving)} did not leave within {rules.timeout}"
@@ -70,6 +73,15 @@ def _await_jobs(visit: Visit) -> Step | None:
         return None
     reason = f"{drain.listed(awaited)} did not finish within {rules.wait_timeout}"
     return visit.fail(reason) if rules.on_timeout == "Fail" else visit.give_back(reason, passed_over=True)
+
+
+def _await_hidden_jobs(visit: Visit) -> Step | None:
+    """A pod that runs jobs of its own is let go by its disruption budget once they have finished."""
+    node_drain, rules = visit.drain, visit.orders.policy.drain
+    earlier = (pod for pod in node_drain.evictable if not node_drain.came_late(pod))
+    hosts = tuple(pod for pod in earlier if node_drain.turn(pod) == Turn.AFTER_ITS_JOBS)
+    deadline = visit.journal.since + durations.seconds(rules.wait_timeout)
+    return Evict(hosts, deadline) if hosts and visit.now < deadline else None
 
 
 def stop_operands(visit: Visit) -> Step:
@@ -131,7 +143,13 @@ def _reboot_begun(visit: Visit) -> Step:
         return visit.give_back(reason)
     if not visit.will_reboot:
         return visit.enter(Stage.UNLOAD, "The reboot is put off until the next maintenance window")
-    return _emptied(visit) or _operands_stopped(visit) or _quiet(visit) or Run(Task.REBOOT)
+    return _emptied(visit) or _operands_stopped(visit) or _cordoned(visit) or _quiet(visit) or Run(Task.REBOOT)
+
+
+def _cordoned(visit: Visit) -> Step | None:
+    """Only now can it do the driver no harm. Load lifts it again."""
+    edit = visit.edit.cordon().note(cordoned=True, stopped=True)
+    return Write(edit.patch(), destructive=True) if visit.drain.awaiting_cordon else None
 
 
 def _task_withdrawn(visit: Visit, task: Pod | None) -> Step | None:
@@ -163,8 +181,8 @@ def _emptied(visit: Visit, deadline: float | None = None) -> Step | None:
         return visit.give_back(_came_first(visit))
     if visit.node.ready and (reason := _why_they_stay(visit)):
         return visit.give_back(reason, passed_over=True)
-    if node_drain.evictable and not node_drain.blockers:
-        return _latecomers_noted(visit) or Evict(tuple(node_drain.evictable), deadline or visit.deadline or visit.now)
+    if node_drain.due and not node_drain.blockers:
+        return _latecomers_noted(visit) or Evict(tuple(node_drain.due), deadline or visit.deadline or visit.now)
     reason = next(iter(node_drain.blockers), f"waiting for {drain.listed(node_drain.leaving)} to stop")
     return Wait(reason, deadline, for_workloads=True)
 
@@ -212,7 +230,7 @@ def _operands_stopped(visit: Visit) -> Step | None:
         return None
     if switches and (node.manager_running or node.activity):
         return Wait(node.activity or "waiting for the driver manager to finish")
-    edit = visit.edit.set_labels(dict.fromkeys(switches, "false")).note(stopped=True)
+    edit = visit.edit.set_labels(dict.fromkeys(switches, "false")).mute().note(stopped=True)
     unswitched = [(daemon, pod) for daemon, pod in running if daemon and not node_drain.is_switched(pod)]
     for daemon, _ in unswitched:
         edit = edit.taint(node_drain.fence(daemon))

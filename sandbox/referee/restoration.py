@@ -45,7 +45,7 @@ def breaches(record: Record) -> Iterator[Breach]:
                 visit.before.pop(_CORDON, None)  # Admission saw that its owner lifted it.
             if not _in_flight(new):
                 del flights[new.uid]
-                if _cordon_is_wanted(old):
+                if _cordon_is_wanted(old) or (_CORDON in after and is_claimed(old)):
                     visit.before[_CORDON] = "on"
                     visit.theirs.discard((_CORDON, None))
                 for difference in visit.differences(after) if record.by_gpuguard(new) else ():
@@ -62,8 +62,6 @@ def unfinished(record: Record) -> Iterator[Breach]:
 def _cordon_is_wanted(node: Version) -> bool:
     """Whether someone else relies on the cordon by now, whoever made it."""
     others = set(node.obj.get(CORDONED_BY, ())) - {"gpuguard", "driver-manager"}
-    if "gpuguard.io/keep-out" in node.labels | node.annotations and is_claimed(node):
-        return True
     return bool(node.obj["spec"].get("unschedulable") and (others or is_claimed(node)))
 
 

@@ -261,6 +261,41 @@ spec:
                   notice:
                     description: How long before a deadline the pods that it may hit get an Event and an annotation.
                     type: string
+                  leavesWhenAsked:
+                    description: Further pods that are let go only after a cordon or a real eviction, and so never pass a
+                      dry run.
+                    type: object
+                    properties:
+                      matchLabels:
+                        description: Labels that must all be present.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      matchExpressions:
+                        description: Requirements that must all hold.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - key
+                          - operator
+                          properties:
+                            key:
+                              description: The label.
+                              type: string
+                            operator:
+                              description: How it is compared.
+                              type: string
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                            values:
+                              description: The values for In and NotIn.
+                              type: array
+                              items:
+                                type: string
                   steer:
                     description: Put a PreferNoSchedule taint on nodes still to come, so that evicted pods move only once.
                     type: boolean

@@ -86,7 +86,8 @@ def test_what_cannot_be_evicted_is_named(spec, metadata, rules, named):
 
 def test_a_taint_that_would_keep_the_new_driver_off_blocks_the_node():
     (blocker,) = node_drain(node={"taints": [{"key": "team", "effect": "NoSchedule"}]}).blockers
-    assert "kubectl taint node n team-" in blocker
+    assert "past the taint team" in blocker
+    assert "kubectl taint" not in blocker  # It may be another controller's.
 
 
 @pytest.mark.parametrize(
