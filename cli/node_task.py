@@ -52,6 +52,16 @@ def reboot_host(
         common.fail(str(error))
 
 
+@app.command(Task.CHECK_REBOOT)
+def check_reboot(host_root: HostRoot) -> None:
+    """Check that the init system can be reached, without asking it to do anything."""
+    try:
+        machine.Machine(host_root).check()
+    except machine.HostError as error:
+        common.fail(str(error))
+    typer.echo("this host can be rebooted")
+
+
 @app.command(Task.CLEAR_FILES)
 def clear_files(
     directory: Annotated[str, typer.Option(help="The readiness files' directory on the host.")],

@@ -34,6 +34,7 @@ class Task(StrEnum):
     """The values of the TASK label."""
 
     REBOOT = "reboot"
+    CHECK_REBOOT = "check-reboot"
     CLEAR_FILES = "clear-files"
     VERIFY = "verify"
     BEFORE_DRAIN = "before-drain"

@@ -11,21 +11,35 @@ from policy.settings import Settings
 HOST_ROOT = "/host"
 HOST_ROOT_VARIABLE = "GPUGUARD_HOST_ROOT"
 POD_UID_VARIABLE = "GPUGUARD_POD_UID"
+CHECK_SECONDS = 600  # Most of it for pulling our image.
 
 
 def reboot(settings: Settings, namespace: str, node: str, boot_id: str, check: LastCheck | None = None) -> Obj:
     arguments = ["--node", node, "--boot-id", boot_id]
     arguments += ["--gpu-users", check.model_dump_json(by_alias=True)] if check else []
     pod = task(settings, namespace, node, Task.REBOOT, arguments)
-    container = _mount_under_host_root(pod, "/", read_only=True)
+    container = _reach_the_init_system(pod)
     container["env"].append({"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}})
+    pod["spec"]["automountServiceAccountToken"] = True
+    return pod
+
+
+def check_reboot(settings: Settings, namespace: str, node: str) -> Obj:
+    pod = task(settings, namespace, node, Task.CHECK_REBOOT, ())
+    _reach_the_init_system(pod)
+    pod["spec"]["activeDeadlineSeconds"] = CHECK_SECONDS
+    return pod
+
+
+def _reach_the_init_system(pod: Obj) -> Obj:
+    container = _mount_under_host_root(pod, "/", read_only=True)
     # To run the host's own systemctl. Without SYS_BOOT, the pod can only ask the init system for a reboot.
     container["securityContext"]["capabilities"]["add"] = ["SYS_CHROOT"]
     # The runtime's default profile keeps a container off the host's D-Bus.
     container["securityContext"]["appArmorProfile"] = {"type": "Unconfined"}
     # systemctl refuses to talk to an init whose process it cannot see.
-    pod["spec"] |= {"hostPID": True, "automountServiceAccountToken": True}
-    return pod
+    pod["spec"]["hostPID"] = True
+    return container
 
 
 def clear_files(

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 
 from controller.cluster.context import Context
-from controller.rollout import ahead, gates, images, metrics, reboot_requests, taints, undo, waiting
+from controller.rollout import ahead, gates, images, metrics, reboot_checks, reboot_requests, taints, undo, waiting
 from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
 from controller.rollout.visits import Visits
@@ -67,7 +67,7 @@ class Rollouts(Pass):
     async def ask_about(self, fleet: Fleet, rollout: Rollout, choice: Choice, asked: set[str]) -> bool:
         unchecked = [node for node in choice.start if node.name not in asked]
         if not unchecked:
-            return False
+            return await reboot_checks.start(self._context, fleet, rollout, choice.start)
         if not asked and not await self._gatekeeper.is_open(fleet, rollout):
             return True
         if not await self._preflight.passes(fleet, rollout, unchecked):
@@ -92,6 +92,7 @@ class Rollouts(Pass):
         await taints.taint_only(context, fleet, steered)
         self._more_notices = await self._notices.post(fleet)
         await images.end_probes(context, fleet, self._probes)
+        await reboot_checks.tidy(context, fleet)
         await ahead.end_withholding(context, fleet)
         ahead.report(context, fleet)
         await self.records.tidy(fleet)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from basics import messages, objects, words
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary, capacity, domains, fences, obstacles, precedence, windows
+from policy.rollout import canary, capacity, domains, fences, obstacles, precedence, rebootable, windows
 from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout
@@ -88,6 +88,8 @@ def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> S
         return Standstill(
             Phase.WAITING, messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)
         )
+    if checking := rebootable.awaited(fleet, rollout):
+        return Standstill(Phase.WAITING, checking)
     return Standstill(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
 
 

@@ -59,6 +59,7 @@ class Host:
         self.cache_hits = self.cache_misses = 0
         self.reboots = self.driver_starts = self.builds = self.cached_builds = 0
         self.skip_pre_stop = self.fail_verify = False
+        self.can_reboot = True
         self.failing_hooks: set[str] = set()
         # What running containers offer each other: the container toolkit, a device plugin, a DRA plugin.
         self.services: list[str] = []

@@ -14,19 +14,27 @@ KIB_PER_BUILD = 40_000
 def program(task: str, spec: Obj) -> Program:
     actions = {"reboot": _reboot, "clear-files": _clear_files, "build-cache": _install_cache, "verify": _verify}
     actions |= dict.fromkeys(("before-drain", "after-drain"), _hook)
+    actions["check-reboot"] = _reach_init
     arguments = spec.get("args", [])
     action = actions.get(arguments[1] if arguments[:1] == ["node-task"] else task)
 
     async def run(container: Container) -> None:
-        await container.host.world.stages.run("task", container.host.name, container.pod.name)
+        if task != "check-reboot":  # It does nothing to the host, so no test has a reason to hold it.
+            await container.host.world.stages.run("task", container.host.name, container.pod.name)
         if action:
             await action(container)
 
     return run
 
 
+async def _reach_init(container: Container) -> None:
+    if not container.host.can_reboot:
+        raise Crash("the host has neither systemctl nor reboot")
+
+
 async def _reboot(container: Container) -> None:
     host = container.host
+    await _reach_init(container)
     if _values(container, "--boot-id") == [host.boot_id]:
         await host.until(lambda: not host.starting and not host.workloads)
         host.reboot(container.pod.name, synced=True)

@@ -1,5 +1,6 @@
 """No test here can reach this machine's init: each gives a stand-in for the host, with a made-up boot ID."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -46,6 +47,8 @@ def test_a_host_without_proc_is_named(tmp_path):
 def root(tmp_path, monkeypatch):
     """A root with nothing but a shell. The commands get names that no real machine has."""
     monkeypatch.setattr(machine, "REBOOT_COMMANDS", (("stand-in-first", "please"), ("stand-in-second",)))
+    monkeypatch.setattr(machine, "LOCKS_COMMAND", ("stand-in-locks",))
+    monkeypatch.setattr(machine, "CHECK_COMMANDS", (("stand-in-first", "show"),))
     listing = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=True).stdout
     for file in ("/bin/sh", *(word for word in listing.split() if word.startswith("/"))):
         (tmp_path / file[1:]).parent.mkdir(parents=True, exist_ok=True)
@@ -78,3 +81,39 @@ def test_a_refusal_by_the_init_system_is_final(root):
         machine.Machine(root).reboot()
 
     assert "second" not in (root / "requests").read_text()
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("answer", "inhibited"),
+    [
+        ("""echo 's "sleep:shutdown"'""", True),
+        ("""echo 's "handle-power-key:sleep"'""", False),
+        ("""echo 's ""'""", False),
+        ("echo Failed to connect to bus, as during shutdown; exit 1", False),
+    ],
+)
+def test_a_lock_against_shutdown_is_respected_even_where_systemctl_would_ignore_it(root, answer, inhibited):
+    add_program(root, "stand-in-locks", answer)
+    add_program(root, "stand-in-first")
+
+    with pytest.raises(machine.Inhibited) if inhibited else contextlib.nullcontext():
+        machine.Machine(root).reboot()
+
+    assert ("please" in (root / "requests").read_text()) != inhibited
+
+
+@needs_root
+def test_the_check_finds_a_host_that_cannot_reboot_and_asks_for_none(root):
+    arguments = pods.check_reboot(Settings(), "default", "gpu")["spec"]["containers"][0]["args"][1:]
+
+    def check():
+        result = CliRunner().invoke(node_task.app, arguments, env={pods.HOST_ROOT_VARIABLE: str(root)})
+        return result.exit_code, result.output
+
+    assert "has neither" in check()[1]
+    add_program(root, "stand-in-first", "echo Access denied; exit 1")
+    assert check() == (1, "error: `stand-in-first show` failed with status 1: Access denied\n")
+    add_program(root, "stand-in-first")
+    assert check() == (0, "this host can be rebooted\n")
+    assert "please" not in (root / "requests").read_text()
