@@ -11,6 +11,7 @@ from pydantic import Field
 from basics import objects
 from basics.objects import Obj
 from policy.model import Model
+from policy.rollout.toll import Toll
 from policy.told import Told
 
 GIVEN_BACK = "its pods did not leave, so it was given back"
@@ -188,6 +189,10 @@ class RolloutStatus(Told):
     finished_at: str = ""
     seconds_per_node: int = 0
     """The mean time for which finished nodes were out."""
+    evicted: Toll = Toll()
+    """What its evictions have cost so far. `gpuguard history` has each of them."""
+    evicted_in_flight: Toll = Toll()
+    """The part of that which is from nodes still in flight."""
     in_flight: tuple[Slot, ...] = ()
     blocked: tuple[Waiting, ...] = ()
     """Some of the nodes that cannot start. They are tried again."""

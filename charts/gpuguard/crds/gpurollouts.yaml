@@ -186,6 +186,30 @@ spec:
               secondsPerNode:
                 description: The mean time for which finished nodes were out.
                 type: integer
+              evicted:
+                description: What its evictions have cost so far. `gpuguard history` has each of them.
+                type: object
+                properties:
+                  pods:
+                    type: integer
+                  gpuPods:
+                    description: Those of them that held a GPU.
+                    type: integer
+                  gpuSeconds:
+                    description: The GPUs of each, times how long it had run.
+                    type: integer
+              evictedInFlight:
+                description: The part of that which is from nodes still in flight.
+                type: object
+                properties:
+                  pods:
+                    type: integer
+                  gpuPods:
+                    description: Those of them that held a GPU.
+                    type: integer
+                  gpuSeconds:
+                    description: The GPUs of each, times how long it had run.
+                    type: integer
               inFlight:
                 type: array
                 items:
