@@ -71,7 +71,7 @@ async def _selected(context: Context, selector: str) -> list[NodeView]:
     chosen = [node for node in context.snapshot.gpu_nodes() if node.name in matching]
     for node in chosen:
         if node.skipped:
-            common.say(f"Leaving out {node.name}: it has the label gpuguard.io/skip")
+            common.say(f"Leaving out {node.name}: it has the label {node.skip_label}")
     return [node for node in chosen if not node.skipped] or common.fail(f"no GPU node matches {selector}")
 
 
@@ -82,7 +82,7 @@ def _named(context: Context, names: list[str]) -> list[NodeView]:
         if node is None or not node.vendors:
             common.fail(f"there is no GPU node named {name}. Run: kubectl get nodes")
         if node.skipped:
-            common.fail(f"{name} is marked to be skipped. Run: {phrases.unskip_command(name)}")
+            common.fail(f"{name} is marked to be skipped. Run: {phrases.unskip_command(name, node.skip_label)}")
         chosen.append(node)
     return chosen
 

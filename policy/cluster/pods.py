@@ -15,7 +15,6 @@ from vendors import VENDORS
 
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _VOLCANO_GROUP = "scheduling.k8s.io/group-name"
-_VOLCANO_MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 # Labels and annotations whose value names the job of which a pod is one rank.
 _GANG_KEYS = (
     _VOLCANO_GROUP,
@@ -238,16 +237,16 @@ def _claims(spec: Obj, status: Obj) -> tuple[str, ...]:
 
 
 def _gang(namespace: str, spec: Obj, marks: Mapping[str, str], owner: Owner | None) -> str:
-    keys = (key for key in _GANG_KEYS if key in marks and not _groups_only_replicas(key, marks))
+    keys = (key for key in _GANG_KEYS if key in marks and not _groups_only_replicas(key, marks[key], owner))
     name = next((marks[key] for key in keys), "") or _pod_group(spec)
     if not name and owner and _JOB_INDEX in marks:
         name = owner.name
     return sys.intern(f"{namespace}/{words.token(name)}") if name else ""
 
 
-def _groups_only_replicas(key: str, marks: Mapping[str, str]) -> bool:
-    """Volcano makes up a group for the pods of any owner. They depend on each other only if they say so."""
-    return key == _VOLCANO_GROUP and marks[key].startswith("podgroup-") and marks.get(_VOLCANO_MIN_MEMBER, "1") == "1"
+def _groups_only_replicas(key: str, group: str, owner: Owner | None) -> bool:
+    """Volcano makes up one group for all of a Deployment's pods, which do not depend on each other."""
+    return key == _VOLCANO_GROUP and group.startswith("podgroup-") and owner is not None and owner.kind == "ReplicaSet"
 
 
 def _pod_group(spec: Obj) -> str:

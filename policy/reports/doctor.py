@@ -1,5 +1,6 @@
 """The checks of `gpuguard doctor` that need only the snapshot."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -54,7 +55,10 @@ def of_fleet(fleet: Fleet, for_rules: Resources, handovers: Iterable[Handover] =
         "mode": (_mode(fleet), "gpuguard enforces its rules"),
         "daemonsets": (_daemon_sets(fleet), f"{counted(len(fleet.snapshot.daemons), 'operand DaemonSet')} on OnDelete"),
         "drivers": ((*_mixed_os(fleet), *_lost_drivers(fleet)), "no driver is missing, orphaned or for another OS"),
-        "upgraders": ((*_upgraders(fleet), *_kured(fleet)), "no node has two upgraders, and none runs kured"),
+        "upgraders": (
+            (*_upgraders(fleet), *_kured(fleet), *_taken(fleet)),
+            "no node has two upgraders, and none runs kured",
+        ),
         "rollouts": (
             (*_rollouts(fleet), *map(_handover, handovers)),
             "no rollout is stalled, and no change is left waiting",
@@ -144,10 +148,26 @@ def _lost_drivers(fleet: Fleet) -> Iterator[Finding]:
         "a job holds the old module on these, so their driver cannot load": [n for n in nodes if n.holders],
         "these run an orphaned driver pod, which nothing would recreate": [n for n in nodes if n.orphans],
         "these have no allocatable GPU, and no driver of the operator's": [n for n in nodes if n.driver_missing],
+        "these have no working driver, or no allocatable GPU": [n for n in nodes if _has_no_gpus(n)],
     }
     for message, these in found.items():
         if these:
             yield finding("drivers", "problem", message, f"gpuguard why {these[0].name}", items=(n.name for n in these))
+
+
+def _has_no_gpus(node: NodeView) -> bool:
+    is_explained = not node.ready or node.activity or node.holders or node.driver_missing
+    return not is_explained and bool(node.driver_trouble or node.gpus_missing)
+
+
+def _taken(fleet: Fleet) -> Iterator[Finding]:
+    nodes = defaultdict(list)
+    for node in fleet.nodes:
+        if node.taken:
+            nodes[node.marks[0].owner].append(node.name)
+    for owner, these in nodes.items():
+        message = f"{owner} has these out of service. They count against budgets, and rollouts wait for them"
+        yield finding("upgraders", "advice", message, f"gpuguard why {these[0]}", items=these)
 
 
 def _upgraders(fleet: Fleet) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from basics import messages, objects
 from basics.words import counted
-from policy import durations, names
+from policy import durations
 from policy.admission.rules.verdicts import Verdict
 from policy.cluster import diff
 from policy.cluster.daemons import Change
@@ -230,9 +230,9 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
     unrefreshed = () if present.settings.refresh.enabled else fleet.nodes
     if left := sum(len(refresh.step(node, (), enabled=False).outdated) for node in unrefreshed):
         yield f"Not replaced: {counted(left, 'outdated operand pod')}; {refresh.SWITCHED_OFF}"
-    if skipped := sum(node.skipped for node in outdated):
+    for label, skipped in Counter(node.skip_label for node in outdated if node.skipped).items():
         yield messages.run(
-            f"Left out for their label: {counted(skipped, 'outdated node')}", f"kubectl get nodes -l {names.SKIP}"
+            f"Left out for their label: {counted(skipped, 'outdated node')}", f"kubectl get nodes -l {label}"
         )
     yield from (f"{key} is flapping: " + reason for key, reason in sorted(fleet.snapshot.unsettled.items()))
     stale = ((each, node) for node in outdated for each in node.operands if each.change == Change.OPERAND)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from policy import durations, names, platforms
+from policy import durations, platforms
 from policy.cluster.nodes import NodeView
 from policy.rollout import drivers, journal, sharing, windows
 from policy.rollout.record import Phase, Rollout, Slot, Stage
@@ -63,7 +63,9 @@ def _reason_to_stay_out(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str
 
 def _unwanted(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str | None:
     if node.skipped:
-        return f"it has the label {names.SKIP}"
+        return f"it has the label {node.skip_label}"
+    if node.taken:
+        return node.taken
     if not fleet.policies[rollout.spec.policy].selects(node):
         return "the policy no longer selects it"
     # A need that came from a job's hold on the old module ends with the eviction. The rest is still to do.

@@ -49,8 +49,8 @@ def next_note(node: NodeView) -> Note | None:
 
 def unanswerable(node: NodeView) -> str | None:
     """Why no rollout will take the request up."""
-    if node.skipped:
-        return messages.run(f"it has the label {names.SKIP}", f"kubectl label node {node.name} {names.SKIP}-")
+    if label := node.skip_label:
+        return messages.run(f"it has the label {label}", f"kubectl label node {node.name} {label}-")
     if policies.governing(node) is None:
         return messages.run("no GPURolloutPolicy selects the node", "kubectl get gpurolloutpolicies")
     return None

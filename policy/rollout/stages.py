@@ -68,7 +68,7 @@ def begin(
     node: NodeView, earlier: Journal | None, rollout: Rollout, slot: Slot, vendors: list[Vendor], now: float
 ) -> Write:
     """Isolate a node for a new attempt. What an earlier attempt overwrote stays on record."""
-    kept = {"cordoned", "taints", "labels", "annotations", "stopped", "fault", "hooks_done"}
+    kept = {"cordoned", "taints", "labels", "annotations", "stopped", "fault", "hooks_done", "muted"}
     faults = (vendor.fault(node.obj) for vendor in vendors)
     journal = Journal(
         version=VERSION,

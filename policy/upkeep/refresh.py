@@ -24,8 +24,6 @@ SWITCHED_OFF = "refresh.enabled is off, so deleting them is left to you"
 # Between an old operator's rendering and a new one's lie an image pull and a Lease that has to run out.
 TOGETHER_SECONDS = 300
 
-_KURED_REBOOTING = "weave.works/kured-reboot-in-progress"
-
 
 class Laggard(NamedTuple):
     """An operand that has nothing to be replaced for, and is not ready."""
@@ -153,8 +151,6 @@ def _down_already(due: list[OperandPod]) -> list[OperandPod]:
 def _out_of_reach(node: NodeView) -> str | None:
     if not node.ready:
         return "it is not ready"
-    if _KURED_REBOOTING in objects.annotations(node.obj):
-        return "kured is rebooting it"
     return node.activity or node.driver_trouble
 
 

@@ -38,6 +38,7 @@ class Fleet:
         self.node = _object("v1", "Node", "n1", None, labels=labels, annotations={})
         self.node["spec"] = {"taints": self.taints}
         self.node["status"] = {"nodeInfo": {"bootID": "boot-1", "kernelVersion": KERNEL}, "conditions": _ready(True)}
+        self.node["status"]["allocatable"] = {f"{vendor}.com/gpu": "8"}
         self.module_image = "amdgpu:os-1"
         for name in operands:
             self.add(name)

@@ -15,7 +15,7 @@ from tests.support.model import MONDAY, Job, rolling, stage_of
 SETTINGS = Settings.model_validate({"neighbours": {"gpuResources": ["acme.io/slice-*"]}})
 SCRATCH = {"volumes": [{"name": "v", "emptyDir": {}}]}
 VOLCANO = "scheduling.k8s.io/group-name"
-MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
+REPLICA = {"ownerReferences": owned_by("ReplicaSet", "web")}
 SLURMD = {"app.kubernetes.io/name": "slurmd"}
 
 JOB = builders.job("job", "n")
@@ -37,11 +37,11 @@ DOMAIN_DAEMON = builders.pod(
 )
 
 
-def drain_of(*pods, reboot=True, **rules):
+def drain_of(*pods, reboot=True, rules=None):
     status = {"allocation": {"devices": {"results": [{"driver": "compute-domain.nvidia.com", "pool": "n"}]}}}
     claim = builders.made("resource.k8s.io/v1", "ResourceClaim", "channel", {"namespace": "jobs"}, status=status)
     node = Snapshot.of([builders.node("n"), claim, *pods], SETTINGS).node("n")
-    return NodeDrain(node, node.vendors, reboot, Drain.model_validate(rules), Site())
+    return NodeDrain(node, node.vendors, reboot, rules or Drain(), Site())
 
 
 def named(pods):
@@ -69,7 +69,7 @@ def test_a_compute_domains_daemon_is_not_evicted_but_has_to_be_gone_before_the_o
 
 def test_a_selector_names_further_pods_that_leave_when_asked():
     pod = builders.pod("db", "n", metadata={"labels": {"app": "db"}})
-    drain = drain_of(JOB, pod, leavesWhenAsked={"matchLabels": {"app": "db"}})
+    drain = drain_of(JOB, pod, rules=Drain(leaves_when_asked={"matchLabels": {"app": "db"}}))
     assert named(filter(drain.turn, drain.due)) == ["db"]
 
 
@@ -117,14 +117,14 @@ def test_gpu_users_under_other_names_are_found_by_the_drain_and_by_the_reboots_l
 @pytest.mark.parametrize(
     ("metadata", "spec", "gang"),
     [
-        ({"annotations": {VOLCANO: "podgroup-1234"}}, {}, ""),
+        (REPLICA | {"annotations": {VOLCANO: "podgroup-1234"}}, {}, ""),
         (
-            {"annotations": {VOLCANO: "podgroup-1", MIN_MEMBER: "4"}},
+            {"annotations": {VOLCANO: "podgroup-1"}},
             {},
             "jobs/podgroup-1",
         ),
-        ({"annotations": {VOLCANO: "podgroup-1"}, "labels": {"ray.io/cluster": "ray"}}, {}, "jobs/ray"),
-        ({"annotations": {VOLCANO: "llm-1234"}}, {}, "jobs/llm-1234"),
+        (REPLICA | {"annotations": {VOLCANO: "podgroup-1"}, "labels": {"ray.io/cluster": "ray"}}, {}, "jobs/ray"),
+        (REPLICA | {"annotations": {VOLCANO: "llm-1234"}}, {}, "jobs/llm-1234"),
         ({"labels": {"grove.io/podgang": "serve-0"}}, {}, "jobs/serve-0"),
         ({}, {"schedulingGroup": {"podGroupName": "llm"}}, "jobs/llm"),
         ({}, {"workloadRef": {"name": "llm", "podGroup": "workers", "podGroupReplicaKey": "2"}}, "jobs/llm.workers.2"),
