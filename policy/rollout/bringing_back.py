@@ -24,6 +24,9 @@ def _uncordoned_for_its_module(visit: Visit) -> Step | None:
 
 
 def start_operands(visit: Visit) -> Step:
+    lets_jobs_in = not all(vendor.cordons for vendor in visit.journal.involved)  # With the taint that it lifts.
+    if lets_jobs_in and visit.orders.stragglers and not visit.journal.given_back:
+        return _stragglers_awaited(visit, "its driver is ready")
     if visit.node.manager_running and visit.journal.labels:
         return Wait("waiting for the driver manager to finish")
     edit = _run_noted(visit).restore_labels().untaint(*visit.journal.taints)
@@ -31,18 +34,23 @@ def start_operands(visit: Visit) -> Step:
 
 
 def verify(visit: Visit) -> Step:
-    journal, unverified = visit.journal, visit.orders.unverified
+    journal = visit.journal
     if step := _checked(visit):
         if journal.verified:  # It fell ill while it waited for its domain.
             return visit.enter(Stage.VERIFY, edit=visit.edit.note(verified=False))
         return (_fenced_for_its_domain(visit) or step) if isinstance(step, Wait) else step
-    if not unverified or journal.given_back:
+    if not visit.orders.stragglers or journal.given_back:
         return visit.enter(Stage.RELEASE, edit=visit.edit.note(verified=True))
     kept_out = isolated(visit.edit, tainted=True).note(verified=True)
     if kept_out != visit.edit:
         return Write(kept_out.patch())
-    waiting = f"verified, and waiting to return to service together with {words.some(unverified)}"
-    return Wait(messages.see(waiting, f"gpuguard why {unverified[0]}"))
+    return _stragglers_awaited(visit, "it is verified")
+
+
+def _stragglers_awaited(visit: Visit, state: str) -> Wait:
+    others = visit.orders.stragglers
+    waiting = f"{state}, and it returns to service together with {words.some(others)}"
+    return Wait(messages.see(waiting, f"gpuguard why {others[0]}"), for_stragglers=True)
 
 
 def _fenced_for_its_domain(visit: Visit) -> Step | None:

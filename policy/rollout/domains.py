@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from policy.cluster.nodes import NodeView
 from policy.rollout import journal
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Slot
+from policy.rollout.record import Slot, Stage
 from policy.rollout.spec import PolicySpec
+from policy.rollout.stage_table import STAGES
 
 
 def together_keys(policy: PolicySpec) -> list[str]:
@@ -35,26 +36,27 @@ def units(nodes: Sequence[NodeView], keys: Sequence[str]) -> Iterator[list[NodeV
         yield unit
 
 
-def unverified_beside(fleet: Fleet, policy: str, node: NodeView) -> tuple[str, ...]:
-    """The nodes of its domain that this one has to wait for. None once one of them has failed."""
-    return tuple(name for name in fleet.derived(_unverified, policy).get(node.name, ()) if name != node.name)
+def awaited_by(fleet: Fleet, policy: str, node: NodeView, stage: Stage) -> tuple[str, ...]:
+    """The nodes of its domain that have yet to get as far as this one. None once one of them has failed."""
+    return tuple(name for name in fleet.derived(_behind, policy, stage).get(node.name, ()) if name != node.name)
 
 
-def _unverified(fleet: Fleet, policy: str) -> dict[str, list[str]]:
-    """By node in flight, those of its unit that are still on their way."""
+def _behind(fleet: Fleet, policy: str, stage: Stage) -> dict[str, list[str]]:
+    """By node in flight, those of its unit that are awaited in this stage."""
     keys = together_keys(fleet.policies[policy].spec) if policy in fleet.policies else []
     slots = {name: slot for name, (rollout, slot) in fleet.slots.items() if rollout.spec.policy == policy}
     nodes = [node for name, slot in slots.items() if (node := fleet.snapshot.node(name)) and node.uid == slot.uid]
     found: dict[str, list[str]] = {}
     for unit in units(nodes, keys) if keys else ():
         if not any(slots[node.name].failed for node in unit):
-            on_their_way = sorted(node.name for node in unit if _is_on_its_way(node, slots[node.name]))
-            found |= {node.name: on_their_way for node in unit}
+            behind = sorted(node.name for node in unit if _is_behind(node, slots[node.name], stage))
+            found |= {node.name: behind for node in unit}
     return found
 
 
-def _is_on_its_way(node: NodeView, slot: Slot) -> bool:
+def _is_behind(node: NodeView, slot: Slot, stage: Stage) -> bool:
     found = journal.peek(node)
     if found is None:
         return not slot.begun
-    return found.attempt < slot.attempt or not (found.verified or found.given_back)
+    has_arrived = found.verified if stage == Stage.VERIFY else STAGES[found.stage].operands_run
+    return found.attempt < slot.attempt or not (has_arrived or found.given_back)

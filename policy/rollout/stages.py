@@ -11,6 +11,7 @@ from policy.rollout.budget import Budget
 from policy.rollout.fleet import Fleet
 from policy.rollout.journal import VERSION, Edit, Journal, read
 from policy.rollout.record import Rollout, Slot, Stage
+from policy.rollout.stage_table import STAGES
 from policy.rollout.steps import Delete, Evict, Orders, Step, Wait, Write
 from policy.rollout.visit import Visit, isolated
 from vendors.base import Vendor
@@ -35,8 +36,8 @@ _budget = functools.lru_cache(maxsize=1)(Budget)  # The nodes of one wave all as
 def decide(fleet: Fleet, node: NodeView, orders: Orders, now: float) -> Step | None:
     """None once the node has no journal and is to get none."""
     found, rollout, slot = read(node), orders.rollout, orders.slot
-    if found and rollout and found.stage == Stage.VERIFY:
-        orders = replace(orders, unverified=domains.unverified_beside(fleet, rollout.spec.policy, node))
+    if found and rollout and STAGES[found.stage].operands_run:
+        orders = replace(orders, stragglers=domains.awaited_by(fleet, rollout.spec.policy, node, found.stage))
     if found:
         return next_step(node, found, orders, now)
     if rollout is None or slot is None or slot.begun:
@@ -118,7 +119,7 @@ def _revisions(node: NodeView, rollout: Rollout) -> dict[str, str]:
 
 
 def _within_timeout(visit: Visit, step: Step) -> Step:
-    if visit.deadline is None or isinstance(step, Write):
+    if visit.deadline is None or isinstance(step, Write) or (isinstance(step, Wait) and step.for_stragglers):
         return step
     if visit.now < visit.deadline:
         return Wait(step.reason, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step

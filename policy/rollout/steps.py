@@ -30,8 +30,8 @@ class Orders:
     """When this controller began leading. Time without one does not count against a node."""
     undecided_until: float = 0
     """Until then the standstill may only mean that this controller has not yet watched the target for long enough."""
-    unverified: tuple[str, ...] = ()
-    """The nodes that have to be verified before this one returns to service."""
+    stragglers: tuple[str, ...] = ()
+    """The nodes that return to service together with this one, and have yet to get as far."""
     along: tuple[Rollout, ...] = ()
     """The other rollouts whose work is done in this visit."""
 
@@ -46,6 +46,8 @@ class Wait:
     until: float | None = None
     for_workloads: bool = False
     """Whether only teams' pods are awaited. Then a timeout is no fault of the node or of the driver."""
+    for_stragglers: bool = False
+    """Whether only other nodes are awaited. They have timeouts of their own."""
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ class Visit:
     def deadline(self) -> float | None:
         if self.traits.hook:
             return self.counting_from + (self.journal.hook_seconds or 0)
-        if not self.traits.timeout or self.journal.verified:
+        if not self.traits.timeout:
             return None
         allowed = durations.seconds(attrgetter(self.traits.timeout)(self.orders.policy))
         return self.counting_from + allowed

@@ -30,15 +30,21 @@ async def test_a_hook_and_verify_claim_a_gpu_and_an_amd_rack_returns_together(cl
         verify={"template": CLAIMING},
     )
 
-    with sim.hold("boot", "amd-2"):
-        with sim.hold("task", "amd-1", "gpuguard-after-drain") as hook:
-            await sim.amd.set_driver(version=AMD_NEW)
-            await hook.reached()
-            claims = await cluster.client.list(resources.RESOURCE_CLAIMS, "gpuguard")
-            assert any("amd-1" in str(claim["status"].get("allocation")) for claim in claims)
-        await driving.rollout(cluster, check=lambda status: "together with amd-2" in str(status["inFlight"]))
+    async def amd_1_waits(state):
+        waiting = f"{state}, and it returns to service together with amd-2"
+        await driving.rollout(cluster, check=lambda status: waiting in str(status["inFlight"]))
         assert "amd-gpu-driver-upgrade" in [taint["key"] for taint in sim.node("amd-1")["spec"]["taints"]]
-        assert not sim.host("amd-1").workloads
+
+    with sim.hold("task", "amd-2", "gpuguard-verify"):
+        with sim.hold("boot", "amd-2"):
+            with sim.hold("task", "amd-1", "gpuguard-after-drain") as hook:
+                await sim.amd.set_driver(version=AMD_NEW)
+                await hook.reached()
+                claims = await cluster.client.list(resources.RESOURCE_CLAIMS, "gpuguard")
+                assert any("amd-1" in str(claim["status"].get("allocation")) for claim in claims)
+            await amd_1_waits("its driver is ready")
+            assert not sim.host("amd-1").workloads
+        await amd_1_waits("it is verified")
     await driving.rollout(cluster, "Complete")
 
     assert sorted((fact.node, fact.workloads) for fact in sim.facts("hook-ran")) == [(node, ()) for node in nodes]
