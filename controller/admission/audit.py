@@ -1,5 +1,6 @@
 """Judges existing objects by the admission rules, which finds what is older than the webhook or slipped past it."""
 
+import contextlib
 import logging
 
 from prometheus_client import Gauge
@@ -8,6 +9,7 @@ from basics import objects
 from basics.objects import Kind, Obj
 from controller.cluster.context import Context
 from kube import errors
+from kube.client import Client
 from policy import durations
 from policy.admission.rules import catalogue, engine, reports
 from policy.admission.rules.verdicts import Verdict
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 
 REPORTS = Kind("wgpolicyk8s.io/v1alpha2", "PolicyReport", "policyreports", True)
 CLUSTER_REPORTS = Kind("wgpolicyk8s.io/v1alpha2", "ClusterPolicyReport", "clusterpolicyreports", False)
+OURS = f"{reports.MANAGED_BY}={reports.SOURCE}"
 
 VIOLATIONS = Gauge(
     "gpuguard_audit_violations",
@@ -75,7 +78,7 @@ class Audit:
             objects.key(each): each for each in everything if bool(objects.namespace(each)) == resource.namespaced
         }
         try:
-            for existing in await client.list(resource, labels=f"{reports.MANAGED_BY}={reports.SOURCE}"):
+            for existing in await client.list(resource, labels=OURS):
                 name, namespace = objects.name(existing), objects.namespace(existing)
                 if not (report := wanted.pop(objects.key(existing), None)):
                     await client.delete(resource, name, namespace, uid=objects.uid(existing))
@@ -89,6 +92,13 @@ class Audit:
             if error.code >= 500 or isinstance(error, errors.Throttled):
                 raise
             log.warning("cannot write %s, and will try again after audit.interval: %s", resource.plural, error)
+
+
+async def remove_reports(client: Client) -> None:
+    for resource in (REPORTS, CLUSTER_REPORTS):
+        with contextlib.suppress(errors.NotFound):  # The CRD is optional.
+            for report in await client.list(resource, labels=OURS):
+                await client.delete(resource, objects.name(report), objects.namespace(report), uid=objects.uid(report))
 
 
 def _count(judged: list[tuple[Obj, Verdict]]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from basics import objects
 from basics.objects import Obj
+from controller.admission import audit
 from controller.cluster.context import Context
 from kube import errors, resources
 from policy import names
@@ -53,6 +54,7 @@ async def everything(context: Context, say: Say, *, force: bool, timeout: float)
     for daemon in look_alikes.once_guarded(context.snapshot):
         await _restore_strategy(context, daemon, say)
     await _close_records(context)
+    await _retrying(lambda: audit.remove_reports(context.client))
     say("Released every node and DaemonSet.")
 
 

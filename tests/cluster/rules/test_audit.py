@@ -5,6 +5,7 @@ from prometheus_client import REGISTRY
 
 from controller.admission import audit, reachability
 from controller.cluster.context import Context
+from controller.upkeep import uninstall
 from kube import errors, resources
 from policy.cluster.snapshot import Changes
 from policy.settings import Settings
@@ -54,7 +55,7 @@ async def test_the_audit_reports_what_slipped_through_once_and_is_then_silent(cl
     await cluster.namespace("amd")
     await admin.create(crds.CLUSTER_POLICIES, STALLED)
     await admin.create(crds.DEVICE_CONFIGS, HASTY)
-    await cluster.install(webhook=False, controller=False)
+    gpuguard = await cluster.install(webhook=False, controller=False)
     client = await cluster.client_from(await cluster.kubeconfig_for("gpuguard-controller", "gpuguard", proxy.url))
     context = Context.create(client, Settings(mode="audit"), "gpuguard", clock)
     auditor = audit.Audit(context)
@@ -104,6 +105,15 @@ async def test_the_audit_reports_what_slipped_through_once_and_is_then_silent(cl
         await writes_of_a_pass(later=INTERVAL)
     assert len(await writes_of_a_pass()) == 1
     assert await published() == [{ZERO: "skip"}]
+
+    # An uninstall takes ours with it, in every namespace, and nobody else's.
+    await admin.create(crds.DEVICE_CONFIGS, HASTY)
+    assert len(await published()) == 2
+    await admin.create(audit.REPORTS, {"metadata": {"name": "kyverno", "namespace": "amd"}})
+    hook = Context.create(await gpuguard.client("release"), Settings(), "gpuguard")
+    await uninstall.everything(hook, print, force=False, timeout=30)
+    left = [each for kind in (audit.CLUSTER_REPORTS, audit.REPORTS) for each in await admin.list(kind)]
+    assert [each["metadata"]["name"] for each in left] == ["kyverno"]
 
 
 async def test_the_canary_notices_a_webhook_that_fails_open(cluster):

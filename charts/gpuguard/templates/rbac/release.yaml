@@ -5,6 +5,7 @@
 - {apiGroups: [""], resources: [nodes, pods], verbs: [patch]}
 - {apiGroups: [apps], resources: [daemonsets], verbs: [patch]}
 - {apiGroups: [gpuguard.io], resources: [gpurollouts/status], verbs: [patch]}
+- {apiGroups: [wgpolicyk8s.io], resources: [policyreports, clusterpolicyreports], verbs: [list, delete]}
 {{- end }}
 
 {{- define "gpuguard.release.ownRules" }}
