@@ -1,7 +1,7 @@
 """The entry point. Commands load on demand, so that a server pays only for its own imports."""
 
 import gc
-import importlib
+import importlib.util
 import itertools
 import os
 import shlex
@@ -24,11 +24,14 @@ COMMANDS = {
     "rollout": ("cli.rollout", "Act"),
     "reboot": ("cli.reboot", "Act"),
     "release": ("cli.release", "Act"),
+    "crds": ("cli.crds", "Act"),
     "controller": ("cli.controller", "Run by the chart"),
     "webhook": ("cli.webhook", "Run by the chart"),
     "node-task": ("cli.node_task", "Run by the chart"),
     "sandbox": ("cli.sandbox", "Try it"),
 }
+if not importlib.util.find_spec("sandbox"):  # The image has none.
+    del COMMANDS["sandbox"]
 
 PLUGIN = "kubectl-gpuguard"
 _CONNECTION_FLAGS = ("--kubeconfig", "--context", "--namespace", "-n")

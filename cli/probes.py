@@ -9,9 +9,10 @@ from certs import issuing, rotation
 from cli import lookups
 from controller.admission import reachability
 from controller.cluster.context import Context
+from controller.crds import definitions
 from controller.host import pods
 from kube import errors, resources
-from policy import durations, helm
+from policy import durations, helm, schemas
 from policy.reports import phrases
 from policy.reports.doctor import Finding, finding
 
@@ -28,6 +29,14 @@ async def controller(context: Context) -> Finding:
         return finding("controller", "ok", "a controller holds the Lease")
     (command,) = messages.commands_of(trouble)
     return finding("controller", "problem", trouble.removesuffix(messages.run("", command)), command)
+
+
+async def crds(context: Context) -> Finding:
+    for wanted in definitions.wanted():
+        installed = await context.client.find(resources.CRDS, objects.name(wanted))
+        if fault := schemas.fault(installed, wanted) if installed else f"CRD {objects.name(wanted)} is missing":
+            return finding("crds", "problem", fault, schemas.APPLY)
+    return finding("crds", "ok", "the CRDs have every field of this version")
 
 
 async def webhook(context: Context) -> Finding:

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Gauge, disable_created_metric
 from controller import loop, reconcilers
 from controller.cluster.context import Context
 from controller.cluster.watches import Cluster
+from controller.crds import upgrading
 from kube.client import Client
 from kube.lease import Lease
 from policy.settings import Settings
@@ -27,6 +28,8 @@ async def run(client: Client, settings: Settings, namespace: str, host: str, por
     server = await _serve_health(context.cluster, host, port)
     try:
         async with asyncio.TaskGroup() as tasks:
+            # Before the Lease, and before we are ready: `helm upgrade --wait` then ends with current CRDs.
+            await upgrading.start(client, context.cluster, tasks)
             watching = tasks.create_task(context.cluster.run())
             await context.cluster.synced()
             if not await lease.try_hold():

@@ -46,6 +46,7 @@ class Store(Generic[T]):
         on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
         namespace: str | None = None,
         labels: str | None = None,
+        fields: str | None = None,
         optional: bool = False,
         watch_seconds: int = WATCH_SECONDS,
         metadata_only: bool = False,
@@ -59,6 +60,7 @@ class Store(Generic[T]):
         self._on_change = on_change
         self._namespace = namespace
         self._labels = labels
+        self._fields = fields
         self._optional = optional
         self._watch_seconds = watch_seconds
         self._metadata_only = metadata_only
@@ -100,7 +102,7 @@ class Store(Generic[T]):
         listed: dict[str, T | None] = dict.fromkeys(self.items)
         served = True
         pages = self._client.pages(
-            self.resource, self._namespace, labels=self._labels, metadata_only=self._metadata_only
+            self.resource, self._namespace, labels=self._labels, fields=self._fields, metadata_only=self._metadata_only
         )
         try:
             async for page in pages:
@@ -140,6 +142,7 @@ class Store(Generic[T]):
             str(self._position),
             self._namespace,
             labels=self._labels,
+            fields=self._fields,
             seconds=self._watch_seconds,
             metadata_only=self._metadata_only,
         ):

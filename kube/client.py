@@ -27,6 +27,7 @@ from kube.resources import PODS
 
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 DEFAULT_KUBECONFIG = "~/.kube/config"
@@ -227,6 +228,7 @@ class Client:
         namespace: str | None = None,
         *,
         labels: str | None = None,
+        fields: str | None = None,
         seconds: int,
         metadata_only: bool = False,
     ) -> AsyncIterator[tuple[str, Obj]]:
@@ -237,6 +239,7 @@ class Client:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": seconds,
             "labelSelector": labels,
+            "fieldSelector": fields,
         }
         timeout = aiohttp.ClientTimeout(total=seconds * 1.1 + 2, sock_connect=5)
         path, accept = resource.path(namespace), _METADATA if metadata_only else _JSON

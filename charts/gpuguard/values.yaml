@@ -132,6 +132,8 @@ controller:
   readableSecrets:
     - gpuguard-notifications
     - gpuguard-prometheus
+  # Let the controller bring gpuguard's two CRDs up to date. Without this, no node starts until you have.
+  upgradeCRDs: true
   # Further environment variables, such as `HTTPS_PROXY` for notifications.
   env: []
   # Requests and limits.

@@ -106,6 +106,11 @@ class Cluster:
                 raise result
         await self._revisions.load()
 
+    async def reload(self, *kinds: str) -> None:
+        """For objects that read differently now, though nobody wrote them."""
+        for kind in kinds:
+            await self._stores[kind].load()
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for store in self._stores.values():

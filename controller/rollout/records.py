@@ -35,7 +35,8 @@ class Records(Keeper):
         context = self._context
         for policy in fleet.policies.values():
             status = overview.status(fleet, policy, context.clock())
-            if status != policy.status:
+            # Under an old CRD, any write would erase the policy's newer fields for good.
+            if status != policy.status and not fleet.snapshot.crd_faults:
                 obj = policy.obj | {"status": status.as_json()}
                 context.cluster.observe(await context.client.replace(resources.POLICIES, obj, subresource="status"))
                 for condition in set(status.conditions) - set(policy.status.conditions):

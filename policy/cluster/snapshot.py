@@ -54,6 +54,8 @@ class Snapshot:
         self.trust = trust.of(settings, namespace)
         self.unsettled: dict[str, str] = {}
         """Why nothing may roll yet, by the `objects.identity` of a DaemonSet or of a vendor's resource."""
+        self.crd_faults: dict[str, str] = {}
+        """Why one of our own CRDs cannot be relied on, by its name. Only the controller fills this in."""
         self.stand_ins: dict[str, bool] = {}
         """The nodes that are set aside, each with whether its stand-in is bare."""
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)

@@ -45,6 +45,8 @@ def ways_on(fleet: "Fleet", rollout: Rollout) -> str:
 
 
 def _unusable(fleet: "Fleet", rollout: Rollout, policy: Policy) -> Standstill | None:
+    if faults := fleet.snapshot.crd_faults:  # The policy may have lost the very field that protects its jobs.
+        return Standstill(Phase.BLOCKED, faults[min(faults)])
     if policy.problem:
         return Standstill(Phase.BLOCKED, _edit(policy, policy.problem))
     if not fleet.snapshot.settings.enforcing:

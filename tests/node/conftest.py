@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import tools
+from tests.support import released
 
 HERE = Path(__file__).resolve().parent
 START_SECONDS = 600
@@ -118,6 +119,7 @@ def prepare(scratch, trees):
     (scratch / "mounts").mkdir()
     for name, target in (mounts | {"source": HERE.parents[1], "base": trees / "base"}).items():
         (scratch / "mounts" / name).symlink_to(target)
+    released.unpack(scratch / "released")
     shutil.copy(ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt", scratch / "trusted.crt")
 
 

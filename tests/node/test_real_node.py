@@ -120,7 +120,9 @@ def test_the_image_is_small_and_precompiled(node):
     assert int(node.shell(f"{inside} du -sm /opt").split()[0]) < 150
     files = node.shell(f"{inside} find /opt/gpuguard/lib -type f").splitlines()
     assert sum(file.endswith(".py") for file in files) == sum(file.endswith(".pyc") for file in files) > 0
-    assert "node-task" in node.shell(f"{inside} gpuguard --help")
+    commands = node.shell(f"{inside} gpuguard --help")
+    assert ("node-task" in commands, "sandbox" in commands) == (True, False)
+    assert [file for file in files if "/sandbox/" in file or "rattler" in file or "hatchling" in file] == []
 
 
 async def test_an_upgrade_replaces_every_pod_and_loses_no_call(node):

@@ -45,7 +45,8 @@ webhooks:
           oldObject.metadata.?labels.orValue({}).exists(key,
             key.startsWith('feature.node.kubernetes.io/') && !object.metadata.?labels[?key].hasValue())
   {{- end }}
-  {{- if .Values.pin.enabled }}
+  {{- /* `helm upgrade --reuse-values` brings no default for a value that the last release lacked. */}}
+  {{- if dig "pin" "enabled" true .Values.AsMap }}
   - name: pods.gpuguard.io
     {{- include "gpuguard.hook" (list . "/mutate") | nindent 4 }}
     # Always: a node must be able to get its driver.

@@ -14,6 +14,10 @@
 - {apiGroups: [amd.com], resources: [deviceconfigs], verbs: [patch]}
 - {apiGroups: [gpuguard.io], resources: [gpurollouts], verbs: [create, update, patch, delete]}
 - {apiGroups: [gpuguard.io], resources: [gpurollouts/status, gpurolloutpolicies/status], verbs: [update, patch]}
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  resourceNames: [gpurolloutpolicies.gpuguard.io, gpurollouts.gpuguard.io]
+  verbs: [get, list, watch{{ if dig "upgradeCRDs" true .Values.controller }}, patch{{ end }}]
 {{- if .Values.audit.enabled }}
 # Only ever as a dry run, to learn whether the API server calls the webhook.
 - {apiGroups: [gpuguard.io], resources: [gpurolloutpolicies], verbs: [create]}

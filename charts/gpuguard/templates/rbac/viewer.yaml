@@ -16,3 +16,7 @@ rules:
   - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [53822513.nvidia.com, gpu.amd.com], verbs: [get]}
   - {apiGroups: [wgpolicyk8s.io], resources: [policyreports, clusterpolicyreports], verbs: [get, list]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [gpurolloutpolicies.gpuguard.io, gpurollouts.gpuguard.io]
+    verbs: [get]

@@ -1,0 +1,1 @@
+"""Our own CRDs: what they are, and keeping the cluster's as new as we are."""

@@ -1,0 +1,123 @@
+"""CRDs that are older than the controller."""
+
+import json
+
+import pytest
+import yaml
+
+from basics import objects
+from cli import installed, probes
+from controller.crds import definitions
+from kube import resources
+from policy import schemas
+from sandbox import install, servers
+from tests.support import driving, eventually, released
+from tests.support.driving import NEW, OLD
+
+
+@pytest.fixture(autouse=True)
+async def current_crds_afterwards(cluster):
+    """They outlast a test."""
+    yield
+    await apply(cluster, *definitions.wanted())
+
+
+async def apply(cluster, *crds):
+    flags = ("--server-side", "--force-conflicts", "--field-manager=helm", "--validate=false")
+    await cluster.kubectl("apply", *flags, "-f", "-", stdin=yaml.safe_dump_all(crds))
+
+
+async def lacking(cluster):
+    pairs = [(await cluster.client.get(resources.CRDS, objects.name(each)), each) for each in definitions.wanted()]
+    return [field for pair in pairs for field in schemas.lacking(*pair)]
+
+
+async def test_no_node_starts_under_an_old_crd_and_no_field_is_lost_to_it(cluster, sim, referee):
+    nodes = await sim.add_nodes(1)
+    await sim.install_nvidia(OLD)
+    await sim.run_jobs(nodes)
+    gpuguard = await cluster.install({"controller": {"upgradeCRDs": False}})
+    await driving.policy(cluster, approval="Manual")
+    old, _ = definitions.wanted()
+    del old["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["approval"]
+
+    async def field_is_dropped():
+        return "approval" not in (await cluster.client.get(resources.POLICIES, "default"))["spec"]
+
+    with referee.harmless():
+        await apply(cluster, old)
+        await eventually(field_is_dropped)
+        await sim.nvidia.set_driver(version=NEW)
+        record = await driving.rollout(cluster, "Blocked", says="older than gpuguard")
+        assert "spec.approval" in record["status"]["message"]
+        assert record["status"]["commands"] == [schemas.APPLY]
+        found = await probes.crds(await installed.context(cluster.client, None))
+        assert (found.level, found.commands) == ("problem", (schemas.APPLY,))
+
+        role = "clusterrole/gpuguard-controller"
+        may_patch = {"apiGroups": ["apiextensions.k8s.io"], "resources": ["*"], "verbs": ["patch"]}
+        patch = json.dumps([{"op": "add", "path": "/rules/-", "value": may_patch}])
+        await cluster.kubectl("patch", role, "--type=json", "--patch", patch)
+        await apply(cluster, old | {"metadata": old["metadata"] | {"labels": {"synced": "again"}}})
+        await driving.rollout(cluster, "AwaitingApproval")
+
+    assert await lacking(cluster) == []
+    assert driving.drivers(sim, nodes) == [OLD]
+    assert "upgraded CRD gpurolloutpolicies" in gpuguard.controller.output()
+
+
+@pytest.mark.exhaustive
+async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(
+    cluster, sim, referee, tmp_path, monkeypatch
+):
+    tree = released.unpack(tmp_path)
+    chart = tree / "charts" / "gpuguard"
+    await cluster.kubectl("delete", "--ignore-not-found", "-f", chart / "crds")
+    nodes = await sim.add_nodes(3)
+    await sim.install_nvidia(OLD)
+    await sim.run_jobs(nodes)
+    with monkeypatch.context() as last_release:
+        last_release.setattr(install, "CHART", chart)
+        last_release.setattr(servers, "PYTHON_ENV", {"PYTHONPATH": str(tree)})
+        gpuguard = await cluster.install()
+    await driving.policy(cluster)
+    await sim.settled(ready=True)
+    before = await driving.marks(cluster)
+    assert {"spec.after", "status.pins"} <= set(await lacking(cluster))
+
+    with sim.hold("build") as building:
+        await sim.nvidia.set_driver(version=NEW)
+        in_flight = await building.reached()
+        await driving.stage(cluster, in_flight, "Load")
+        assert "pins" not in (await cluster.client.get(resources.POLICIES, "default"))["status"]
+
+        # With the old values only, the hardest way: they have no default for anything new.
+        await cluster.helm("upgrade", "gpuguard", install.CHART, "--namespace=gpuguard", "--reuse-values")
+
+        async def new_fields_are_stored():
+            assert (await cluster.client.get(resources.POLICIES, "default"))["status"]["pins"]
+
+        await eventually(new_fields_are_stored)
+        assert await lacking(cluster) == []
+        hooks = (await cluster.client.get(resources.MUTATING_WEBHOOKS, "gpuguard"))["webhooks"]
+        assert "pods.gpuguard.io" in [hook["name"] for hook in hooks]
+        assert driving.stopped(sim) == [in_flight]
+
+    record = await driving.rollout(cluster, "Complete")
+    await sim.settled(ready=True)
+    assert (objects.name(record), record["status"]["progress"]) == ("default-1", "3/3")
+    assert [(sim.host(node).driver, sim.host(node).driver_starts) for node in nodes] == [(NEW, 2)] * 3
+    assert await driving.marks(cluster) == before
+
+    await gpuguard.uninstall()
+    assert await lacking(cluster) == []
+    assert len(await cluster.client.list(resources.POLICIES) + await cluster.client.list(resources.ROLLOUTS)) == 2
+
+    # A later release, whose CRDs differ from those that the controller wrote, still installs over them.
+    later = tmp_path / "later"
+    (later / "crds").mkdir(parents=True)
+    (later / "Chart.yaml").write_text("{apiVersion: v2, name: later, version: 9.0.0}")
+    crd, _ = definitions.wanted()
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["description"] = "Other words."
+    (later / "crds" / "policies.yaml").write_text(yaml.safe_dump(crd))
+    await cluster.helm("install", "later", later)
