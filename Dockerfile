@@ -3,10 +3,15 @@ ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build
 COPY . /src
+RUN python -m venv /opt/build \
+ && /opt/build/bin/pip install --quiet --no-cache-dir --require-hashes --requirement /src/requirements/build.txt \
+ && /opt/build/bin/pip wheel --quiet --no-cache-dir --no-deps --no-build-isolation --wheel-dir /opt/build /src
 # gpuguard speaks raw JSON, so the Kubernetes client's generated classes, most of its size, are dropped.
 # Hash-based bytecode stays valid when a registry or a reproducible build rewrites file times.
 RUN python -m venv /opt/gpuguard \
- && /opt/gpuguard/bin/pip install --quiet --no-cache-dir --no-compile /src \
+ && /opt/gpuguard/bin/pip install --quiet --no-cache-dir --no-compile --require-hashes --requirement /src/requirements/image.txt \
+ && /opt/gpuguard/bin/pip install --quiet --no-compile --no-index /opt/build/gpuguard-*.whl \
+ && rm -r /opt/gpuguard/lib/python*/site-packages/sandbox \
  && /opt/gpuguard/bin/python -B -m controller.host.build_cache_bundle /opt/ccache \
  && /opt/gpuguard/bin/pip uninstall --yes py-rattler pip \
  && find /opt/gpuguard/lib -type f -regex '.*/kubernetes/\(aio/\)?client/\(api\|models\)/[a-z].*' -delete \

@@ -3,16 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SEEDS ?= 200
 FIRST_SEED ?= 1
+IMAGE ?= gpuguard
 READY := $(VENV)/.installed
 
-.PHONY: help demo test test-fast lint test-node generate bench soak
+.PHONY: help demo test test-fast lint test-node test-exhaustive generate lock dist bench soak
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint requirements/dev.txt --editable '.[dev]'
 	@touch $@
 
 demo: $(READY) ## Watch gpuguard work on a local cluster with simulated GPU nodes
@@ -33,6 +34,19 @@ lint: $(READY) ## Check style, types, layers and generated files
 
 generate: $(READY) ## Rewrite the CRDs, the values schema and the reference pages from the code
 	$(BIN)/python -m scripts.generate
+
+lock: LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+lock: $(READY) ## Pin every dependency in requirements/; FLAGS=--upgrade takes the newest
+	$(LOCK) $(FLAGS) --generate-hashes --output-file requirements/image.txt pyproject.toml
+	$(LOCK) $(FLAGS) --generate-hashes --output-file requirements/build.txt --group build
+	$(LOCK) $(FLAGS) --constraints requirements/image.txt --output-file requirements/dev.txt --extra dev pyproject.toml
+
+dist: $(READY) ## Build the wheel, the chart, install.yaml, an SBOM and checksums: IMAGE=REPOSITORY
+	rm -rf dist
+	$(BIN)/python -m scripts.dist --image '$(IMAGE)' dist
+
+test-exhaustive: $(READY) ## Run the slow tests, such as the upgrade from the last release
+	$(BIN)/pytest -m exhaustive
 
 test-node: $(READY) ## As root: build the image and install the chart on a real kubelet
 	$(BIN)/pytest -m node tests/node
