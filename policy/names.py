@@ -6,6 +6,7 @@ API_VERSION = "gpuguard.io/v1alpha1"
 
 # On nodes.
 STAGE = "gpuguard.io/stage"
+WAKE = "gpuguard.io/wake"
 JOURNAL = "gpuguard.io/journal"
 SKIP = "gpuguard.io/skip"
 REBOOT_REQUESTED = "gpuguard.io/reboot-requested"

@@ -34,6 +34,7 @@ CONTROLLERS = (
 _ETCD_SOCKET = "etcd:0"
 _ETCD_PEER_SOCKET = "etcd-peer:0"
 _CLIENT_FLAGS = ("--leader-elect=false", "--secure-port=0", "--kube-api-qps=2000", "--kube-api-burst=4000")
+_QUICK_TIMERS = ("--node-monitor-period=1s", "--node-eviction-rate=100")
 _GO = {"GOGC": "200"}  # Memory is cheaper than CPU here.
 
 # The referee reads who changed nodes and who removed pods and DaemonSets.
@@ -59,7 +60,8 @@ _AUDIT_POLICY = {
 class ControlPlane:
     """Belongs to no event loop, so that many tests can share one."""
 
-    def __init__(self, controllers: Iterable[str] = CONTROLLERS) -> None:
+    def __init__(self, controllers: Iterable[str] = CONTROLLERS, *, default_timers: bool = False) -> None:
+        """With `default_timers`, nodes are tainted and untainted as slowly as in production."""
         for program in tools.PROGRAMS:
             tools.find(program)
         self.workspace = Workspace()
@@ -77,7 +79,7 @@ class ControlPlane:
         self.kubeconfig = self.write_kubeconfig(ADMIN, self.admin_token)
         self.etcd = self._etcd()
         self.api_server = self._api_server()
-        self.controller_manager = self._controller_manager(controllers)
+        self.controller_manager = self._controller_manager(controllers, () if default_timers else _QUICK_TIMERS)
         self.scheduler = self._component("kube-scheduler")
 
     def __enter__(self) -> Self:
@@ -168,7 +170,7 @@ class ControlPlane:
             "--audit-log-maxsize=100000",  # Megabytes. The referee would lose its place in a log that rotates.
         )
 
-    def _controller_manager(self, controllers: Iterable[str]) -> Process:
+    def _controller_manager(self, controllers: Iterable[str], timers: Iterable[str]) -> Process:
         return self._component(
             "kube-controller-manager",
             f"--controllers={','.join(controllers)}",
@@ -176,8 +178,7 @@ class ControlPlane:
             # Simulated nodes renew no Lease. They report Ready=Unknown themselves, and are then tainted as usual.
             "--node-monitor-grace-period=8760h",
             "--node-startup-grace-period=8760h",
-            "--node-monitor-period=1s",
-            "--node-eviction-rate=100",
+            *timers,
         )
 
     def _component(self, program: str, *flags: str) -> Process:

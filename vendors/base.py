@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
-from basics import objects
+from basics import helm_releases, objects
 from basics.objects import Kind, Obj
 
 Resources = Mapping[str, Mapping[str, Obj]]
@@ -60,6 +60,14 @@ class Module:
     ready: bool
     loaded_image: str | None
     unloaded: bool
+    is_configured: bool = False
+    """Whether the loader has taken on a version for this node, loaded or not."""
+    barred_by: tuple[str, ...] = ()
+    """The keys of the taints under which the loader passes the node over."""
+    worker: str = ""
+    """The name of the pod that loads and unloads it, in the owner's namespace."""
+    build_labels: Mapping[str, str] = field(default_factory=dict)
+    """What marks the pods that build it for this node's kernel."""
 
     @property
     def is_outdated(self) -> bool:
@@ -126,6 +134,10 @@ class Vendor(ABC):
     """An init container that edits the node's switches. Leave them alone while it runs."""
     manager_program: str | None = None
     """Its name in managedFields."""
+    helm_switches: Mapping[str, Obj] = {}
+    """The values without which `helm upgrade` leaves the vendor's resource as it is."""
+    client_side_charts: tuple[str, ...] = ()
+    """The operator releases whose chart Helm cannot roll back to with a server-side apply."""
 
     def owner_kind(self, obj: Obj) -> Kind | None:
         """The kind of a custom resource, or of an ownerReference, if it is one of this vendor's."""
@@ -188,6 +200,12 @@ class Vendor(ABC):
     @abstractmethod
     def helm_values(self, owner: Obj, settings: Obj) -> Obj:
         """Driver settings as values of the vendor's chart."""
+
+    def change_command(self, owner: Obj, spec: Obj) -> str:
+        return helm_releases.change(owner, spec, self.helm_values(owner, spec))
+
+    def edit_command(self, owner: Obj) -> str:
+        return helm_releases.edit(owner, dict(self.helm_switches))
 
     def relevant_status(self, obj: Obj) -> Obj:
         """The part of an owner's or a support kind's status that we read. The rest changes all the time."""

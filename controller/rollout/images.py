@@ -7,7 +7,7 @@ from kube import errors, resources
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.rollout import obstacles
+from policy.rollout import images, obstacles
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -27,7 +27,9 @@ async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollo
     known = {module.loaded_image for node in fleet.nodes for module in node.modules.values() if module.is_loaded}
     probes = set()
     for image, nodes in wanted.items():
-        names = {node: tasks.name(Task.PROBE_IMAGE, node, image) for node in nodes if node.ready}
+        # When a build ends, a new probe takes over from one whose kubelet has backed off for minutes.
+        builds = [pod.uid for pod in images.builds(fleet, nodes[0].modules[rollout.spec.vendor]) if not pod.finished]
+        names = {node: tasks.name(Task.PROBE_IMAGE, node, image, *builds) for node in nodes if node.ready}
         running = [pod for node, name in names.items() for pod in node.tasks if pod.name == name]
         if image in known or any(map(_has_pulled, running)):
             rollout = rollout.with_status(images=(*rollout.status.images, image))

@@ -316,6 +316,8 @@ class NodeView:
             return f"it is cordoned by {self.cordon_kept_for}"
         if self.cordoned and not (self.fenced and self.fence_taint is None):
             return "it is cordoned"
+        if self.activity and self.holders:
+            return f"{self.activity}, and {self.driver_trouble}"
         return self.activity or self.driver_trouble or self.driver_missing or self.gpus_missing
 
     @cached_property

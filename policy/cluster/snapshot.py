@@ -20,6 +20,7 @@ POLICY = "GPURolloutPolicy"
 ROLLOUT = "GPURollout"
 
 _NO_OWNER = ""
+_BUILDING_KINDS = {kind.group_kind for vendor in VENDORS.values() for kind in vendor.support_kinds}
 _NODE_KINDS = {"Node", *(kind.kind for vendor in VENDORS.values() for kind in vendor.node_kinds)}
 
 
@@ -58,6 +59,8 @@ class Snapshot:
         """Why one of our own CRDs cannot be relied on, by its name. Only the controller fills this in."""
         self.stand_ins: dict[str, bool] = {}
         """The nodes that are set aside, each with whether its stand-in is bare."""
+        self.builds: dict[str, dict[str, Pod]] = defaultdict(dict)
+        """By namespace, the pods that make a kernel module's image. They run on any node."""
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._slices: dict[str, dict[str, Obj]] = defaultdict(dict)
         self._views: dict[str, NodeView] = {}
@@ -151,7 +154,9 @@ class Snapshot:
                 self._pods[old.node].pop(old.key, None)
             if isinstance(new, Pod):
                 self._pods[new.node][new.key] = new
-            return self._touch("Pod", {pod.node for pod in (old, new) if isinstance(pod, Pod)})
+            changes = self._touch("Pod", {pod.node for pod in (old, new) if isinstance(pod, Pod)})
+            changes.add(self._note_build(item, is_gone=new is None))
+            return changes
         assert item is not None
         kind, key = item["kind"], objects.key(item)
         is_covered = self.trust.covers(item)
@@ -177,6 +182,13 @@ class Snapshot:
         if not any(self._concerns_operands(obj) for obj in versions):
             return Changes()
         return self._changed_everything({kind})
+
+    def _note_build(self, pod: Pod, *, is_gone: bool) -> Changes:
+        was_build = self.builds.get(pod.namespace, {}).pop(pod.name, None) is not None
+        is_build = not is_gone and pod.owner is not None and pod.owner.group_kind in _BUILDING_KINDS
+        if is_build:
+            self.builds[pod.namespace][pod.name] = pod
+        return Changes({"Pod"} if (was_build or is_build) and pod.namespace in self.trust.namespaces else set())
 
     def _changed_everything(self, kinds: set[str]) -> Changes:
         self._views.clear()

@@ -83,6 +83,9 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
         for vendor in _upgrading_by_themselves(node):
             whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
             yield "Upgrader", messages.offer(f"{whose}. To see what gpuguard would do in its place", "gpuguard plan")
+    if any(_hangs_on_claims(node, vendor) for vendor in node.holders):
+        cause = "the vendor's own upgrader evicts no pod with a GPU claim, and hangs until those here have ended"
+        yield "Upgrader", messages.offer(f"{cause}. For their names", "gpuguard why NODE")
     if node.skipped and fleet.needs(node):
         yield "Skipped", messages.offer("outdated, and left alone. To include one", phrases.unskip_command("NODE"))
     if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
@@ -95,6 +98,11 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
     if held := holds.held(node.obj):
         dropped = f"Node Feature Discovery dropped {holds.listed(sorted(held))}"
         yield "Held", messages.run(f"{dropped}, which gpuguard keeps so that the driver stays", "gpuguard why NODE")
+
+
+def _hangs_on_claims(node: NodeView, vendor: str) -> bool:
+    is_upgrading = VENDORS[vendor].activity(node.obj, node.resources) is not None
+    return is_upgrading and any(node.claimed(pod, VENDORS[vendor]) for pod in node.holders[vendor])
 
 
 def _upgrading_by_themselves(node: NodeView) -> list[str]:

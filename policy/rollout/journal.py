@@ -181,6 +181,10 @@ class Edit:
             labels=objects.without(self.journal.labels, label)
         )
 
+    def waking(self, mark: str) -> Self:
+        """Change a label for the sake of a controller that looks only then. It lasts until the next edit."""
+        return replace(self, labels={**self.labels, names.WAKE: mark})
+
     def restore_labels(self) -> Self:
         # A label that someone has changed since is theirs now.
         ours = {key: old for key, old in self.journal.labels.items() if self.node.labels.get(key) in ("false", "")}
@@ -257,5 +261,6 @@ class Edit:
             spec["taints"] = list(self.taints) or None
         if self.cordoned != self.node.cordoned:
             spec["unschedulable"] = self.cordoned or None
-        metadata = {"labels": {**self.labels, **labels}, "annotations": {**self.annotations, **annotations}}
+        spent = {names.WAKE: None} if names.WAKE in self.node.labels else {}
+        metadata = {"labels": {**spent, **self.labels, **labels}, "annotations": {**self.annotations, **annotations}}
         return {"metadata": metadata, "spec": spec}

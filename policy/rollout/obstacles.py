@@ -3,7 +3,7 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import drivers, hooks, journal
+from policy.rollout import drivers, hooks, images, journal
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -42,8 +42,8 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
 
 def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The kernel module image that the node is to get, unless it is known to exist."""
-    images = (driver.unproven_image(rollout, fleet.spec_of(rollout)) for driver in drivers.of(node))
-    return next(filter(None, images), None)
+    wanted = (driver.unproven_image(rollout, fleet.spec_of(rollout)) for driver in drivers.of(node))
+    return next(filter(None, wanted), None)
 
 
 def _odd_ones(fleet: Fleet, daemon_uid: str) -> list[str]:
@@ -54,7 +54,6 @@ def _driver_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: boo
     for driver in drivers.of(node):
         if obstacle := driver.obstacle(rollout, reboot=reboot):
             return obstacle
-    if image := unproven_image(fleet, rollout, node):
-        probes = f"kubectl describe pods -n {fleet.snapshot.namespace} -l gpuguard.io/task=probe-image"
-        return messages.run(f"image {image} is not known to exist yet", probes)
+    if unproven_image(fleet, rollout, node):
+        return images.why_unproven(fleet, node.modules[rollout.spec.vendor])
     return None

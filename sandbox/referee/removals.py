@@ -49,7 +49,7 @@ def _is_workload(pod: Obj) -> bool:
     if any(name.startswith(("nvidia.com/", "amd.com/")) for name in limits):
         owners.discard("DaemonSet")  # No operand asks for a GPU.
     is_task = "gpuguard.io/task" in pod["metadata"].get("labels", {})
-    return "DaemonSet" not in owners and not is_task and not is_driver(pod)
+    return owners.isdisjoint(("DaemonSet", "NodeModulesConfig")) and not is_task and not is_driver(pod)
 
 
 def of_daemon_sets(record: Record) -> Iterator[Breach]:

@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
+import math
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from basics.objects import Obj
 from kube import errors
-from sandbox.sim import activity, objects
+from sandbox.sim import activity, objects, registry
 from sandbox.sim.host import Host
+
+PULL_BACKOFF_SECONDS = 0.3
 
 # What a container does. Returning is exit code 0, and cancellation is a signal to stop.
 Program = Callable[["Container"], Awaitable[None]]
@@ -16,11 +19,6 @@ Program = Callable[["Container"], Awaitable[None]]
 
 class Crash(Exception):
     """Ends a program with exit code 1 and this message."""
-
-
-def is_missing(image: str) -> bool:
-    """Whether the registry lacks this image. Its name says so."""
-    return "missing" in image
 
 
 class Parent(Protocol):
@@ -114,9 +112,10 @@ class Container:
         }
 
     async def _pull(self) -> None:
-        if is_missing(self.image):
-            self.wait("ErrImagePull", f'failed to pull image "{self.image}": not found')
-            await asyncio.Future()  # Until the pod is stopped.
+        while refusal := await registry.refusal(self.host.world, self.image, self.pod.obj):
+            if self.waiting_for != refusal.reason:
+                self.wait(refusal.reason, refusal.message)
+            await asyncio.sleep(math.inf if refusal.is_final else PULL_BACKOFF_SECONDS)
         if self.image not in self.host.images:
             self.wait(self.pod.creating)
             await self.host.pull(self.image)

@@ -131,8 +131,13 @@ class Pod:
         await activity.cancel(self._running)
         if self._has_claims and self._has_started:  # Only the plugin that prepared a device can release it.
             await self.host.until(lambda: dra.PLUGIN in self.host.services)
-        with contextlib.suppress(errors.Conflict):
-            await self.host.world.client.delete(PODS, self.name, self.namespace, uid=self.uid, grace_seconds=0)
+        client = self.host.world.client
+        with contextlib.suppress(errors.Conflict, errors.NotFound):
+            if objects.dig(self.obj, "metadata.finalizers") and not objects.has_finished(self.obj):
+                self._final_phase = "Failed"  # Whoever holds the pod back waits to see how it ended.
+                ended = {"metadata": {"uid": self.uid}, "status": {"phase": self._final_phase}}
+                await client.patch(PODS, self.name, ended, self.namespace, subresource="status")
+            await client.delete(PODS, self.name, self.namespace, uid=self.uid, grace_seconds=0)
         del self.host.pods[self.uid]
         self.host.changed()
 

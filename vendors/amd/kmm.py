@@ -1,6 +1,7 @@
 """A node's AMD driver, as Kernel Module Management reports it."""
 
 import re
+import string
 
 from basics import objects
 from basics.objects import Obj
@@ -23,9 +24,10 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
     if label not in labels or not target:
         return None
     report = resources.get(names.NODE_MODULES.kind, {}).get(objects.name(node))
-    entries = objects.dig(report, "status", "modules", default=[])
-    entry = next((entry for entry in entries if identity.items() <= entry.items()), None)
+    entry = _entry(report, "status", identity)
+    declared = _declared(config, resources)
     info = objects.dig(node, "status", "nodeInfo", default={})
+    kernel = info.get("kernelVersion", "").removesuffix("+")
     this_boot = entry is not None and entry.get("bootId") in (None, "", info.get("bootID"))
     ready = names.READY.format(**identity) in labels
     return Module(
@@ -33,26 +35,62 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
         label=label,
         requested=labels[label],
         target=target,
-        image=_image(loader, info.get("kernelVersion", "")) if loader.get("version") == target else None,
-        pull_secret=objects.dig(config, "spec", "driver", "imageRegistrySecret", "name"),
+        image=_image(loader, kernel, identity) if loader.get("version") == target else None,
+        pull_secret=objects.dig(declared, "imageRepoSecret", "name"),
         ready=ready,
         loaded_image=objects.dig(entry, "config", "containerImage") if this_boot else None,
         unloaded=not ready and entry is None,
+        is_configured=_entry(report, "spec", identity) is not None,
+        barred_by=_untolerated(node, declared.get("tolerations", [])),
+        worker=names.WORKER.format(node=objects.name(node), name=identity["name"]),
+        build_labels={names.BUILT_MODULE: identity["name"], names.BUILT_KERNEL: _normalised(kernel)},
     )
 
 
+def _declared(config: Obj, resources: Resources) -> Obj:
+    """The spec of the Module that the operator made of a DeviceConfig."""
+    spec: Obj = objects.dig(resources.get(names.MODULE.kind, {}).get(objects.key(config)), "spec", default={})
+    return spec
+
+
 def _loader(config: Obj, resources: Resources) -> Obj:
-    declared = resources.get(names.MODULE.kind, {}).get(objects.key(config))
-    loader: Obj = objects.dig(declared, "spec", "moduleLoader", "container", default={})
+    loader: Obj = objects.dig(_declared(config, resources), "moduleLoader", "container", default={})
     return loader
 
 
-def _image(loader: Obj, kernel: str) -> str | None:
+def _entry(report: Obj | None, part: str, identity: dict[str, str]) -> Obj | None:
+    entries = objects.dig(report, part, "modules", default=[])
+    return next((entry for entry in entries if identity.items() <= entry.items()), None)
+
+
+def _untolerated(node: Obj, tolerations: list[Obj]) -> tuple[str, ...]:
+    barring = (taint for taint in objects.taints(node) if taint["effect"] != "PreferNoSchedule")
+    return tuple({taint["key"]: None for taint in barring if not objects.tolerates(tolerations, taint)})
+
+
+def _image(loader: Obj, kernel: str, identity: dict[str, str]) -> str | None:
     for mapping in loader.get("kernelMappings", ()):
         if mapping.get("literal") == kernel or _matches(mapping.get("regexp"), kernel):
-            image: str = mapping.get("containerImage") or loader.get("containerImage", "")
-            return image.replace("${KERNEL_FULL_VERSION}", kernel.removesuffix("+"))
+            image = string.Template(mapping.get("containerImage") or loader.get("containerImage", ""))
+            return image.safe_substitute(_variables(_normalised(kernel), identity))
     return None
+
+
+def _variables(kernel: str, identity: dict[str, str]) -> dict[str, str]:
+    numbers = re.split(r"[.-]", kernel)[:3]
+    return {
+        "MOD_NAME": identity["name"],
+        "MOD_NAMESPACE": identity["namespace"],
+        "KERNEL_FULL_VERSION": kernel,
+        "KERNEL_VERSION": kernel,
+        "KERNEL_XYZ": ".".join(numbers),
+        **dict(zip(("KERNEL_X", "KERNEL_Y", "KERNEL_Z"), numbers, strict=False)),
+    }
+
+
+def _normalised(kernel: str) -> str:
+    """As it appears in a tag or a label."""
+    return re.sub(r"[^A-Za-z0-9._-]", "_", kernel)
 
 
 def _matches(pattern: str | None, kernel: str) -> bool:

@@ -12,6 +12,9 @@ PRODUCT_LABELS = ("amd.com/gpu.product-name", "amd.com/gpu.device-id")
 VERSION_PREFIX = "kmm.node.kubernetes.io/version-module."
 VERSION = VERSION_PREFIX + "{namespace}.{name}"
 READY = "kmm.node.kubernetes.io/{namespace}.{name}.ready"
+WORKER = "kmm-worker-{node}-{name}"
+BUILT_MODULE = "kmm.node.kubernetes.io/module.name"
+BUILT_KERNEL = "kmm.node.kubernetes.io/target-kernel"
 HEALTH_PREFIX = "metricsexporter.amd.com.gpu."
 
 UPGRADE_TAINT = {"key": "amd-gpu-driver-upgrade", "value": "true", "effect": "NoSchedule"}

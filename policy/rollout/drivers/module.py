@@ -1,19 +1,22 @@
 """A driver that Kernel Module Management loads, at the version that a node label asks for."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from basics import messages, objects
+from basics import messages, objects, words
 from basics.objects import Obj
+from policy import names
 from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
 from policy.rollout import health
 from policy.rollout.drivers.base import NOT_LOADED, Drift, Driver, Need, NodeDriver
 from policy.rollout.journal import Journal
 from policy.rollout.record import Rollout
 from policy.rollout.spec import PolicySpec
-from policy.rollout.steps import Step, Wait, Write
+from policy.rollout.steps import Delete, Step, Wait, Write
 from vendors import VENDORS
 from vendors.base import Module, Vendor
 
@@ -92,9 +95,15 @@ class ModuleDriver(NodeDriver):
         return Write(visit.edit.set_labels({module.label: ""}).note(stopped=True).patch(), destructive=True)
 
     def await_unloaded(self, visit: "Visit") -> Step | None:
-        if self.is_gone_for_good(visit.journal) and not self.module.unloaded:
-            return Wait(messages.see("waiting for the kernel module to unload", workers(self.module)))
-        return None
+        if not self.is_gone_for_good(visit.journal):
+            return None
+        worker = self._worker
+        if self.module.unloaded and worker is None:
+            return None
+        # KMM never replaces a worker that cannot pull its image. While it wants the module, it would make the same.
+        if self.module.unloaded and worker and not (worker.terminating or self.module.is_configured):
+            return Delete((worker,), "it would load a driver that is no longer wanted")
+        return Wait(self._with_worker("waiting for the kernel module to unload"))
 
     def load(self, visit: "Visit") -> Step | None:
         module = self.module
@@ -104,7 +113,32 @@ class ModuleDriver(NodeDriver):
             return None
         if self.node.cordoned and not visit.journal.cordoned:
             return Wait(health.cordoned_out(self.node))
-        return Wait(messages.see(f"waiting for driver {module.requested} to load", workers(module)))
+        waiting = f"waiting for driver {module.requested} to load"
+        if module.barred_by:
+            barred = f"{waiting}; KMM does not tolerate the taint {words.some(module.barred_by)}"
+            return self._wake_up(visit) or Wait(messages.run(barred, f"kubectl describe node {self.node.name}"))
+        return self._wake_up(visit) or Wait(self._with_worker(waiting))
+
+    def _wake_up(self, visit: "Visit") -> Step | None:
+        """Have a label follow the taints that bar the node, as Kubernetes' do for a while after a reboot.
+
+        KMM before v2.4.0 looks at a node again only when a label changes or the last taint goes, and ours stays.
+        """
+        barred_by = " ".join(self.module.barred_by)
+        mark = f"{zlib.crc32(barred_by.encode()):08x}"
+        return None if self.node.labels.get(names.WAKE) == mark else Write(visit.edit.waking(mark).patch())
+
+    @property
+    def _worker(self) -> Pod | None:
+        """KMM's pod that loads or unloads the module here."""
+        key = f"{objects.namespace(self.module.owner)}/{self.module.worker}"
+        return next((pod for pod in self.node.pods if pod.key == key and not pod.finished), None)
+
+    def _with_worker(self, waiting: str) -> str:
+        if (worker := self._worker) and worker.trouble:
+            describe = f"kubectl describe pod -n {worker.namespace} {worker.name}"
+            return messages.see(f"{waiting}, but KMM's worker is in {worker.trouble}", describe)
+        return messages.see(waiting, workers(self.module))
 
     def _is_changed_by(self, rollout: Rollout | None) -> bool:
         return rollout is not None and rollout.spec.vendor == self.vendor and self.module.is_outdated

@@ -1,11 +1,15 @@
 """Kernel Module Management: it loads and unloads the driver as each node's version label says."""
 
+import contextlib
+import string
+
 from basics.objects import Obj
+from kube import errors
 from kube.client import Client
-from sandbox.sim import crds, objects
+from kube.resources import PODS
+from sandbox.sim import crds, objects, registry
 from sandbox.sim.activity import Queue
-from sandbox.sim.amd import names
-from sandbox.sim.container import is_missing
+from sandbox.sim.amd import kmm_pods, names
 from sandbox.sim.host import Host
 from sandbox.sim.world import World
 
@@ -13,14 +17,38 @@ _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
 class Kmm:
+    """As upstream's v2.3.0. A worker is a pod only if it cannot pull its image."""
+
     def __init__(self, world: World, client: Client) -> None:
         self._world, self._client = world, client
         self._modules = world.mirror(crds.MODULES)
         self._node_modules = world.mirror(crds.NODE_MODULES)
         self._busy: set[str] = set()
+        self._woken: set[str] = set()  # The nodes whose wanted module is to be worked out anew.
         self._queue = Queue(world.activity, self._reconcile)
-        self._modules.on_change(lambda _: self._queue.add(*world.hosts))
+        self._builds = Queue(world.activity, self._build)
+        self._modules.on_change(lambda _: self._on_module())
+        world.nodes.listeners.append(self._on_node)
+        world.pods.on_change(self._on_pod)
         world.host_listeners.append(self._on_host)
+
+    def _wake(self, *nodes: str) -> None:
+        self._woken.update(nodes)
+        self._queue.add(*nodes)
+
+    def _on_module(self) -> None:
+        self._wake(*self._world.hosts)
+        self._builds.add(names.KEY)
+
+    def _on_node(self, old: Obj | None, new: Obj | None) -> None:
+        """The loss of a taint goes unnoticed while the node has another, even one that the Module tolerates."""
+        lost_its_last_taint = _is_barred(old or {}, []) and not _is_barred(new or {}, [])
+        if new and (objects.labels(old) != objects.labels(new) or lost_its_last_taint):
+            self._wake(objects.name(new))
+
+    def _on_pod(self, pod: Obj) -> None:
+        if kmm_pods.is_build(pod) and objects.has_finished(pod):
+            self._on_module()
 
     def _on_host(self, host: Host) -> None:
         if host.vendor == "amd":
@@ -30,12 +58,17 @@ class Kmm:
         host = self._world.hosts.get(name)
         if not host or host.vendor != "amd" or host.host_driver:
             return
+        await self._configure(host)
         if not host.up:
             if host.is_unreachable:
                 await self._mark(host, ready=False)
             return
-        wanted = self._wanted(host)
-        await self._write(host, "spec", wanted)
+        if await self._has_stuck_worker(host):
+            return
+        wanted = self._entry(host, "spec")
+        if wanted and _is_barred(host.node, objects.dig(self._modules.items.get(names.KEY), "spec.tolerations", [])):
+            await self._mark(host, ready=False)  # That is a change of labels, and so leads to an unload.
+            return
         if host.driver and self._entry(host, "status").get("config") != wanted.get("config"):
             await self._unload(host)
         elif host.driver:
@@ -46,40 +79,61 @@ class Kmm:
             if wanted:
                 await self._load(host, wanted)
 
+    async def _configure(self, host: Host) -> None:
+        if host.name not in self._woken:
+            return
+        self._woken.remove(host.name)
+        try:
+            await self._write(host, "spec", self._wanted(host))
+        except errors.KubeError:
+            self._woken.add(host.name)
+            raise
+
     def _wanted(self, host: Host) -> Obj:
         """The node's entry for the module; empty if it should not be loaded."""
         module, node = self._modules.items.get(names.KEY), host.node
         version = objects.labels(node).get(names.VERSION)
         if not module or not version or not objects.matches(node, module["spec"]["selector"]):
             return {}
-        # Kubernetes' own taints lag behind the node, so the host and the cordon are read instead.
-        taints = [taint for taint in objects.taints(node) if not taint["key"].startswith("node.kubernetes.io/")]
-        taints += [_CORDON] if objects.dig(node, "spec.unschedulable") else []
-        if not all(objects.tolerates(module["spec"].get("tolerations", []), taint) for taint in taints):
+        if _is_barred(node, module["spec"].get("tolerations", [])):
             return {}
         container = module["spec"]["moduleLoader"]["container"]
         if version != container["version"]:  # An older version stays loaded, but is never loaded again.
             return self._entry(host, "spec") if host.driver else {}
-        for mapping in container["kernelMappings"]:
-            if mapping["literal"] == host.kernel:
-                image = mapping["containerImage"].replace("${KERNEL_FULL_VERSION}", host.kernel)
-                config = {
-                    "containerImage": image,
-                    "imagePullPolicy": "IfNotPresent",
-                    "insecurePull": False,
-                    "kernelVersion": host.kernel,
-                    "modprobe": container["modprobe"],
-                }
-                return {
-                    "name": names.CONFIG,
-                    "namespace": names.NAMESPACE,
-                    "serviceAccountName": "kmm",
-                    "config": config,
-                }
-        return {}
+        image = _images(module).get(host.kernel)
+        if not image or registry.is_unbuilt(self._world, image):
+            return {}
+        config = {
+            "containerImage": image,
+            "imagePullPolicy": "IfNotPresent",
+            "insecurePull": False,
+            "kernelVersion": host.kernel,
+            "modprobe": container["modprobe"],
+        }
+        return {"name": names.CONFIG, "namespace": names.NAMESPACE, "serviceAccountName": "kmm", "config": config}
+
+    async def _build(self, key: str) -> None:
+        """One image at a time. The pod of a build that succeeded is removed."""
+        module, pod = self._modules.items.get(key), self._world.pods.items.get(f"{names.NAMESPACE}/{kmm_pods.BUILD}")
+        if pod and objects.dig(pod, "status.phase") == "Succeeded":
+            await self._client.delete(PODS, kmm_pods.BUILD, names.NAMESPACE)
+        elif module and not pod:
+            images = _images(module).items()
+            if unbuilt := [(kernel, image) for kernel, image in images if registry.is_unbuilt(self._world, image)]:
+                self._world.pods.observe(await self._client.create(PODS, kmm_pods.build(module, *unbuilt[0])))
+
+    async def _has_stuck_worker(self, host: Host) -> bool:
+        """One that has yet to start is never replaced, whatever is wanted by now."""
+        name = kmm_pods.worker_name(host.name)
+        pod = self._world.pods.items.get(f"{names.NAMESPACE}/{name}")
+        if pod and objects.dig(pod, "status.phase") != "Pending":
+            with contextlib.suppress(errors.NotFound):
+                await self._client.patch(PODS, name, {"metadata": {"finalizers": None}}, names.NAMESPACE)
+                await self._client.delete(PODS, name, names.NAMESPACE)
+        return pod is not None
 
     async def _unload(self, host: Host) -> None:
-        await self._world.stages.run("unload", host.name, _worker(host))
+        await self._world.stages.run("unload", host.name, kmm_pods.worker_name(host.name))
         if not host.driver:
             return
         if not host.workloads:
@@ -93,9 +147,13 @@ class Kmm:
     async def _load(self, host: Host, entry: Obj) -> None:
         image, boot_id = entry["config"]["containerImage"], host.boot_id
         version = image.partition(f"{host.kernel}-")[2]
-        if "bad" in version or is_missing(image):
+        worker = kmm_pods.loader(self._modules.items.get(names.KEY, {}), self._node_modules.items[host.name], image)
+        if await registry.refusal(self._world, image, worker):
+            self._world.pods.observe(await self._client.create(PODS, worker))
             return
-        await self._world.stages.run("load", host.name, _worker(host))
+        if "bad" in version:
+            return
+        await self._world.stages.run("load", host.name, objects.name(worker))
         if host.up and host.boot_id == boot_id:
             host.load_driver(version)
             await self._write(host, "status", {**entry, "bootId": boot_id, "lastTransitionTime": objects.now()})
@@ -122,5 +180,17 @@ class Kmm:
             await self._world.patch_node(self._client, host.name, {"metadata": {"labels": labels}})
 
 
-def _worker(host: Host) -> str:
-    return f"kmm-worker-{host.name}-{names.CONFIG}"
+def _is_barred(node: Obj, tolerations: list[Obj]) -> bool:
+    taints = [taint for taint in objects.taints(node) if taint["effect"] != "PreferNoSchedule"]
+    taints += [_CORDON] if objects.dig(node, "spec.unschedulable") else []  # Its taint follows a moment later.
+    return not all(objects.tolerates(tolerations, taint) for taint in taints)
+
+
+def _images(module: Obj) -> dict[str, str]:
+    """By kernel."""
+    return {
+        mapping["literal"]: string.Template(mapping["containerImage"]).safe_substitute(
+            KERNEL_FULL_VERSION=mapping["literal"], MOD_NAMESPACE=names.NAMESPACE
+        )
+        for mapping in module["spec"]["moduleLoader"]["container"]["kernelMappings"]
+    }

@@ -7,6 +7,7 @@ from basics.objects import Obj
 from sandbox.sim import objects
 from sandbox.sim.amd import names
 
+_DEFAULT_DRIVER_IMAGE = "image-registry:5000/$MOD_NAMESPACE/amdgpu_kmod"
 _UNHEALTHY = {"key": "amd-gpu-unhealthy", "operator": "Exists", "effect": "NoSchedule"}
 _PARTITIONING = {"key": "amd-dcm", "operator": "Equal", "value": "up"}
 _UPGRADE = {**names.UPGRADE_TAINT, "operator": "Equal"}
@@ -74,8 +75,10 @@ def daemon_set(config: Obj, operand: Operand) -> Obj:
 def module(config: Obj, systems: Iterable[tuple[str, str]]) -> Obj:
     """The KMM Module, with one mapping for each pair of kernel and operating system."""
     driver = config["spec"]["driver"]
+    image = driver.get("image") or _DEFAULT_DRIVER_IMAGE
+    secrets = [driver.get("imageRegistrySecret"), *objects.dig(config, "spec.commonConfig.imageRegistrySecrets", [])]
     mappings = [
-        {"literal": kernel, "containerImage": f"{driver['image']}:{os}-${{KERNEL_FULL_VERSION}}-{driver['version']}"}
+        {"literal": kernel, "containerImage": f"{image}:{os}-${{KERNEL_FULL_VERSION}}-{driver['version']}"}
         for kernel, os in sorted(systems)
     ]
     container = {"version": driver["version"], "kernelMappings": mappings, "modprobe": {"moduleName": "amdgpu"}}
@@ -84,6 +87,7 @@ def module(config: Obj, systems: Iterable[tuple[str, str]]) -> Obj:
         "spec": {
             "selector": config["spec"]["selector"],
             "moduleLoader": {"container": container},
+            **next(({"imageRepoSecret": secret} for secret in secrets if secret), {}),
             "tolerations": [*driver.get("tolerations", []), _UPGRADE, _PARTITIONING, _UNHEALTHY],
         },
     }

@@ -1,6 +1,6 @@
 """What the operands do on a host."""
 
-from sandbox.sim import dra
+from sandbox.sim import dra, registry
 from sandbox.sim.amd import names
 from sandbox.sim.container import Container, Program
 
@@ -25,10 +25,16 @@ async def _reboot(container: Container) -> None:
     container.host.reboot(container.pod.name, synced="sync" in " ".join(container.argv))
 
 
+async def _build(container: Container) -> None:
+    await container.host.world.stages.run("build", container.host.name, container.pod.name)
+    container.host.record(registry.BUILT, container.argv[-1])
+
+
 BY_CONTAINER: dict[str, Program] = {
     "driver-init": _await_driver,
     "device-plugin": _device_plugin,
     "plugin": dra.run_plugin,
     "node-labeller-container": _label_node,
     "reboot-container": _reboot,
+    "kaniko": _build,
 }

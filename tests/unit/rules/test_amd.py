@@ -7,6 +7,7 @@ ZERO = "deny amd-max-unavailable-zero"
 INVALID = "deny amd-max-unavailable-invalid"
 WHOLE_FLEET = "deny amd-whole-fleet-at-once"
 NO_TIMEOUT = "warn amd-eviction-never-times-out"
+WITH_DRA = "warn amd-upgrader-with-dra"
 BYPASSED = "warn amd-disruption-budgets-bypassed"
 TOGETHER = "deny amd-driver-and-operands-changed"
 RELOADED = "deny amd-driver-reloaded-everywhere"
@@ -97,16 +98,17 @@ def test_the_whole_fleet_is_counted_in_the_cluster_or_else_in_the_status(nodes, 
 )
 def test_a_running_operand_may_not_tolerate_the_upgrade_taint(field, switch, toleration, denied):
     config = changed(DEVICE_CONFIG, {"devicePlugin.enableDevicePlugin": False} | {switch: True, field: [toleration]})
-    assert found(config) == ["deny amd-operand-tolerates-upgrade"] * denied
+    assert [each for each in found(config) if each != WITH_DRA] == ["deny amd-operand-tolerates-upgrade"] * denied
     assert found(changed(config, {switch: False})) == []
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"draDriver.enable": True}, ["deny amd-dra-and-device-plugin"]),
-        ({"draDriver.enable": True, "devicePlugin": None}, []),
-        ({"draDriver.enable": True, "devicePlugin.enableDevicePlugin": False}, []),
+        ({"draDriver.enable": True}, ["deny amd-dra-and-device-plugin", WITH_DRA]),
+        ({"draDriver.enable": True, "devicePlugin": None}, [WITH_DRA]),
+        ({"draDriver.enable": True, "devicePlugin.enableDevicePlugin": False}, [WITH_DRA]),
+        ({"draDriver.enable": True, "devicePlugin": None, f"{POLICY}.enable": False}, []),
         ({"draDriver": {}}, []),
         ({"driver.blacklist": True}, []),
         ({"driver.blacklist": True, "devicePlugin": None}, ["warn amd-blacklist-without-labeller"]),

@@ -161,6 +161,20 @@ def reboot_skipped(subject: Subject) -> Iterator[Violation]:
 
 
 @rule(
+    "amd-upgrader-with-dra",
+    "warn",
+    DEVICE_CONFIG,
+    finds="AMD's upgrader and the DRA driver are both on",
+    consequence="the upgrader evicts no pod with a GPU claim, and hangs on its node",
+    fix="turn it off and create a GPURolloutPolicy, or end such jobs first",
+)
+def upgrader_with_dra(subject: Subject) -> Iterator[Violation]:
+    policy = config.upgrade_policy(subject.spec)
+    if policy.is_set and config.DRA_DRIVER.is_on(subject.spec):
+        yield at(policy["enable"], value_matters=False)
+
+
+@rule(
     "amd-blacklist-without-labeller",
     "warn",
     DEVICE_CONFIG,
@@ -184,5 +198,6 @@ RULES = (
     disruption_budgets_bypassed,
     grace_period_zero,
     reboot_skipped,
+    upgrader_with_dra,
     blacklist_without_labeller,
 )

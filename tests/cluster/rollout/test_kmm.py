@@ -1,0 +1,80 @@
+"""The habits of the real Kernel Module Management."""
+
+import base64
+import os
+
+from kube import resources
+from sandbox import tools
+from sandbox.sim.amd import names
+from tests.support import driving
+from tests.support.driving import AMD_NEW, AMD_OLD
+
+AT_BOOT = {"key": "node.cilium.io/agent-not-ready", "effect": "NoSchedule"}
+CREDENTIALS = {".dockerconfigjson": base64.b64encode(b'{"auths":{}}').decode()}
+
+
+async def set_taints(cluster, sim, *added, removed=()):
+    taints = [taint for taint in sim.node("amd-1")["spec"]["taints"] if taint not in removed]
+    await cluster.client.patch(resources.NODES, "amd-1", {"spec": {"taints": [*taints, *added]}})
+
+
+async def test_a_taint_that_outlasts_the_reboot_does_not_keep_the_driver_from_loading(cluster, sim, referee):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD)
+    await driving.start(cluster)
+    await driving.policy(cluster)
+    before = await driving.marks(cluster)
+
+    with sim.hold("boot") as boot:
+        await sim.amd.set_driver(version=AMD_NEW)
+        await boot.reached()
+        await set_taints(cluster, sim, AT_BOOT)
+    await sim.until(lambda: sim.node("amd-1")["metadata"]["labels"][names.VERSION] == AMD_NEW)
+    await sim.settled()
+    assert sim.host("amd-1").driver is None
+    await set_taints(cluster, sim, removed=[AT_BOOT])
+
+    await driving.rollout(cluster, "Complete")
+    assert (sim.host("amd-1").driver, sim.host("amd-1").reboots) == (AMD_NEW, 1)
+    assert await driving.marks(cluster) == before
+
+
+async def test_a_default_image_name_is_built_in_a_private_registry_and_one_command_lets_it_roll(cluster, sim, referee):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.add_nodes(1, vendor=None)
+    await sim.install_amd(AMD_OLD, reboot=False)
+    secret = {"metadata": {"name": "pull", "namespace": names.NAMESPACE}, "type": "kubernetes.io/dockerconfigjson"}
+    await cluster.client.create(resources.SECRETS, secret | {"data": CREDENTIALS})
+    await sim.amd.patch({"driver": {"image": None}, "commonConfig": {"imageRegistrySecrets": [{"name": "pull"}]}})
+    await sim.settled(ready=True)
+    await driving.start(cluster)
+    await driving.policy(cluster)
+
+    with sim.hold("build"):
+        await sim.amd.set_driver(version="30.private.unbuilt")
+        await driving.rollout(cluster, says="kubectl logs -n kube-amd-gpu default-build-1")
+    blocked = await driving.rollout(cluster, "Blocked", says="Secret kube-amd-gpu/pull")
+    assert "image-registry:5000/kube-amd-gpu/amdgpu_kmod:" in blocked["status"]["message"]
+    assert sim.host("amd-1").driver == AMD_OLD
+
+    path = f"{tools.find('kubectl').parent}:{os.defpath}"
+    copied = await cluster.run("sh", "-c", blocked["status"]["commands"][-1], env={"PATH": path})
+    assert copied.code == 0, copied.stderr
+    await driving.rollout(cluster, "Complete")
+    assert sim.host("amd-1").driver == "30.private.unbuilt"
+    assert (await cluster.client.get(resources.SECRETS, "pull", "gpuguard"))["data"] == CREDENTIALS
+
+
+async def test_an_undo_recovers_a_node_whose_worker_cannot_pull(cluster, sim, referee):
+    nodes = await sim.add_nodes(2, vendor="amd")
+    await sim.install_amd(AMD_OLD, reboot=False)
+    await driving.start(cluster)
+    await driving.policy(cluster, imageCheck=False)
+
+    await sim.amd.set_driver(version="30.missing")
+    await sim.until(lambda: "ErrImagePull" in str(sim.pods(prefix="kmm-worker")))
+    await driving.cli(cluster, "rollout", "undo")
+
+    await driving.rollout(cluster, "Complete", "default-2")
+    assert driving.drivers(sim, nodes) == [AMD_OLD, AMD_OLD]
+    assert not sim.pods(prefix="kmm-worker")

@@ -1,0 +1,109 @@
+"""What gpuguard reads of Kernel Module Management, and says of an image that is not there yet."""
+
+import pytest
+
+from basics import messages
+from policy.reports import notices
+from policy.rollout import images
+from policy.rollout.fleet import Fleet
+from tests.support import builders, fleets
+from tests.support.fleets import KERNEL, PLUGIN
+from vendors.amd import names as amd
+
+OPENSHIFT = "image-registry.openshift-image-registry.svc:5000"
+
+
+def changing(image="r/amdgpu:2", kernel=KERNEL, **spec):
+    one = fleets.Fleet(PLUGIN, vendor="amd")
+    one.owner["spec"]["driver"]["version"] = "2"
+    one.node["status"]["nodeInfo"]["kernelVersion"] = kernel
+    loader = {"container": {"version": "2", "kernelMappings": [{"regexp": ".", "containerImage": image}]}}
+    spec = {"moduleLoader": loader, **spec}
+    one.extra.append(builders.made(amd.MODULE.api_version, "Module", "default", {"namespace": "gpu"}, spec=spec))
+    return one
+
+
+def pod(name, node, metadata, phase, waiting=None):
+    made = builders.pod(name, node, metadata=metadata)
+    state = {"waiting": {"reason": waiting}} if waiting else {}
+    return made | {"status": {"phase": phase, "containerStatuses": [{"name": "main", "state": state}]}}
+
+
+def build(phase="Running", waiting=None, namespace="gpu", kernel=KERNEL):
+    labels = {amd.BUILT_MODULE: "default", amd.BUILT_KERNEL: kernel}
+    owners = builders.owned_by("Module", "default", amd.MODULE.api_version)
+    return pod("build", "", {"namespace": namespace, "labels": labels, "ownerReferences": owners}, phase, waiting)
+
+
+def probe(waiting):
+    labels, owners = {"gpuguard.io/task": "probe-image"}, builders.owned_by("Node", "n1", "v1")
+    return pod(
+        "probe", "n1", {"namespace": "gpuguard", "labels": labels, "ownerReferences": owners}, "Pending", waiting
+    )
+
+
+def why(one, *pods):
+    one.extra += pods
+    snapshot = one.snapshot()
+    return images.why_unproven(Fleet(snapshot), snapshot.node("n1").modules["amd"])
+
+
+@pytest.mark.parametrize(
+    ("template", "kernel", "image"),
+    [
+        ("r/$MOD_NAMESPACE/amdgpu:${KERNEL_FULL_VERSION}-2", "6.8.0-1", "r/gpu/amdgpu:6.8.0-1-2"),
+        ("r/${MOD_NAMESPACE}-$MOD_NAME:$KERNEL_XYZ-$KERNEL_Y", "6.8.0-1", "r/gpu-default:6.8.0-8"),
+        ("r/a:${KERNEL_FULL_VERSION}", "6.1.100+", "r/a:6.1.100"),
+        ("r/a:${KERNEL_FULL_VERSION}", "5.14.0.aarch64+64k", "r/a:5.14.0.aarch64_64k"),
+    ],
+)
+def test_an_images_name_is_expanded_as_kmm_does(template, kernel, image):
+    assert changing(template, kernel).view().modules["amd"].image == image
+
+
+def test_only_a_taint_that_the_module_does_not_tolerate_bars_a_node():
+    one = changing(tolerations=[{"key": amd.UPGRADE_TAINT["key"], "operator": "Exists"}])
+    one.taints += [amd.UPGRADE_TAINT, {"key": "a", "effect": "PreferNoSchedule"}, {"key": "b", "effect": "NoExecute"}]
+
+    assert one.view().modules["amd"].barred_by == ("b",)
+
+
+@pytest.mark.parametrize(
+    ("pods", "is_under_way", "command"),
+    [
+        ([build(), probe("ErrImagePull")], True, "kubectl logs -n gpu build"),
+        ([build("Pending", "ImagePullBackOff")], False, "kubectl describe pod -n gpu build"),
+        ([build("Failed"), probe("ImagePullBackOff")], False, "kubectl logs -n gpu build"),
+        ([build("Failed"), probe("ContainerCreating")], True, "kubectl describe pods -n gpuguard"),
+        ([build(kernel="another"), probe("ErrImagePull")], False, "kubectl describe pod -n gpuguard probe"),
+        ([build(namespace="tenant"), probe("ErrImagePull")], False, "kubectl describe pod -n gpuguard probe"),
+        ([probe("InvalidImageName")], False, "kubectl describe pods -n gpuguard"),
+        ([], False, "kubectl describe pods -n gpuguard"),
+    ],
+)
+def test_a_build_or_a_pull_in_progress_is_waited_for_and_anything_else_blocks(pods, is_under_way, command):
+    reason = why(changing(), *pods)
+
+    assert isinstance(reason, images.UnderWay) == is_under_way
+    assert messages.commands_of(reason)[0].startswith(command)
+
+
+def test_openshifts_own_registry_needs_a_role_and_no_secret():
+    reason = why(changing(f"{OPENSHIFT}/$MOD_NAMESPACE/amdgpu_kmod:2"), probe("ErrImagePull"))
+
+    assert messages.commands_of(reason)[1] == (
+        "oc policy add-role-to-user system:image-puller system:serviceaccount:gpuguard:gpuguard-node-task -n gpu"
+    )
+
+
+@pytest.mark.parametrize("claim", [True, False])
+def test_amds_upgrader_hanging_on_a_claim_gets_a_reason(claim):
+    one = changing().run_job(claim=claim)
+    one.owner["spec"]["driver"]["upgradePolicy"]["enable"] = True
+    one.owner["status"] = {"nodeModuleStatus": {"n1": {"status": "Upgrade-Started"}}}
+    one.labels[fleets.AMD_VERSION] = "2"
+
+    said = [notice.nodes for notice in notices.of(Fleet(one.snapshot())) if "GPU claim" in notice.message]
+
+    assert said == ([("n1",)] if claim else [])
+    assert "Upgrade-Started, and its driver cannot load while gpu/job holds the old module" in one.view().outage
