@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from basics import helm_releases
 from basics.objects import Obj
 from cli import common, installed
 from cli.views import commands
@@ -13,7 +14,6 @@ from controller.cluster.context import Context
 from controller.rollout import undo
 from kube import resources
 from kube.client import Client
-from policy import helm
 from policy.cluster import diff
 from policy.rollout import standstills
 from policy.rollout.fleet import Fleet
@@ -141,13 +141,13 @@ def _to_undo(fleet: Fleet, name: str | None) -> Rollout:
 
 def how_to_keep(owner: Obj, values: Obj) -> list[str]:
     """Whatever applied the undone change still has it."""
-    if command := helm.upgrade_operator(owner, values):
+    if command := helm_releases.upgrade(owner, values):
         lines = [
             "Helm would bring the change back. Put the undo in the operator's values too,",
             "in Git if they are kept there. REPO is the chart's, as in `helm repo list`:",
         ]
     else:
-        command = helm.flags(values)
+        command = helm_releases.flags(values)
         lines = [
             "Helm or GitOps would bring the change back. Make the undo at its source too.",
             "As values of the operator's chart:",

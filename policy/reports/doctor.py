@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from basics import objects
+from basics import helm_releases, objects
 from basics.objects import Obj
 from basics.words import counted
 from policy import helm, platforms
@@ -217,10 +217,10 @@ def _keep_off(daemon_set: Obj, nodes: list[NodeView]) -> str:
     """The command that keeps a DaemonSet off GPU nodes like these."""
     labels = {key for node in nodes for vendor in node.vendors for key in vendor.presence_labels if key in node.labels}
     if not labels or "affinity" in daemon_set["spec"]["template"]["spec"]:  # The patch would replace its own terms.
-        return f"kubectl edit {objects.kubectl_name(daemon_set)}"
+        return helm_releases.edit(daemon_set)
     term = {"matchExpressions": [{"key": key, "operator": "DoesNotExist"} for key in sorted(labels)]}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
-    return objects.patch_command(daemon_set, {"template": {"spec": {"affinity": affinity}}})
+    return helm_releases.change(daemon_set, {"template": {"spec": {"affinity": affinity}}}, {"affinity": affinity})
 
 
 def _rollouts(fleet: Fleet) -> Iterator[Finding]:
@@ -259,7 +259,12 @@ def _rules(fleet: Fleet, cluster: Resources) -> Iterator[Finding]:
                 if broken.excuse != "accepted":
                     level: Level = "problem" if broken.action == "deny" else "advice"
                     message = f"{kind.kind} {objects.name(obj)} breaks {broken.message.removesuffix('.')}"
-                    yield finding("rules", level, message, f"kubectl edit {objects.kubectl_name(obj)}")
+                    yield finding("rules", level, message, _edit_command(obj))
+
+
+def _edit_command(obj: Obj) -> str:
+    vendor = next((vendor for vendor in VENDORS.values() if vendor.owner_kind(obj)), None)
+    return vendor.edit_command(obj) if vendor else helm_releases.edit(obj)
 
 
 def _vendors(fleet: Fleet) -> Iterator[Finding]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from basics import objects
+from basics import helm_releases, objects
 from basics.objects import Obj
-from policy import helm, names
+from policy import names
 from policy.cluster import diff
 from policy.cluster.snapshot import Snapshot
 from policy.rollout import failures, needs
@@ -61,7 +61,7 @@ def objection(fleet: Fleet, rollout: Rollout, owner: Obj) -> str | None:
     if spec.previous_operator and operator != spec.previous_operator:
         return (
             f"the operator went from {spec.previous_operator} to {operator}, and would not make the earlier pods "
-            f"from the earlier settings. Roll it back, which spares unchanged nodes: {helm.roll_back_operator(owner)}"
+            f"from the earlier settings. Roll it back, which spares unchanged nodes: {_roll_back(rollout, owner)}"
         )
     return None
 
@@ -69,7 +69,7 @@ def objection(fleet: Fleet, rollout: Rollout, owner: Obj) -> str | None:
 def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
     """A merge patch for the owner's spec."""
     previous = rollout.spec.previous_settings
-    by_hand = f"Revert the change by hand: kubectl edit {objects.kubectl_name(owner)}"
+    by_hand = f"Revert the change by hand: {VENDORS[rollout.spec.vendor].edit_command(owner)}"
     if previous is None:
         raise CannotUndo(f"the settings before {rollout.name} are not known. {by_hand}")
     current = VENDORS[rollout.spec.vendor].driver_settings(owner)
@@ -88,9 +88,16 @@ def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
             f"the earlier value of {missing.args[0][0]} is a secret that was not kept. {by_hand}"
         ) from None
     if not patch:
-        cause = f"the change came from elsewhere, such as a new operator. Run: {helm.roll_back_operator(owner)}"
+        cause = f"the change came from elsewhere, such as a new operator. Run: {_roll_back(rollout, owner)}"
         raise CannotUndo(f"{objects.kubectl_name(owner)} already has the earlier settings; {cause}")
     return patch
+
+
+def _roll_back(rollout: Rollout, owner: Obj) -> str:
+    command, release = helm_releases.roll_back(owner), rollout.spec.previous_operator
+    if release in VENDORS[rollout.spec.vendor].client_side_charts:
+        return f"{command}. With Helm 4, add --server-side=false, which the chart of {release} needs"
+    return command
 
 
 def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:

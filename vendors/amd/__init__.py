@@ -24,6 +24,7 @@ class Amd(Vendor):
     cordons = False  # KMM unloads the driver from a cordoned node.
     taint = names.UPGRADE_TAINT
     rewrites_daemon_sets = True
+    helm_switches = {"crds": {"defaultCR": {"upgrade": True}}}
 
     def is_assigned(self, node: Obj, owner: Obj) -> bool:
         # A DeviceConfig may select nodes by any label; its own version label follows on those it does.
@@ -69,7 +70,7 @@ class Amd(Vendor):
 
     def upgrader_off_command(self, owner: Obj, resources: Resources) -> str | None:
         on = config.upgrade_policy(fields.spec_of(owner)).is_set
-        return objects.patch_command(owner, {"driver": {"upgradePolicy": {"enable": False}}}) if on else None
+        return self.change_command(owner, {"driver": {"upgradePolicy": {"enable": False}}}) if on else None
 
     def driver_settings(self, owner: Obj) -> Obj:
         return {"driver": objects.without(objects.dig(owner, "spec", "driver", default={}), "upgradePolicy")}
@@ -78,7 +79,11 @@ class Amd(Vendor):
         return {"driver": {"version": version}}
 
     def helm_values(self, owner: Obj, settings: Obj) -> Obj:
-        return {"deviceConfig": {"spec": settings}}
+        # Helm leaves the DeviceConfig alone by default, so its values may name a driver that was replaced long ago.
+        driver = objects.dig(owner, "spec", "driver", default={})
+        kept = {key: driver[key] for key in ("enable", "version") if key in driver}
+        spec = settings | {"driver": kept | (settings.get("driver") or {})} if kept else settings
+        return {**self.helm_switches, "deviceConfig": {"spec": spec}}
 
     def relevant_status(self, obj: Obj) -> Obj:
         reports = objects.dig(obj, "status", "nodeModuleStatus", default={})

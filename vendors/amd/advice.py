@@ -67,7 +67,7 @@ def _webhook_outage(owner: Obj, resources: Resources) -> Iterator[Advice]:
             "rolls at once. The same settings in the DeviceConfig survive that, and restart nothing. "
             "Take them out again if you uninstall gpuguard"
         )
-        yield Advice("webhook-outage", message, (objects.patch_command(owner, patch),))
+        yield Advice("webhook-outage", message, (_VENDOR.change_command(owner, patch),))
 
 
 def _only_from_admission(operand: config.OperandFields, owner: Obj, daemon_set: Obj) -> Obj:

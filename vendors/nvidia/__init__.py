@@ -36,6 +36,7 @@ class Nvidia(Vendor):
     muting_labels = {names.SENTINEL_WATCHES: "false"}
     cordons = True
     taint = {"key": "gpuguard.io/rollout", "value": "true", "effect": "NoSchedule"}
+    client_side_charts = ("v25.10.1",)  # It renders a null.
     manager_container = names.MANAGER_CONTAINER
     manager_program = "driver-manager"
     readiness_files = ReadinessFiles(
@@ -92,14 +93,14 @@ class Nvidia(Vendor):
         if owner["kind"] == names.CLUSTER_POLICY.kind:
             ignored = objects.dig(owner, "spec", "sandboxWorkloads", "enabled")
             on = objects.dig(owner, "spec", "driver", "upgradePolicy", "autoUpgrade") and not ignored
-            return objects.patch_command(owner, {"driver": off}) if on else None
+            return self.change_command(owner, {"driver": off}) if on else None
         if owner["kind"] != names.NVIDIA_DRIVER.kind:
             return None
         governing = list(resources.get(names.CLUSTER_POLICY.kind, {}).values())
         if governing and not _has_own_upgrade_policy(owner, resources):
             return self.upgrader_off_command(governing[0], resources)
         on = objects.dig(owner, "spec", "upgradePolicy", "autoUpgrade", default=True)
-        return objects.patch_command(owner, off) if on else None
+        return self.change_command(owner, off) if on else None
 
     def driver_settings(self, owner: Obj) -> Obj:
         spec = owner.get("spec", {})

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from basics import objects, words
+from basics import helm_releases, objects, words
 from basics.objects import Obj
 from vendors import nfd
 from vendors.advice import Advice, Advisor, Forecast, Host
@@ -71,15 +71,17 @@ def _unpaused_labels(node: Obj) -> Iterator[str]:
 
 def _manager_evictions(hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
     drivers = {objects.uid(driver): driver for host in hosts if host.governed for driver in host.drivers}
-    commands = []
+    commands, evicting = [], set()
     for driver in drivers.values():
         owner, variables = _VENDOR.owner_of(driver, resources), _evicting_variables(driver)
         if owner and variables and not _VENDOR.upgrader_off_command(owner, resources):
             commands.append(_switching_off(variables, owner, driver))
+            evicting.update(variables)
     if commands:
         message = (
             "whenever a driver pod restarts, planned or not, NVIDIA's driver manager evicts the node's GPU pods, "
             "outside any budget, and then uncordons it. With that off the new driver waits for the jobs instead. "
+            f"That takes {' and '.join(sorted(evicting))} set to false in the manager's env. "
             "This edit is itself a driver change, so make it together with the next one"
         )
         yield Advice("driver-manager", message, tuple(dict.fromkeys(commands)))
@@ -97,13 +99,16 @@ def _evicting_variables(driver: Obj) -> list[str]:
 def _switching_off(variables: list[str], owner: Obj, driver: Obj) -> str:
     path = _manager_path(owner, driver)
     entries = [{"name": name, "value": "false"} for name in variables]
-    present = [each.get("name") for each in objects.dig(owner, "spec", *path, "env", default=[])]
-    if not present:
-        spec: Obj = {"env": entries}
+    env = objects.dig(owner, "spec", *path, "env", default=[])
+    present = [each.get("name") for each in env]
+    if all(name in _MANAGER_SWITCHES for name in present):
+        spec: Obj = {"env": [*(each for each in env if each["name"] not in variables), *entries]}
         for step in reversed(path):
             spec = {step: spec}
-        return objects.patch_command(owner, spec)
-    # A merge patch would have to repeat the other variables, secrets included.
+        return _VENDOR.change_command(owner, spec)
+    # A merge patch or a Helm value would have to repeat the other variables, secrets included.
+    if helm_releases.is_owned(owner):
+        return _VENDOR.edit_command(owner)
     operations = []
     for name, entry in zip(variables, entries, strict=True):
         operation, place = ("replace", str(present.index(name))) if name in present else ("add", "-")

@@ -1,9 +1,6 @@
 """Helm and Flux wait for the operator's resources to be ready, and those are not until a rollout has ended."""
 
-import json
-import shlex
-
-from basics import objects
+from basics import helm_releases, objects
 from basics.objects import Obj
 from vendors.advice import Advice
 
@@ -14,12 +11,14 @@ _FOLLOW = "kubectl wait --for=condition=Ready gpurolloutpolicy --all --timeout=2
 
 def waiting(owner: Obj) -> Advice | None:
     """The cluster does not record Helm's flags, so this is advice whether or not the installer waits."""
-    if release := _flux_object(owner, "helm", "helmrelease"):
+    if release := helm_releases.flux_object(owner, "helm", "helmrelease"):
         remedy = "Flux then fails the HelmRelease, and may roll it back in mid-rollout. Turn its wait off, in Git too"
-        commands = [_patch(release, {"upgrade": {"disableWait": True}, "rollback": {"disableWait": True}})]
-    elif kustomization := _flux_object(owner, "kustomize", "kustomization"):
+        commands = [
+            helm_releases.flux_patch(release, {"upgrade": {"disableWait": True}, "rollback": {"disableWait": True}})
+        ]
+    elif kustomization := helm_releases.flux_object(owner, "kustomize", "kustomization"):
         remedy = "A Flux Kustomization that waits then fails, and holds up its dependents. Turn that off, in Git too"
-        commands = [_patch(kustomization, {"wait": False})]
+        commands = [helm_releases.flux_patch(kustomization, {"wait": False})]
     elif "meta.helm.sh/release-name" in objects.annotations(owner):
         remedy = (
             "Helm 4's --wait then fails, and --rollback-on-failure reverts the driver in mid-rollout. "
@@ -33,15 +32,3 @@ def waiting(owner: Obj) -> Advice | None:
         "kubectl rollout status refuses OnDelete DaemonSets, so wait for the policy"
     )
     return Advice(CHECK, message, (*commands, _FOLLOW))
-
-
-def _flux_object(owner: Obj, controller: str, kind: str) -> list[str]:
-    """The Flux object that applies the owner, as kubectl's arguments."""
-    labels, group = objects.labels(owner), f"{controller}.toolkit.fluxcd.io"
-    name, namespace = labels.get(f"{group}/name"), labels.get(f"{group}/namespace")
-    return [kind, name, "-n", namespace] if name and namespace else []
-
-
-def _patch(target: list[str], spec: Obj) -> str:
-    patch = json.dumps({"spec": spec}, separators=(",", ":"))
-    return shlex.join(["kubectl", "patch", *target, "--type", "merge", "-p", patch])

@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
+from basics import helm_releases
 from cli import rollout
-from policy import helm
 
 RELEASE = {"meta.helm.sh/release-name": "gpus", "meta.helm.sh/release-namespace": "operators"}
 VALUES = {"driver": {"version": "580.95.05"}}
@@ -43,7 +43,7 @@ def test_without_a_release_an_undo_gives_only_the_values():
 def test_what_set_string_would_misread_is_json():
     values = {"driver": {"args": "a,b", "env": [{"name": "A"}], "image": None, "labels": {"a.io/b": "c"}}}
 
-    assert shlex.split(helm.flags(values)) == [
+    assert shlex.split(helm_releases.flags(values)) == [
         *("--set-json", 'driver.args="a,b"'),
         *("--set-json", 'driver.env=[{"name":"A"}]'),
         *("--set-json", "driver.image=null"),

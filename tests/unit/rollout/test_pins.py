@@ -290,7 +290,7 @@ def test_an_undo_across_an_operator_upgrade_is_refused_and_names_the_rollback():
 
     objection = undo.objection(Fleet(model.snapshot), model.rollout, install("v26.7.0"))
     assert "from v25.10.1 to v26.7.0" in objection
-    assert objection.endswith("helm rollback gpu-operator -n op")
+    assert "helm rollback gpu-operator -n op. With Helm 4, add --server-side=false" in objection
 
 
 def test_a_pinned_pod_keeps_what_kubernetes_and_other_webhooks_added():
