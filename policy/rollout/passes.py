@@ -34,7 +34,7 @@ class Pass(ABC):
     async def run(self) -> tuple[Fleet, Report]:
         await self.note_requests()
         retry_at = await self.records.open_and_close()
-        for rollout in self.fleet().active:
+        for rollout in sharing.may_share(self.fleet()):
             with self.contained(rollout):
                 await self._share_visits(rollout.name)
         report = await self.move_nodes()
@@ -57,7 +57,7 @@ class Pass(ABC):
         fleet, clock = self.fleet(), self.records.clock
         for before in (each for each in fleet.active if each.name == name):
             rollout = progress.soaks_put_off(fleet, before, clock())
-            if len(fleet.active) > 1 and sharing.has_visits_to_join(fleet, rollout):
+            if sharing.has_visits_to_join(fleet, rollout):
                 fleet, choice = await self._choose(rollout)
                 choice.start = [node for node in choice.start if node.name in fleet.slots]
                 rollout = self.joined(fleet, progress.open_slots(fleet, rollout, choice, clock()), choice)

@@ -3,6 +3,7 @@
 A rollout joins a visit by choosing its node, as it would any other. So approval, canaries, gates and halts all apply.
 """
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from basics import messages
@@ -15,6 +16,12 @@ from vendors import VENDORS
 
 if TYPE_CHECKING:
     from policy.rollout.fleet import Fleet
+
+
+def may_share(fleet: "Fleet") -> list[Rollout]:
+    """The open rollouts that are not alone under their policy."""
+    counts = Counter(rollout.spec.policy for rollout in fleet.active)
+    return [rollout for rollout in fleet.active if counts[rollout.spec.policy] > 1]
 
 
 def others(fleet: "Fleet", rollout: Rollout, node: NodeView) -> list[tuple[Rollout, Slot]]:
