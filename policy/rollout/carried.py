@@ -53,11 +53,22 @@ class Carried:
     def __init__(self) -> None:
         self._layout = Layout([])
         self._rollouts: list[Rollout] = []
+        self._selected: Mapping[str, list[NodeView]] = {}
+        self._governed: dict[str, list[NodeView]] = {}
 
     def layout(self, nodes: list[NodeView]) -> Layout:
         if nodes is not self._layout.nodes:
             self._layout = Layout(nodes)
         return self._layout
+
+    def governed(self, selected: Mapping[str, list[NodeView]]) -> Mapping[str, list[NodeView]]:
+        if selected is not self._selected:
+            self._selected, self._governed = selected, {}
+            taken: set[NodeView] = set()
+            for name, nodes in selected.items():
+                self._governed[name] = [node for node in nodes if node not in taken]
+                taken.update(nodes)
+        return self._governed
 
     def rollouts(self, records: Iterable[Obj]) -> list[Rollout]:
         """Those that can be read."""

@@ -97,12 +97,7 @@ class Fleet:
     @cached_property
     def governed(self) -> Mapping[str, list[NodeView]]:
         """By policy. A node that several select follows the oldest, and counts against the budgets of all."""
-        taken: set[NodeView] = set()
-        governed = {}
-        for name, nodes in self.selected.items():
-            governed[name] = [node for node in nodes if node not in taken]
-            taken.update(nodes)
-        return governed
+        return self._carried.governed(self.selected)
 
     def policy_of(self, node: NodeView) -> Policy | None:
         return next((policy for policy in self.policies.values() if policy.selects(node)), None)
