@@ -3,7 +3,7 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import drivers, hooks, images, journal
+from policy.rollout import drivers, hooks, images, journal, sharing
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -11,10 +11,10 @@ from policy.rollout.record import Rollout
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first obstacle, with the command that follows from it."""
     describe = f"kubectl describe node {node.name}"
-    other, _ = fleet.slots.get(node.name, (rollout, None))
-    if other.name != rollout.name:
-        return messages.run(f"GPURollout {other.name} has it", "gpuguard status")
-    if node.in_flight and not ((found := journal.peek(node)) and found.failed):
+    if reason := sharing.obstacle(fleet, rollout, node):
+        return reason
+    is_known = sharing.others(fleet, rollout, node) or ((found := journal.peek(node)) and found.failed)
+    if node.in_flight and not is_known:
         return messages.run("it has a journal from no known rollout", f"gpuguard why {node.name}")
     if not node.ready:
         return messages.run("it is not ready", describe)
@@ -53,6 +53,8 @@ def _odd_ones(fleet: Fleet, daemon_uid: str) -> list[str]:
 def _driver_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: bool) -> str | None:
     for driver in drivers.of(node):
         if obstacle := driver.obstacle(rollout, reboot=reboot):
+            return obstacle
+        if reboot and (obstacle := driver.lost_in_a_reboot([rollout, *sharing.companions(fleet, rollout, node)])):
             return obstacle
     if unproven_image(fleet, rollout, node):
         return images.why_unproven(fleet, node.modules[rollout.spec.vendor])

@@ -1,7 +1,7 @@
 """A driver that Kernel Module Management loads, at the version that a node label asks for."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -70,7 +70,11 @@ class ModuleDriver(NodeDriver):
         if self._is_changed_by(rollout) and module.image is None:
             missing = f"the operator has no image of {module.target} for kernel {node.kernel}"
             return messages.run(missing, f"kubectl describe {objects.kubectl_name(module.owner)}")
-        if reboot and module.is_outdated and not self._is_changed_by(rollout):
+        return None
+
+    def lost_in_a_reboot(self, rollouts: Sequence[Rollout]) -> str | None:
+        module = self.module
+        if module.is_outdated and not any(map(self._is_changed_by, rollouts)):
             return f"after a reboot, driver {module.requested} would not load again. Roll out {module.target} first"
         return None
 
@@ -85,7 +89,8 @@ class ModuleDriver(NodeDriver):
         return self.module.label in journal.labels
 
     def unload(self, visit: "Visit") -> Step | None:
-        module, rollout = self.module, visit.orders.rollout
+        module = self.module
+        rollout = next(filter(self._is_changed_by, visit.orders.rollouts), visit.orders.rollout)
         failed_before = visit.journal.attempt > 1 and not module.ready
         if self.is_gone_for_good(visit.journal) or not (self._is_changed_by(rollout) or failed_before):
             return None

@@ -1,6 +1,7 @@
 """Promise 6, and writes that fail or whose answer is lost."""
 
 import asyncio
+import contextlib
 import copy
 
 import pytest
@@ -36,6 +37,18 @@ async def one_write(client, settings):
     return written.result()
 
 
+@contextlib.asynccontextmanager
+async def dying_after_every_write(client, settings, writes):
+    async def die_again_and_again():
+        while True:
+            writes.append(await one_write(client, settings))
+
+    async with asyncio.TaskGroup() as group:
+        dying = group.create_task(die_again_and_again())
+        yield
+        dying.cancel()
+
+
 @pytest.mark.parametrize(("vendor", "reboot"), [("nvidia", "Never"), ("nvidia", "Always"), ("amd", "Auto")])
 async def test_promise_6_killed_after_every_write_the_rollout_still_finishes(cluster, sim, referee, vendor, reboot):
     nodes = await sim.add_nodes(2, vendor=vendor)
@@ -46,21 +59,47 @@ async def test_promise_6_killed_after_every_write_the_rollout_still_finishes(clu
     await cluster.client.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": {"reboot": reboot}})
     before, target, writes = await driving.marks(cluster), NEW if vendor == "nvidia" else AMD_NEW, []
 
-    async def die_again_and_again():
-        while True:
-            writes.append(await one_write(client, settings))
-
     await getattr(sim, vendor).set_driver(version=target)
-    async with asyncio.TaskGroup() as group:
-        dying = group.create_task(die_again_and_again())
+    async with dying_after_every_write(client, settings, writes):
         for updated in (1, 2):
             await driving.rollout(cluster, check=lambda status, wanted=updated: status["updated"] >= wanted)
         await driving.rollout(cluster, "Complete", "default-1", says="2 nodes updated")
-        dying.cancel()
 
     assert len(writes) > 40
     assert driving.drivers(sim, nodes) == [target, target]
     assert [sim.host(node).reboots for node in nodes] == [0 if reboot == "Never" else 1] * 2
+    assert driving.stopped(sim) == nodes[:1]
+    assert await driving.marks(cluster) == before
+
+
+@pytest.mark.parametrize("size", [1, pytest.param(3, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+async def test_promise_6_killed_after_every_write_all_work_shares_one_visit(cluster, sim, referee, vendor, size):
+    nodes = await sim.add_nodes(size, vendor=vendor)
+    await (sim.install_nvidia(OLD) if vendor == "nvidia" else sim.install_amd(AMD_OLD, dra=True))
+    await sim.run_jobs(nodes[:1], claim=vendor == "amd")
+    gpuguard = await cluster.install(controller=False)
+    client, settings = await gpuguard.client("controller"), driving.settings_of(gpuguard)
+    hook = {"template": {"spec": {"containers": [{"name": "main", "image": "patcher"}]}}}
+    policy = {"metadata": {"name": "default"}, "spec": {"hooks": {"afterDrain": hook}}}
+    await cluster.client.create(resources.POLICIES, policy)
+    before, target, writes = await driving.marks(cluster), NEW if vendor == "nvidia" else AMD_NEW, []
+
+    await getattr(sim, vendor).set_driver(version=target)
+    planned = await driving.cli(cluster, "reboot", "--dry-run", *nodes)
+    assert "in the same drain as" in planned
+    assert not await cluster.client.list(resources.ROLLOUTS)
+    for node in nodes:
+        request = {"metadata": {"annotations": {"gpuguard.io/reboot-requested": "kernel 6.9"}}}
+        await cluster.client.patch(resources.NODES, node, request)
+    async with dying_after_every_write(client, settings, writes):
+        for updated in range(1, size + 1):
+            await driving.rollout(cluster, name="default-1", check=lambda status, n=updated: status["updated"] >= n)
+        for name in ("default-1", "default-reboot-1"):
+            await driving.rollout(cluster, "Complete", name, check=lambda status: status["updated"] == size)
+
+    assert [(sim.host(node).driver, sim.host(node).reboots) for node in nodes] == [(target, 1)] * size
+    assert sorted(fact.node for fact in sim.facts("hook-ran")) == nodes, "it runs once in each drain"
     assert driving.stopped(sim) == nodes[:1]
     assert await driving.marks(cluster) == before
 

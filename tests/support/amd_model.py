@@ -1,0 +1,66 @@
+"""The fleet in memory with AMD's GPUs, whose driver KMM loads, alone or beside NVIDIA's."""
+
+from basics import objects
+from tests.support import builders
+from tests.support.model import Host, Model
+from vendors.amd import names
+
+IDENTITY = {"namespace": "op", "name": "amd"}
+VERSION, READY = names.VERSION.format(**IDENTITY), names.READY.format(**IDENTITY)
+
+
+def made(kind, name, **fields):
+    metadata = IDENTITY if name == IDENTITY["name"] else {}
+    return builders.made(kind.api_version, kind.kind, name, metadata, **fields)
+
+
+class TaintedOut(Host):
+    @property
+    def schedulable(self):
+        return super().schedulable and names.UPGRADE_TAINT not in objects.taints(self.obj)
+
+
+class AmdModel(Model):
+    def __init__(self, with_nvidia=False, **options):
+        super().__init__(**options)
+        self.with_nvidia = with_nvidia
+        self.change_module("580")
+
+    def change_module(self, version):
+        self.module = version
+        loader = {"version": version, "kernelMappings": [{"regexp": ".*", "containerImage": f"amd:os-{version}"}]}
+        self.snapshot.put(made(names.DEVICE_CONFIG, "amd", spec={"driver": {"enable": True, "version": version}}))
+        self.snapshot.put(made(names.MODULE, "amd", spec={"moduleLoader": {"container": loader}}))
+
+    def add_node(self, name):
+        if self.with_nvidia:
+            host = super().add_node(name)
+        else:
+            host = self.hosts[name] = TaintedOut(
+                name, builders.patched(builders.node(name), {"metadata": {"labels": None}})
+            )
+        self.patch(host, {"metadata": {"labels": {names.PRESENCE_LABELS[0]: "true", VERSION: self.module}}})
+        self._run_kmm(host)
+        return host
+
+    def module_of(self, host):
+        return self.snapshot.node(host.name).modules["amd"].loaded_version
+
+    def _put(self, host, pod):
+        is_job = objects.namespace(pod) == "jobs" and not self.with_nvidia
+        containers = {"spec": {"containers": builders.asking("amd.com/gpu", 8)}}
+        super()._put(host, builders.patched(pod, containers) if is_job else pod)
+
+    def _run_operands(self, host):
+        self._run_kmm(host)
+        if self.with_nvidia:
+            super()._run_operands(host)
+
+    def _run_kmm(self, host):
+        """It loads only the Module's version, so an earlier one does not come back from a reboot."""
+        wanted, boot = objects.labels(host.obj)[VERSION], host.obj["status"]["nodeInfo"]["bootID"]
+        loaded = self.module_of(host) if wanted else None
+        loaded = wanted if wanted == self.module else loaded
+        entry = IDENTITY | {"bootId": boot, "config": {"containerImage": f"amd:os-{loaded}"}}
+        self.snapshot.put(made(names.NODE_MODULES, host.name, status={"modules": [entry] if loaded else []}))
+        self.patch(host, {"metadata": {"labels": {READY: "" if loaded else None}}})
