@@ -124,7 +124,7 @@ async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
 
 
 async def _objection(gates: Gates, secret: dict[str, str]) -> str | None:
-    headers = {"Authorization": f"Bearer {secret['token']}"} if secret.get("token") else {}
+    headers = gates.headers | ({"Authorization": f"Bearer {secret['token']}"} if secret.get("token") else {})
     # Loading the system's CAs takes long enough to hold up everything else.
     trust = await asyncio.to_thread(ssl.create_default_context, cadata=secret.get("ca.crt"))
     async with httpx.AsyncClient(base_url=gates.prometheus, headers=headers, verify=trust, timeout=None) as http:

@@ -67,6 +67,17 @@ class _Template(Model):
     spec: _PodSpec
 
 
+def _headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[A-Za-z0-9_-]{1,100}", name) and re.fullmatch(r"[!-~]([ -~]{0,998}[!-~])?", value)):
+            raise ValueError("write each as a header's name and one line of ASCII, such as X-Scope-OrgID: team-a")
+        if name.lower() == "authorization":
+            raise ValueError("whoever reads the policy would see it; put the token in tokenSecret")
+        if name.lower().startswith(("content-", "transfer-")):
+            raise ValueError(f"leave out {name}, which gpuguard sets itself")
+    return headers
+
+
 def _pod_template(template: Obj) -> Obj:
     spec = template.get("spec")
     containers = spec.get("containers") if isinstance(spec, dict) else None
@@ -196,6 +207,8 @@ class Gates(Section):
     """The server to ask. While it does not answer, no node starts."""
     token_secret: SecretName | None = None
     """A Secret in gpuguard's namespace with a bearer `token`, a `ca.crt`, or both."""
+    headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
+    """Sent with each query, such as Mimir's `X-Scope-OrgID` or Thanos's `THANOS-TENANT`."""
     alerts: tuple[str, ...] = ()
     """No node starts while an alert of one of these names fires. `*` stands for any text."""
     queries: tuple[str, ...] = ()

@@ -366,6 +366,11 @@ spec:
                   tokenSecret:
                     description: A Secret in gpuguard's namespace with a bearer `token`, a `ca.crt`, or both.
                     type: string
+                  headers:
+                    description: Sent with each query, such as Mimir's `X-Scope-OrgID` or Thanos's `THANOS-TENANT`.
+                    type: object
+                    additionalProperties:
+                      type: string
                   alerts:
                     description: No node starts while an alert of one of these names fires. `*` stands for any text.
                     type: array

@@ -122,3 +122,35 @@ async def test_a_doubtful_answer_closes_the_gate(serve, ask, monkeypatch):
         assert problem in await ask(url, queries=[query])
     monkeypatch.setattr(gates, "TIMEOUT_SECONDS", 0.3)
     assert "none within 0.3 s" in await ask(await serve(trickle), alerts=["*"])
+
+
+async def test_a_hanging_server_delays_no_node_in_flight_and_a_tenants_notes_close_no_gate(
+    cluster, sim, serve, monkeypatch
+):
+    answering, asked = asyncio.Event(), []
+
+    async def thanos(request):
+        asked.append(request.headers.get("X-Scope-OrgID"))
+        if len(asked) > 1:
+            await answering.wait()
+        notes = ["PromQL info: metric might not be a counter"]
+        return web.json_response(
+            {"status": "success", "data": {"resultType": "vector", "result": []}, "warnings": notes}
+        )
+
+    monkeypatch.setattr(gates, "TIMEOUT_SECONDS", 3600)
+    await sim.add_nodes(2)
+    await sim.install_nvidia(OLD)
+    await driving.start(cluster)
+    gate = {"prometheus": await serve(thanos), "alerts": ["*"], "headers": {"X-Scope-OrgID": "team-a"}}
+    await driving.policy(cluster, gates=gate)
+
+    with sim.hold("build") as building:
+        await sim.nvidia.set_driver(version=NEW)
+        await building.reached()
+        await driving.edit_policy(cluster, maxUnavailable=2)
+        await eventually(lambda: len(asked) == 2)
+    await driving.rollout(cluster, "Waiting", says="has yet to answer", check=lambda status: status["updated"] == 1)
+    answering.set()
+    await driving.rollout(cluster, "Complete")
+    assert set(asked) == {"team-a"}
