@@ -80,7 +80,7 @@ class Server:
         return self.pods.get(fields.removeprefix("spec.nodeName="), [])
 
     async def evict(self, *_, **__):
-        pass
+        return True
 
 
 def node_name(index):

@@ -17,6 +17,7 @@ from typer.core import TyperGroup
 COMMANDS = {
     "status": ("cli.status", "Look"),
     "why": ("cli.why", "Look"),
+    "history": ("cli.history", "Look"),
     "doctor": ("cli.doctor", "Look"),
     "plan": ("cli.plan", "Before a change"),
     "check": ("cli.check", "Before a change"),

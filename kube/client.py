@@ -210,8 +210,8 @@ class Client:
             return False
         return True
 
-    async def evict(self, name: str, namespace: str, uid: str, *, dry_run: bool = False) -> None:
-        """Evict this very pod, if it still exists. Throttled means a disruption budget refused, or overload."""
+    async def evict(self, name: str, namespace: str, uid: str, *, dry_run: bool = False) -> bool:
+        """Evict this very pod. False means it was gone; Throttled, that a disruption budget refused, or overload."""
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -220,6 +220,8 @@ class Client:
         }
         with contextlib.suppress(errors.NotFound, errors.Conflict):
             await self.request("POST", PODS.path(namespace, name, "eviction"), _dry(dry_run), eviction)
+            return True
+        return False
 
     async def watch(
         self,

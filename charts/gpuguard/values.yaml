@@ -132,7 +132,7 @@ controller:
   readableSecrets:
     - gpuguard-notifications
     - gpuguard-prometheus
-  # Let the controller bring gpuguard's two CRDs up to date. Without this, no node starts until you have.
+  # Let the controller bring gpuguard's CRDs up to date. Without this, no node starts until you have.
   upgradeCRDs: true
   # Further environment variables, such as `HTTPS_PROXY` for notifications.
   env: []

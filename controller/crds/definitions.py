@@ -1,4 +1,4 @@
-"""Our two CRDs, from the models. The chart's `crds/` are generated from these."""
+"""Our CRDs, from the models. The chart's `crds/` are generated from these."""
 
 import json
 
@@ -7,6 +7,7 @@ import yaml
 from basics import objects
 from basics.objects import Kind, Obj
 from kube import resources
+from policy.history import pages
 from policy.model import Model
 from policy.rollout import record, spec
 
@@ -49,7 +50,18 @@ def wanted() -> list[Obj]:
                 ("Nodes", "string", ".status.progress"),
             ],
         ),
+        _history(),
     ]
+
+
+def _history() -> Obj:
+    """It has no status, and its hundreds of pages would bury the rest of `kubectl get gpuguard`."""
+    description = "One page of what rollouts did to nodes and pods. Read them with `gpuguard history`."
+    crd = _crd(resources.HISTORIES, "", description, {"spec": _structural(schema_of(pages.Page))}, [])
+    names, (version,) = crd["spec"]["names"], crd["spec"]["versions"]
+    crd["spec"]["names"] = objects.without(names, "shortNames", "categories")
+    crd["spec"]["versions"] = [objects.without(version, "subresources", "additionalPrinterColumns")]
+    return crd
 
 
 def as_yaml(crd: Obj) -> str:

@@ -19,6 +19,7 @@ RETRY_SECONDS = 10
 SETTLE_SECONDS = 2  # Each API server takes up a new schema on its own, and gives no sign of it.
 # We stand in for Helm. Under another name, a later `helm install` over the kept CRDs would conflict with our write.
 FIELD_MANAGER = "helm"
+ADDED = ("gpuhistories.gpuguard.io",)  # Since the first release. An upgrade with Helm does not install these either.
 
 
 async def start(client: Client, cluster: Cluster, tasks: asyncio.TaskGroup) -> None:
@@ -78,9 +79,12 @@ class _Upgrader:
 
     async def _upgrade(self) -> None:
         installed = self._store.items.get(self._name)
-        if not installed or not schemas.should_replace(installed, self._wanted, starting=not self.tried.is_set()):
+        starting = not self.tried.is_set()
+        is_new = starting and not installed and self._name in ADDED
+        if not (is_new or (installed and schemas.should_replace(installed, self._wanted, starting=starting))):
             return
-        unchanged = {"name": self._name, "resourceVersion": installed["metadata"]["resourceVersion"]}
+        version = {"resourceVersion": installed["metadata"]["resourceVersion"]} if installed else {}
+        unchanged = {"name": self._name} | version
         path, query = resources.CRDS.path(None, self._name), {"fieldManager": FIELD_MANAGER, "force": "true"}
         written = await self._client.request("PATCH", path, query, self._wanted | {"metadata": unchanged}, APPLY_PATCH)
         self._store.observe(written)

@@ -79,7 +79,7 @@ class Preflight:
         return all(results)
 
 
-async def _refused(dry_run: Callable[[], Awaitable[None]]) -> errors.ApiError | None:
+async def _refused(dry_run: Callable[[], Awaitable[object]]) -> errors.ApiError | None:
     """An error that lasts is a refusal too: someone's admission webhook that is down answers 500 for days."""
     for tries_left in reversed(range(TRIES)):
         try:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 from controller.cluster.context import Context
 from controller.rollout import ahead, gates, images, metrics, reboot_checks, reboot_requests, taints, undo, waiting
+from controller.rollout.history import History
 from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
 from controller.rollout.visits import Visits
@@ -23,9 +24,10 @@ class Rollouts(Pass):
     records: Records
 
     def __init__(self, context: Context) -> None:
-        super().__init__(Records(context))
+        self._history = History(context)
+        super().__init__(Records(context, self._history))
         self._context = context
-        self._visits = Visits(context)
+        self._visits = Visits(context, self._history)
         self._preflight = Preflight(context)
         self._gatekeeper = gates.Gatekeeper(context)
         self._undoer = undo.Undoer(context)
@@ -49,9 +51,11 @@ class Rollouts(Pass):
         await reboot_requests.note(self._context)
 
     async def move_nodes(self) -> Report:
+        await self._history.catch_up(self.fleet())
         if any(not slot.begun for _, slot in self.fleet().slots.values()):
             await self._context.cluster.catch_up_on_nodes()
         report = await self._visits.advance(self.fleet())
+        report.wake_at += filter(None, [self._history.next_retry()])
         self._gatekeeper.forget_expired()
         await self._preflight.renew(self.fleet())
         return report

@@ -4,6 +4,7 @@ import logging
 
 from controller.cluster.context import Context
 from controller.rollout import notifications
+from controller.rollout.history import History
 from kube import errors, resources
 from policy.rollout import lifecycle, overview, summary
 from policy.rollout.fleet import Fleet
@@ -18,13 +19,15 @@ _REFUSALS = (400, 403, 404, 405, 422)  # The CRD is missing or being deleted, or
 
 
 class Records(Keeper):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, history: History | None = None) -> None:
         super().__init__(context.snapshot, context.clock)
         self._context = context
+        self._history = history or History(context)
         self._notifier = notifications.Notifier(context)
 
     async def save(self, fleet: Fleet, before: Rollout, after: Rollout) -> None:
         """The write is conflict-checked, which keeps a deposed leader from spending the same budget."""
+        after = await self._history.before_saving(before, after)
         if after.status == before.status:
             return
         obj = before.obj | {"status": after.status.as_json()}

@@ -11,6 +11,7 @@ from controller import tasks
 from controller.cluster import faults
 from controller.cluster.context import Context
 from controller.rollout import metrics, pods
+from controller.rollout.history import History
 from kube import errors, resources
 from policy.cluster import stand_ins
 from policy.cluster.nodes import NodeView
@@ -35,8 +36,9 @@ REPEAT_SECONDS = 5  # As kubectl drain repeats an eviction.
 
 
 class Visits:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, history: History | None = None) -> None:
         self._context = context
+        self._history = history or History(context)
         self._awake_since = context.clock()
         self._turn = asyncio.Semaphore(MAX_CONCURRENT)
         self._last: dict[str, tuple[Step, Wait]] = {}
@@ -124,7 +126,7 @@ class Visits:
             case Write():
                 await self._write(step, node, now)
             case Evict():
-                return await self._evict(step, now)
+                return await self._evict(step, node, orders, now)
             case Delete():
                 for pod in step.pods:
                     await self._context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)
@@ -143,14 +145,15 @@ class Visits:
             if before:
                 metrics.STAGE_SECONDS.labels(before.stage).observe(now - before.since)
 
-    async def _evict(self, step: Evict, now: float) -> Wait:
+    async def _evict(self, step: Evict, node: NodeView, orders: Orders, now: float) -> Wait:
+        assert orders.rollout, "only a node with a rollout is drained"
+        assert orders.slot, "only a node with a slot is drained"
+        refusals = await self._history.evict(orders.rollout, orders.slot, node, step.pods)
+        metrics.EVICTIONS.inc(len(step.pods) - len(refusals))
         reason = f"waiting for {drain.listed(step.pods)} to stop"
         for pod in step.pods:
-            try:
-                await self._context.client.evict(pod.name, pod.namespace, pod.uid)
-                metrics.EVICTIONS.inc()
-            except errors.ApiError as error:
-                reason = eviction_refusal(pod.key, pod.namespace, error)
+            if pod.key in refusals:
+                reason = eviction_refusal(pod.key, pod.namespace, refusals[pod.key])
         return Wait(reason, min(now + REPEAT_SECONDS, step.until))
 
     async def _run(self, step: Run, node: NodeView, orders: Orders, now: float) -> Wait | None:

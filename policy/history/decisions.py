@@ -68,7 +68,7 @@ def _shown(rollout: Obj) -> list[tuple[Action, str]]:
     spec = rollout.get("spec", {})
     retries = str(spec.get("retries", 0))
     candidates = (
-        (spec.get("type") == "Reboot", Action.REQUESTED, ""),
+        (spec.get("reboots"), Action.REQUESTED, ""),  # One without them is the controller's, for annotated nodes.
         (spec.get("approved"), Action.APPROVED, words.token(spec.get("repeats", ""))),
         (spec.get("retries"), Action.RETRIED, retries),
         (spec.get("undo"), Action.UNDONE, retries),  # A retry takes an undo back, so it can be made again.

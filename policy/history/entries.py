@@ -6,6 +6,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from basics import objects, words
+from policy import names
 from policy.cluster.nodes import NodeView
 from policy.history import evictions
 from policy.history.evictions import Eviction
@@ -66,7 +67,7 @@ def opened(rollout: Rollout, slot: Slot, node: NodeView | None) -> Entry:
         rollout=rollout.name,
         rollout_uid=objects.uid(rollout.obj),
         attempt=slot.attempt,
-        why=words.clipped(_why(rollout), MAX_TEXT),
+        why=words.clipped(_why(rollout, node), MAX_TEXT),
         undoes=spec.undoes,
         from_version=words.clipped(runs, MAX_VERSION),
         to_version=words.clipped(spec.to_version or runs, MAX_VERSION),
@@ -120,8 +121,10 @@ def _ended(entry: Entry, outcome: Outcome, reason: str, at: str) -> Entry:
     return entry.but(outcome=outcome, reason=words.clipped(str(reason), MAX_TEXT), ended_at=at)
 
 
-def _why(rollout: Rollout) -> str:
+def _why(rollout: Rollout, node: NodeView | None) -> str:
     spec = rollout.spec
     if spec.undoes:
         return f"to undo {spec.undoes}"
+    if rollout.answers_requests and node:
+        return f"a reboot was asked for: {objects.annotations(node.obj).get(names.REBOOT_REQUESTED, '')}"
     return "; ".join(spec.changes) or ("a reboot was asked for" if spec.type == "Reboot" else "to finish its visit")

@@ -52,11 +52,12 @@ def awaited(fleet: Fleet, rollout: Rollout) -> str | None:
     return None
 
 
-def to_check(fleet: Fleet, rollout: Rollout, starting: Iterable[NodeView]) -> list[NodeView]:
-    """One for each OS image that has yet to pass."""
+def to_check(fleet: Fleet, starting: Iterable[NodeView]) -> list[NodeView]:
+    """One for each OS image that has yet to pass. Another rollout's reboot counts, as it will share the visit."""
     proven = {image for image, pods in fleet.derived(_checks).items() if any(pod.phase == "Succeeded" for pod in pods)}
-    unproven = (node for node in starting if _image(node) not in proven and fleet.reboots(rollout, node))
-    return list({_image(node): node for node in unproven}.values())
+    unproven = (node for node in starting if _image(node) not in proven and node.name not in fleet.slots)
+    rebooting = (node for node in unproven if any(fleet.reboots(rollout, node) for rollout in fleet.active))
+    return list({_image(node): node for node in rebooting}.values())
 
 
 def spent(fleet: Fleet) -> list[Pod]:

@@ -28,8 +28,8 @@ async def apply(cluster, *crds):
 
 
 async def lacking(cluster):
-    pairs = [(await cluster.client.get(resources.CRDS, objects.name(each)), each) for each in definitions.wanted()]
-    return [field for pair in pairs for field in schemas.lacking(*pair)]
+    pairs = [(await cluster.client.find(resources.CRDS, objects.name(each)), each) for each in definitions.wanted()]
+    return [field for own, new in pairs for field in (schemas.lacking(own, new) if own else [objects.name(new)])]
 
 
 async def test_no_node_starts_under_an_old_crd_and_no_field_is_lost_to_it(cluster, sim, referee):
@@ -38,7 +38,7 @@ async def test_no_node_starts_under_an_old_crd_and_no_field_is_lost_to_it(cluste
     await sim.run_jobs(nodes)
     gpuguard = await cluster.install({"controller": {"upgradeCRDs": False}})
     await driving.policy(cluster, approval="Manual")
-    old, _ = definitions.wanted()
+    old, *_ = definitions.wanted()
     del old["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["approval"]
 
     async def field_is_dropped():
@@ -72,7 +72,7 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(
 ):
     tree = released.unpack(tmp_path)
     chart = tree / "charts" / "gpuguard"
-    await cluster.kubectl("delete", "--ignore-not-found", "-f", chart / "crds")
+    await cluster.kubectl("delete", "--ignore-not-found", "-f", install.CHART / "crds")
     nodes = await sim.add_nodes(3)
     await sim.install_nvidia(OLD)
     await sim.run_jobs(nodes)
@@ -83,7 +83,7 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(
     await driving.policy(cluster)
     await sim.settled(ready=True)
     before = await driving.marks(cluster)
-    assert {"spec.after", "status.pins"} <= set(await lacking(cluster))
+    assert {"spec.after", "status.pins", "gpuhistories.gpuguard.io"} <= set(await lacking(cluster))
 
     with sim.hold("build") as building:
         await sim.nvidia.set_driver(version=NEW)
@@ -117,7 +117,7 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(
     later = tmp_path / "later"
     (later / "crds").mkdir(parents=True)
     (later / "Chart.yaml").write_text("{apiVersion: v2, name: later, version: 9.0.0}")
-    crd, _ = definitions.wanted()
+    crd, *_ = definitions.wanted()
     crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["description"] = "Other words."
     (later / "crds" / "policies.yaml").write_text(yaml.safe_dump(crd))
     await cluster.helm("install", "later", later)

@@ -11,7 +11,7 @@ from controller.crds import definitions
 from policy import schemas
 from sandbox.install import CHART
 
-POLICIES, _ = definitions.wanted()
+POLICIES, *_ = definitions.wanted()
 
 
 def edited(path, value=None):
@@ -51,6 +51,6 @@ def test_only_an_older_crd_is_replaced(installed, lacks, at_start, later):
 def test_the_command_prints_the_charts_crds():
     printed = CliRunner().invoke(main.build(["crds"]), ["crds"]).output
 
-    assert list(yaml.safe_load_all(printed)) == [
+    assert sorted(yaml.safe_load_all(printed), key=lambda crd: crd["metadata"]["name"]) == [
         yaml.safe_load(path.read_text()) for path in sorted((CHART / "crds").iterdir())
     ]

@@ -1,4 +1,4 @@
-# What `gpuguard status`, `why` and `doctor` read. Bound to nobody: bind it to whoever is on call.
+# What `gpuguard status`, `why`, `history` and `doctor` read. Bound to nobody: bind it to whoever is on call.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -8,6 +8,7 @@ metadata:
 rules:
   {{- include "gpuguard.readFleet" . | nindent 2 }}
   {{- include "gpuguard.ownConfigurations" (list . "get") | nindent 2 }}
+  - {apiGroups: [gpuguard.io], resources: [gpuhistories], verbs: [get, list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
@@ -18,5 +19,5 @@ rules:
   - {apiGroups: [wgpolicyk8s.io], resources: [policyreports, clusterpolicyreports], verbs: [get, list]}
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [gpurolloutpolicies.gpuguard.io, gpurollouts.gpuguard.io]
+    resourceNames: [gpuhistories.gpuguard.io, gpurolloutpolicies.gpuguard.io, gpurollouts.gpuguard.io]
     verbs: [get]
