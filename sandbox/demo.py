@@ -10,12 +10,14 @@ from collections.abc import Awaitable, Callable
 from rich.console import Console
 from rich.text import Text
 
+from basics import objects
 from kube.resources import DAEMON_SETS, EVENTS, POLICIES, ROLLOUTS
 from sandbox import scenario, tools
 from sandbox.cluster import GPUGUARD, Cluster
 from sandbox.errors import SandboxError
 from sandbox.install import Installation
 from sandbox.referee import Referee
+from sandbox.referee.record import FENCED
 from sandbox.sim import Simulation
 
 NODES = 8
@@ -42,7 +44,7 @@ async def run(console: Console, pause: float) -> None:
                 "An unsafe upgrade policy is rejected": demo.denial,
                 "A node goes unreachable, and no delete loop starts": demo.unreachable_node,
                 "A driver that no node needs is removed": demo.stale_driver,
-                "A new driver rolls through the fleet": demo.rollout,
+                "A new driver rolls behind the jobs": demo.rollout,
             }
             for number, (title, step) in enumerate(steps.items(), 1):
                 console.print()
@@ -69,7 +71,7 @@ class _Demo:
         await self._sim.add_nodes(NODES - 1, kernel=KERNEL)
         await self._sim.add_nodes(names=[ODD_NODE], kernel=OLD_KERNEL)
         await self._sim.install_nvidia(OLD_DRIVER, release=OPERATOR_RELEASE, precompiled=True)
-        await self._sim.run_jobs()
+        await self._sim.run_jobs(gpus=8, owner="Job")
 
     async def mutation(self) -> None:
         self._explain("For all but the driver the operator asked for RollingUpdate, which restarts pods on any change.")
@@ -124,18 +126,24 @@ class _Demo:
         self._conclude("It went only once no node, ready or not, could need it.")
 
     async def rollout(self) -> None:
-        self._explain(f"A GPURolloutPolicy allows {BUDGET} nodes out at a time. Then the driver version changes.")
-        policy = {"metadata": {"name": "default"}, "spec": {"maxUnavailable": BUDGET}}
+        self._explain(
+            f"A GPURolloutPolicy with strategy WhenIdle takes nodes as their jobs end, {BUDGET} at a time."
+            " Then the driver version changes."
+        )
+        policy = {"metadata": {"name": "default"}, "spec": {"strategy": "WhenIdle", "maxUnavailable": BUDGET}}
         await self._cluster.client.create(POLICIES, policy)
         vars(self._sim.times).update(vars(scenario.WATCHABLE))
-        with self._sim.hold("load") as loading:
-            await self._show(_patch_driver({"version": NEW_DRIVER}))
-            await loading.reached(PATIENCE_SECONDS)
-            await self._show("gpuguard status")
+        jobs = {pod["spec"]["nodeName"]: pod for pod in self._sim.pods(prefix="train") if objects.is_ready(pod)}
+        await self._show(_patch_driver({"version": NEW_DRIVER}))
+        await self._sim.until(lambda: len(self._fenced()) == BUDGET, PATIENCE_SECONDS)
+        await self._show("gpuguard status")
         self._console.print()
         reported: set[str] = set()
 
         async def complete() -> bool:
+            for name in jobs.keys() & self._fenced():
+                self._sim.finish(jobs.pop(name))
+                self._indented(Text(f"     the job on {name} finishes, and the fence keeps the next one off", "dim"))
             for name, host in self._sim.world.hosts.items():
                 held = self._sim.node(name)["spec"].get("unschedulable")
                 if name not in reported and (host.driver or "").startswith(NEW_DRIVER) and not held:
@@ -147,7 +155,10 @@ class _Demo:
         await self._wait(complete, "the rollout to finish")
         await self._show("gpuguard status")
         await self._show("gpuguard why gpu-1")
-        self._conclude(f"Each job was evicted before its driver stopped, and at most {BUDGET} nodes were ever out.")
+        self._conclude(f"Every job ran to its end, and at most {BUDGET} nodes were ever out.")
+
+    def _fenced(self) -> list[str]:
+        return [name for name in self._sim.world.hosts if FENCED in objects.annotations(self._sim.node(name))]
 
     async def _show(self, command: str, *, fails: bool = False) -> None:
         self._console.print()

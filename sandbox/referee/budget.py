@@ -4,22 +4,21 @@ import re
 from collections.abc import Iterator
 
 from basics.objects import Obj
-from sandbox.referee.record import STAGE, Breach, Record, Version, is_claimed
+from sandbox.referee.record import FENCED, STAGE, UPGRADE_TAINT, Breach, Record, Version, is_claimed
 from sandbox.sim.objects import is_ready
 
 # No controller can allow for what someone else did a moment before its write.
 NOTICE_SECONDS = 2.0
 
 _GPU_LABELS = ("nvidia.com/gpu.present", "pci-10de.present", "amd-gpu", "amd-vgpu")
-_GPU_RESOURCES = ("nvidia.com/", "amd.com/")
-_UPGRADE_TAINT = "amd-gpu-driver-upgrade"
+GPU_RESOURCES = ("nvidia.com/", "amd.com/")
 _DRAIN_TAINTS = ("karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler", "medik8s.io/drain")
 _KMM_VERSION = "kmm.node.kubernetes.io/version-module."
 _KMM_READY = re.compile(r"kmm\.node\.kubernetes\.io/.+\.ready")
 _NO_POLICY: Obj = {"maxUnavailable": 1}
 
 
-class _Fleet:
+class Fleet:
     """The cluster at one point of the record."""
 
     def __init__(self) -> None:
@@ -54,36 +53,38 @@ class _Fleet:
     def gpu_nodes(self) -> list[Version]:
         return [node for name, node in self.nodes.items() if name in self._gpu_nodes]
 
+    def policies_of(self, node: Version) -> list[Obj]:
+        return [spec for spec in _in_force(self.policies, node.seen) if selects(spec, node)] or [_NO_POLICY]
+
     def known_to_be_out(self, now: float) -> set[str]:
         noticed = {name for name, since in self.down_since.items() if now - since > NOTICE_SECONDS}
         return noticed | {name for name, node in self.nodes.items() if STAGE in node.labels}
 
 
 def breaches(record: Record) -> Iterator[Breach]:
-    fleet = _Fleet()
+    fleet = Fleet()
     for version in record.versions:
         taken = version.kind == "Node" and record.by_gpuguard(version) and _is_out(version)
         needs_a_slot = taken and fleet.is_in_service(version.name)
         fleet.advance(version)
         if needs_a_slot:
-            specs = [spec for spec in _in_force(fleet.policies, version.seen) if selects(spec, version)]
-            excesses = [_excess(spec, fleet, version) for spec in specs or [_NO_POLICY]]
+            excesses = [_excess(spec, fleet, version) for spec in fleet.policies_of(version)]
             if all(excesses):
                 yield Breach(4, version.name, f"{version.name} was taken out, {excesses[-1]}")
 
 
-def _excess(spec: Obj, fleet: _Fleet, taken: Version) -> str | None:
+def _excess(spec: Obj, fleet: Fleet, taken: Version) -> str | None:
     """How taking this node out went beyond one of the policy's budgets, if it did."""
     out = fleet.known_to_be_out(taken.seen) | {taken.name}
     for scope, nodes, budget in _budgets(spec, fleet, taken):
         down = sorted(node.name for node in nodes if node.name in out)
-        allowed = _allowed(budget, len(nodes))
-        if len(down) > allowed:
-            return f"which made {len(down)} ({', '.join(down)}) {scope} with a budget of {allowed}"
+        limit = allowed(budget, len(nodes))
+        if len(down) > limit:
+            return f"which made {len(down)} ({', '.join(down)}) {scope} with a budget of {limit}"
     return None
 
 
-def _budgets(spec: Obj, fleet: _Fleet, taken: Version) -> Iterator[tuple[str, list[Version], int | str]]:
+def _budgets(spec: Obj, fleet: Fleet, taken: Version) -> Iterator[tuple[str, list[Version], int | str]]:
     """Each budget that applies to the node, with the nodes that share it. Those without a domain's label form one."""
     selected = [node for node in fleet.gpu_nodes() if selects(spec, node)]
     yield "in all", selected, spec.get("maxUnavailable", 1)
@@ -95,7 +96,7 @@ def _budgets(spec: Obj, fleet: _Fleet, taken: Version) -> Iterator[tuple[str, li
             yield f"in {key}={domain}", neighbours, topology["maxUnavailable"]
 
 
-def _allowed(budget: int | str, nodes: int) -> int:
+def allowed(budget: int | str, nodes: int) -> int:
     if isinstance(budget, str) and budget.endswith("%"):
         return max(1, nodes * int(budget[:-1]) // 100)
     return int(budget)
@@ -125,10 +126,10 @@ def selects(spec: Obj, node: Version) -> bool:
 
 def _is_out(node: Version) -> bool:
     spec = node.obj["spec"]
+    is_closed = spec.get("unschedulable") or any(taint["key"] == UPGRADE_TAINT for taint in spec.get("taints", []))
     return (
         STAGE in node.labels
-        or spec.get("unschedulable", False)
-        or any(taint["key"] == _UPGRADE_TAINT for taint in spec.get("taints", []))
+        or (is_closed and FENCED not in node.annotations)
         or any(taint["key"] in _DRAIN_TAINTS for taint in spec.get("taints", []))
         or is_claimed(node)
         or not is_ready(node.obj)
@@ -140,4 +141,4 @@ def _lost_its_gpus(node: Version) -> bool:
     if any(key.startswith(_KMM_VERSION) for key in node.labels) and not any(map(_KMM_READY.fullmatch, node.labels)):
         return True
     allocatable = node.obj["status"].get("allocatable", {})
-    return {amount for resource, amount in allocatable.items() if resource.startswith(_GPU_RESOURCES)} == {"0"}
+    return {amount for resource, amount in allocatable.items() if resource.startswith(GPU_RESOURCES)} == {"0"}

@@ -8,6 +8,8 @@ from basics.objects import Obj
 
 STAGE = "gpuguard.io/stage"
 JOURNAL = "gpuguard.io/journal"
+FENCED = "gpuguard.io/fenced"
+UPGRADE_TAINT = "amd-gpu-driver-upgrade"
 CORDONED_BY = "cordonedBy"  # What the witness keeps of a node's managedFields.
 
 

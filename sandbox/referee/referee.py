@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from sandbox.cluster import Cluster
-from sandbox.referee import budget, containment, hosts, removals, restoration
+from sandbox.referee import budget, containment, hosts, removals, restoration, waiting
 from sandbox.referee.record import Breach
 from sandbox.referee.witness import Witness
 from sandbox.sim import Fact
@@ -51,6 +51,8 @@ class Referee:
             *removals.of_pods(record),
             *removals.of_daemon_sets(record),
             *budget.breaches(record),
+            *waiting.too_many_fences(record),
+            *waiting.early_evictions(record),
             *containment.breaches(record),
             *restoration.breaches(record),
             *(restoration.unfinished(record) if finished else ()),

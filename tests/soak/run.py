@@ -9,13 +9,14 @@ import random
 import time
 from unittest import mock
 
+from basics import objects
 from controller.cluster.watches import Cluster
 from kube import resources
 from sandbox.referee import Referee
 from sandbox.sim import Simulation
 from tests.soak import faults, verdict
 from tests.soak.replicas import Replicas
-from tests.soak.scenario import UNPINNING, ZONE
+from tests.soak.scenario import UNPINNING, WRITES_PER_NODE, ZONE
 from tests.support import driving, eventually
 
 QUIET_SECONDS = 2.5  # A fault that waits for a write that is not coming strikes after this long.
@@ -49,7 +50,7 @@ class Run:
                 self.referee.excuse(9)
             if "stall-watches" in self.scenario.faults:
                 exits.enter_context(
-                    mock.patch("controller.context.Cluster", functools.partial(Cluster, watch_seconds=1))
+                    mock.patch("controller.cluster.context.Cluster", functools.partial(Cluster, watch_seconds=1))
                 )
             self.proxy.random.seed(self.scenario.seed)
             self.proxy.on_answer = self._count
@@ -59,8 +60,10 @@ class Run:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     supervisor = tasks.create_task(self.replicas.supervise())
+                    users = tasks.create_task(self._finish_jobs())
                     await self._roll()
                     supervisor.cancel()
+                    users.cancel()
             except ExceptionGroup as failure:
                 failure.add_note(await self._evidence())
                 raise
@@ -88,9 +91,25 @@ class Run:
         await sim.settled(ready=True)
         busy = [name for name in fleet if chance.random() < 0.75]
         await self.cluster.namespace("jobs")
-        await asyncio.gather(*(sim.run_jobs([name], claim=scenario.amd_dra and fleet[name] == "amd") for name in busy))
-        await self.admin.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": scenario.policy})
+        owner = "Job" if scenario.strategy == "WhenIdle" else "ReplicaSet"
+        claims = {name: scenario.amd_dra and fleet[name] == "amd" for name in busy}
+        await asyncio.gather(*(sim.run_jobs([name], owner=owner, claim=claim) for name, claim in claims.items()))
+        spec = scenario.policy | {"strategy": scenario.strategy}
+        await self.admin.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": spec})
         vars(sim.times).update(vars(scenario.times))
+
+    async def _finish_jobs(self):
+        """Under WhenIdle, the jobs end one after another, whether or not their nodes are fenced."""
+        chance = random.Random(f"{self.scenario.seed} jobs")
+
+        def running():
+            pods = filter(objects.is_ready, self.sim.pods(prefix="train"))
+            return [pod for pod in pods if objects.name(pod) in self.sim.host(pod["spec"]["nodeName"]).workloads]
+
+        while self.scenario.strategy == "WhenIdle":
+            await self.progress(self.writes + chance.randint(1, WRITES_PER_NODE))
+            if pods := running():
+                self.sim.finish(chance.choice(pods))
 
     async def _roll(self):
         before = await driving.marks(self.cluster)

@@ -59,6 +59,7 @@ class Scenario:
     processes: bool
     """Whether the controllers are real processes. Threads cost far less."""
     standby: bool
+    strategy: str
 
     @classmethod
     def draw(cls, seed):
@@ -81,6 +82,7 @@ class Scenario:
             faults={name: chance.randrange(writes) for name in sorted(names)},
             processes=processes,
             standby="pause-leader" in names or ("kill-leader" in names and chance.random() < 0.3),
+            strategy=chance.choice(["Evict", "Evict", "WhenIdle"]),
         )
 
     @property

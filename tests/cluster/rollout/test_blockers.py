@@ -76,8 +76,8 @@ async def test_protected_jobs_are_waited_for_then_passed_over_then_taken_once_id
     await driving.policy(cluster, drain={"waitTimeout": "2h"})
 
     await sim.nvidia.set_driver(version=NEW)
-    await driving.rollout(cluster, "Progressing", check=lambda status: "to finish" in status["inFlight"][0]["message"])
-    assert sim.node("gpu-1")["spec"]["unschedulable"]
+    await driving.rollout(cluster, "Waiting", says="to finish")
+    await sim.until(lambda: sim.node("gpu-1")["spec"].get("unschedulable"))
 
     clock.skip(2 * 3600)
     await driving.rollout(cluster, "Blocked", says="did not finish within 2h")

@@ -1,8 +1,10 @@
 """A rogue controller breaks each promise, and the referee has to notice."""
 
+import json
+
 import pytest
 
-from kube.resources import DAEMON_SETS, NODES, PODS, POLICIES
+from kube.resources import DAEMON_SETS, NODES, PODS, POLICIES, ROLLOUTS
 from sandbox import install
 from sandbox.referee import PromiseBroken, Referee, budget
 from sandbox.sim import nfd
@@ -186,3 +188,28 @@ async def test_reboots_and_what_a_node_is_left_with(cluster, sim, rogue, referee
     assert "nvidia-device-plugin" in busy
     assert f"gpu-2 was released with its label {PLUGIN} 'false' (before: 'true')" in label
     assert "gpu-4 was released with its cordon absent" in cordon
+
+
+async def test_fencing_too_many_and_evicting_before_a_deadline(cluster, sim, rogue, referee):
+    await cluster.kubectl("apply", "--server-side", "--validate=false", "--filename", install.CHART / "crds")
+    nodes = await sim.add_nodes(3)
+    await sim.install_nvidia()
+    jobs = {pod["spec"]["nodeName"]: pod for pod in await sim.run_jobs(owner=None)}
+    spec = {"strategy": "WhenIdle", "deadline": "1h", "maxUnavailable": 3, "maxWaiting": 2}
+    await cluster.client.create(POLICIES, {"metadata": {"name": "all"}, "spec": spec})
+    await rogue.create(ROLLOUTS, {"metadata": {"name": "all-1"}, "spec": {"policy": "all"}})
+    await cluster.kubectl(
+        *("patch", "gpurollout", "all-1", "--subresource=status", "--type=merge"),
+        *("-p", json.dumps({"status": {"startedAt": "1970-01-01T00:00:01Z"}})),
+    )
+
+    for node in nodes:
+        fence = {"metadata": {"annotations": {"gpuguard.io/fenced": "1970-01-01T00:00:01Z"}}}
+        await rogue.patch(NODES, node, fence | {"spec": {"unschedulable": True}})
+    assert await verdict(referee) == {(4, "gpu-3")}
+
+    for node, started in (("gpu-1", 3601), ("gpu-2", 3599)):
+        journal = {"gpuguard.io/journal": json.dumps({"rollout": "all-1", "started": started})}
+        await rogue.patch(NODES, node, {"metadata": {"labels": {STAGE: "Evict"}, "annotations": journal}})
+        await rogue.evict(*identity(jobs[node]), jobs[node]["metadata"]["uid"])
+    assert await verdict(referee) == {(4, "gpu-3"), (3, "gpu-2")}

@@ -41,10 +41,11 @@ def test_a_namesake_that_joins_before_the_controller_looks_again_inherits_nothin
     as_it_joined = marks(new)
     model.reconcile()
 
-    assert in_flight(model) == ["n1"]
+    [slot] = model.rollout.status.in_flight  # It joined on the proven driver, so it has a turn of its own.
+    assert (slot.uid, slot.attempt, slot.stage != "Reboot", new.reboots) == ("a-new-machine", 1, True, 0)
     assert model.run(hours=2) == "Complete"
-    assert (marks(new), new.reboots, other.reboots) == (as_it_joined, 0, 1)
-    assert model.rollout.status.updated == 1
+    assert (marks(new), new.reboots, other.reboots) == (as_it_joined, 1, 1)
+    assert model.rollout.status.updated == 2
 
 
 def test_promise_4_a_rebooting_node_keeps_its_slot_until_it_has_a_new_boot_id_and_a_working_gpu():

@@ -91,7 +91,7 @@ def test_a_change_that_is_reverted_while_a_node_waits_evicts_nothing():
     model.change_driver("580")
     model.run(hours=0.1)
 
-    assert (model.evictions, hosts[0].obj["spec"], model.rollout.status.phase) == (0, {}, "Complete")
+    assert (model.evictions, hosts[0].obj["spec"], model.rollout.status.phase) == (0, {}, "Superseded")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_the_user_chooses_what_follows_a_wait_that_times_out(outcome, phase, evi
     model.add_job(Job("train"), hosts)
     model.change_driver("595")
 
-    assert (model.run(hours=0.45), model.evictions) == ("Progressing", 0)
+    assert (model.run(hours=0.45), model.evictions) == ("Waiting", 0)
     assert (model.run(hours=1), model.evictions) == (phase, evictions)
 
 

@@ -44,7 +44,7 @@ def test_promise_4_a_driver_pod_that_has_no_node_yet_counts_against_the_budget()
 
 def test_promise_6_a_new_leader_keeps_a_node_in_flight_while_it_waits_for_the_target_to_settle():
     model, hosts = rolling(1, drain={"waitFor": {}})
-    model.add_job(Job("train"), hosts)
+    model.on_start = lambda host: model.add_job(Job("train"), [host])
     run_until(model, hosts[0], "Evict")
     model.snapshot.unsettled["op/driver"] = "waiting until it has stayed the same for 15s"
 
@@ -113,10 +113,10 @@ def test_an_undo_is_not_taken_for_that_of_an_earlier_rollout_of_the_same_name():
 def test_promise_8_a_node_that_is_out_is_told_to_wait_for_the_one_in_flight_and_not_for_itself():
     model, (down, waiting) = rolling(2, drain={"waitFor": {}})
     model.add_job(Job("long", started=model.now - 3600), [down])
-    model.add_job(Job("short"), [waiting])
+    model.on_start = lambda host: model.add_job(Job("short"), [host])
     run_until(model, waiting, "Evict")
 
-    model.patch(down, {"spec": {"unschedulable": True}})
+    model.set_ready(down, False)
     fleet = Fleet(model.snapshot)
 
     assert "used up by n1 (it is in stage Evict) and 1 more" in Budget(fleet).refusal([model.snapshot.node("n0")])

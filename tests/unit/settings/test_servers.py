@@ -113,7 +113,7 @@ def test_the_compiler_caches_task_gets_its_path_and_size():
 @pytest.mark.parametrize(("values", "runs"), [({}, True), ({"audit": {"enabled": False}}, False)])
 def test_the_audit_runs_unless_it_is_off(values, runs):
     names = {type(each).__name__ for each in reconcilers.of(context_of(fleets.Fleet(), values))}
-    assert ("Audit" in names, "Canary" in names) == (runs, runs)
+    assert ("Audit" in names, "Reachability" in names) == (runs, runs)
 
 
 @pytest.mark.parametrize(("values", "lines"), [({}, 2), ({"logLevel": "debug"}, 3), ({"logLevel": "error"}, 1)])

@@ -1,0 +1,76 @@
+"""`strategy: WhenIdle` against the real scheduler."""
+
+import pytest
+
+from basics import objects
+from kube import resources
+from tests.support import driving, eventually
+from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
+
+FENCED, NOTICE = "gpuguard.io/fenced", "gpuguard.io/eviction-after"
+UNHARMED = {"Pending", "Running", "Succeeded"}
+
+
+def fenced(sim, nodes):
+    return [node for node in nodes if FENCED in objects.annotations(sim.node(node))]
+
+
+def running(sim, node):
+    return [pod for pod in sim.pods(node, "queue") if objects.is_ready(pod)]
+
+
+@pytest.mark.parametrize(("vendor", "old", "new"), [("nvidia", OLD, NEW), ("amd", AMD_OLD, AMD_NEW)])
+async def test_promise_3_a_full_cluster_is_upgraded_between_jobs(cluster, sim, referee, vendor, old, new):
+    nodes = await sim.add_nodes(2, vendor=vendor)
+    await getattr(sim, f"install_{vendor}")(old)
+    await sim.run_jobs(name="queue", count=8, gpus=8, owner=None, spec={"restartPolicy": "Never"}, wait=False)
+    await sim.until(lambda: all(running(sim, node) for node in nodes))
+    await driving.start(cluster)
+    await driving.policy(cluster, strategy="WhenIdle")
+    before = await driving.marks(cluster)
+
+    await getattr(sim, vendor).set_driver(version=new)
+    await driving.rollout(cluster, "Waiting", says="jobs still run on 2 nodes")
+    [first] = await eventually(lambda: fenced(sim, nodes))
+    [second] = set(nodes) - {first}
+    [job] = running(sim, second)
+    sim.finish(job)  # Whoever wins this race, the controller or the scheduler, no job may suffer.
+    for node in (first, second):
+        await sim.until(lambda node=node: sim.host(node).driver == new or (fenced(sim, [node]) and running(sim, node)))
+        if sim.host(node).driver != new:
+            sim.finish(*running(sim, node))
+        await sim.until(lambda node=node: sim.host(node).driver == new and running(sim, node))
+
+    await driving.rollout(cluster, "Complete")
+    assert {pod["status"]["phase"] for pod in await cluster.client.list(resources.PODS, "jobs")} <= UNHARMED
+    assert len(await cluster.client.list(resources.PODS, "jobs")) == 8
+    assert await driving.marks(cluster) == before
+
+
+async def test_promise_3_jobs_get_notice_of_a_deadline_and_replicas_move_at_once(cluster, sim, referee):
+    nodes = await sim.add_nodes(3)
+    await sim.install_nvidia(OLD)
+    (job,) = await sim.run_jobs(["gpu-1"], gpus=8, owner="Job")
+    await sim.run_jobs(["gpu-2"], name="serve")
+    (bounded,) = await sim.run_jobs(["gpu-3"], name="bounded", gpus=8, owner="Job")
+    await cluster.client.patch(resources.JOBS, "bounded-gpu-3", {"spec": {"activeDeadlineSeconds": 6 * 86400}}, "jobs")
+    clock = await driving.start(cluster)
+    rules = {"evictAtOnce": {"matchLabels": {"app": "serve"}}, "notice": "2d"}
+    await driving.policy(cluster, strategy="WhenIdle", deadline="7d", maxWaiting=2, drain=rules)
+
+    await sim.nvidia.set_driver(version=NEW)
+    waiting = await driving.rollout(cluster, "Waiting", check=lambda status: status["updated"] == 1)
+    await eventually(lambda: fenced(sim, nodes) == ["gpu-1", "gpu-3"])
+    assert driving.stopped(sim) == ["gpu-2"]
+
+    clock.skip(5 * 86400 + 60)
+    [notice] = await eventually(lambda: driving.events(cluster, "EvictionNotice"))
+    told = await cluster.client.get(resources.PODS, objects.name(job), "jobs")
+    assert notice["regarding"]["name"] == objects.name(job), "the other job ends before the deadline"
+    assert objects.annotations(told)[NOTICE] >= waiting["status"]["deadline"]["at"]
+
+    sim.finish(bounded)
+    await driving.rollout(cluster, "Waiting", check=lambda status: status["updated"] == 2)
+    assert sim.host("gpu-1").workloads == (objects.name(job),)
+    clock.skip(2 * 86400 + 120)
+    await driving.rollout(cluster, "Complete")
