@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sandbox.referee.record import CORDONED_BY, JOURNAL, STAGE, Breach, Record, Version, is_claimed
+from sandbox.referee.record import (
+    CORDONED_BY,
+    FENCED,
+    JOURNAL,
+    STAGE,
+    UPGRADE_TAINT,
+    Breach,
+    Record,
+    Version,
+    is_claimed,
+)
 
 _CORDON = "cordon"
 _HAS_DRIVER_MANAGER = "label feature.node.kubernetes.io/pci-10de.present"
@@ -36,7 +46,7 @@ def breaches(record: Record) -> Iterator[Breach]:
     flights: dict[str, _Flight] = {}
     for old, new in record.node_changes():
         if _in_flight(new) and not _in_flight(old) and record.by_gpuguard(new):
-            flights[new.uid] = _Flight(_marks(old))
+            flights[new.uid] = _Flight(_unfenced(old))
         if visit := flights.get(new.uid):
             before, after = _marks(old), _marks(new)
             changes = {(key, after.get(key)) for key in before | after if before.get(key) != after.get(key)}
@@ -54,7 +64,7 @@ def breaches(record: Record) -> Iterator[Breach]:
 
 def unfinished(record: Record) -> Iterator[Breach]:
     for node in {version.uid: version for version in record.versions if version.kind == "Node"}.values():
-        ours = (f"label {STAGE}", f"annotation {JOURNAL}", "taint gpuguard.io/")
+        ours = (f"label {STAGE}", f"annotation {JOURNAL}", f"annotation {FENCED}", "taint gpuguard.io/")
         if not node.deleted and (left := [key for key in _marks(node) if key.startswith(ours)]):
             yield Breach(6, node.name, f"{node.name} still has the {' and the '.join(left)}")
 
@@ -81,6 +91,14 @@ def _marks(node: Version) -> Marks:
         **{f"taint {taint['key']}:{taint['effect']}": taint.get("value", "") for taint in spec.get("taints", [])},
         **({_CORDON: "on"} if spec.get("unschedulable") else {}),
     }
+
+
+def _unfenced(node: Version) -> Marks:
+    """A fence is gpuguard's own, and goes with the visit that takes it over."""
+    marks, taint = _marks(node), f"taint {UPGRADE_TAINT}:NoSchedule"
+    if FENCED in node.annotations:
+        marks.pop(taint if taint in marks else _CORDON, None)
+    return marks
 
 
 def _shown(value: str | None) -> str:

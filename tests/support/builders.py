@@ -106,7 +106,11 @@ def job(name, node, gpus=1, started=0, **metadata):
 def task(kind, node, finished):
     name = objects.name(node)
     labels = {"gpuguard.io/task": str(kind)}
-    metadata = {"namespace": "gpuguard", "labels": labels, "ownerReferences": owned_by("Node", name, "v1")}
+    metadata = {
+        "namespace": "gpuguard",
+        "labels": labels,
+        "ownerReferences": owned_by("Node", name, "v1", objects.uid(node)),
+    }
     return patched(
         pod(f"task-{kind}-{name}", name, metadata=metadata), {"status": {"phase": "Succeeded"} if finished else {}}
     )

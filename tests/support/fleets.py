@@ -153,7 +153,11 @@ def _object(api_version, kind, name, namespace="gpu", **metadata):
 
 
 def _owned_by(owner):
-    return {"ownerReferences": builders.owned_by(owner["kind"], objects.name(owner), owner["apiVersion"])}
+    return {
+        "ownerReferences": builders.owned_by(
+            owner["kind"], objects.name(owner), owner["apiVersion"], objects.uid(owner)
+        )
+    }
 
 
 def _ready(ready):

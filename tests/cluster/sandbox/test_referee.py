@@ -8,7 +8,7 @@ from kube.resources import DAEMON_SETS, NODES, PODS, POLICIES, ROLLOUTS
 from sandbox import install
 from sandbox.referee import PromiseBroken, Referee, budget
 from sandbox.sim import nfd
-from sandbox.sim.world import ROLE_BINDINGS
+from sandbox.sim.view import ROLE_BINDINGS
 from tests.support import eventually
 
 STAGE = "gpuguard.io/stage"
