@@ -62,7 +62,8 @@ def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[
     starting = set(choice.start)
     to_come = [node for node in choice.pending if node.name not in choice.blocked and node not in starting]
     units = domains.units(to_come, domains.together_keys(fleet.spec_of(rollout)))
-    return [*until_isolated, *fences.chosen(fleet, rollout, units, others, now)]
+    standing = {*others, *(node.name for node in until_isolated)}
+    return [*until_isolated, *fences.chosen(fleet, rollout, units, standing, now)]
 
 
 def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:

@@ -40,7 +40,7 @@ def early_evictions(record: Record) -> Iterator[Breach]:
         node = visits.get(pod["spec"].get("nodeName", "")) if pod and _uses_a_gpu(pod) else None
         if pod and node and JOURNAL in node.annotations:
             journal, known = json.loads(node.annotations[JOURNAL]), _known_to(node, record)
-            rollout = known.get(("GPURollout", journal["rollout"]))
+            rollout = next((each for each in known.values() if _has_a_slot_for(node, each)), None)
             policy = known.get(("GPURolloutPolicy", rollout["spec"]["policy"])) if rollout else None
             if rollout and policy and _is_spared(pod, policy.get("spec") or {}, rollout, journal["started"]):
                 yield Breach(3, node.name, f"{objects.key(pod)} was evicted before any deadline")
@@ -48,6 +48,10 @@ def early_evictions(record: Record) -> Iterator[Breach]:
 
 def _known_to(node: Version, record: Record) -> dict[tuple[str, str], Obj]:
     return {(each.kind, each.name): each.obj for each in record.versions if each.revision <= node.revision}
+
+
+def _has_a_slot_for(node: Version, obj: Obj) -> bool:
+    return any(slot["node"] == node.name for slot in objects.dig(obj, "status", "inFlight") or ())
 
 
 def _is_spared(pod: Obj, spec: Obj, rollout: Obj, taken_at: float) -> bool:

@@ -33,12 +33,9 @@ async def test_promise_3_a_full_cluster_is_upgraded_between_jobs(cluster, sim, r
     await driving.rollout(cluster, "Waiting", says="jobs still run on 2 nodes")
     [first] = await eventually(lambda: fenced(sim, nodes))
     [second] = set(nodes) - {first}
-    [job] = running(sim, second)
-    sim.finish(job)  # Whoever wins this race, the controller or the scheduler, no job may suffer.
     for node in (first, second):
-        await sim.until(lambda node=node: sim.host(node).driver == new or (fenced(sim, [node]) and running(sim, node)))
-        if sim.host(node).driver != new:
-            sim.finish(*running(sim, node))
+        await sim.until(lambda node=node: fenced(sim, nodes) == [node])
+        sim.finish(*running(sim, node))
         await sim.until(lambda node=node: sim.host(node).driver == new and running(sim, node))
 
     await driving.rollout(cluster, "Complete")

@@ -12,6 +12,7 @@ from sandbox.sim.view import ROLE_BINDINGS
 from tests.support import eventually
 
 STAGE = "gpuguard.io/stage"
+EPOCH = "1970-01-01T00:00:01Z"
 PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
 
 
@@ -198,18 +199,19 @@ async def test_fencing_too_many_and_evicting_before_a_deadline(cluster, sim, rog
     spec = {"strategy": "WhenIdle", "deadline": "1h", "maxUnavailable": 3, "maxWaiting": 2}
     await cluster.client.create(POLICIES, {"metadata": {"name": "all"}, "spec": spec})
     await rogue.create(ROLLOUTS, {"metadata": {"name": "all-1"}, "spec": {"policy": "all"}})
+    slots = [{"node": node, "uid": "", "startedAt": EPOCH} for node in nodes]
     await cluster.kubectl(
         *("patch", "gpurollout", "all-1", "--subresource=status", "--type=merge"),
-        *("-p", json.dumps({"status": {"startedAt": "1970-01-01T00:00:01Z"}})),
+        *("-p", json.dumps({"status": {"startedAt": EPOCH, "inFlight": slots}})),
     )
 
     for node in nodes:
-        fence = {"metadata": {"annotations": {"gpuguard.io/fenced": "1970-01-01T00:00:01Z"}}}
+        fence = {"metadata": {"annotations": {"gpuguard.io/fenced": EPOCH}}}
         await rogue.patch(NODES, node, fence | {"spec": {"unschedulable": True}})
     assert await verdict(referee) == {(4, "gpu-3")}
 
     for node, started in (("gpu-1", 3601), ("gpu-2", 3599)):
-        journal = {"gpuguard.io/journal": json.dumps({"rollout": "all-1", "started": started})}
+        journal = {"gpuguard.io/journal": json.dumps({"started": started})}
         await rogue.patch(NODES, node, {"metadata": {"labels": {STAGE: "Evict"}, "annotations": journal}})
         await rogue.evict(*identity(jobs[node]), jobs[node]["metadata"]["uid"])
     assert await verdict(referee) == {(4, "gpu-3"), (3, "gpu-2")}
