@@ -1,0 +1,1 @@
+"""What upgrading a busy fleet costs: `python -m benchmarks.lost_work [TRACE.csv]`."""
