@@ -51,8 +51,9 @@ test-exhaustive: $(READY) ## Run the slow tests, such as the upgrade from the la
 test-node: $(READY) ## As root: build the image and install the chart on a real kubelet
 	$(BIN)/pytest -m node tests/node
 
-bench: $(READY) ## Measure the figures in docs/performance.md; takes about an hour
-	for name in webhook abuse cache planning evictions rollout; do $(BIN)/python -m benchmarks.$$name || exit; done
+bench: $(READY) ## Measure the figures in docs/performance.md; takes about an hour. TRACE=jobs.csv
+	for name in webhook abuse cache planning rollout; do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.lost_work $(TRACE)
 
 soak: $(READY) ## Run rollouts under random faults: SEEDS=200 FIRST_SEED=1
 	$(BIN)/python -m tests.soak --seeds $(SEEDS) --first-seed $(FIRST_SEED)

@@ -16,9 +16,12 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
 # A node that jobs share is fenced only while they are all young, or soon to end. Most young jobs are short. The limit
-# grows with the wait, so that a node whose jobs always overlap is caught in the end.
+# grows with the wait, so that a node whose jobs always overlap is caught in the end. At 0.05 the GPUs
+# withheld exceed the target of benchmarks/lost_work.
 MIN_PATIENCE_SECONDS = 600
-PATIENCE_PER_SECOND_WAITED = 0.005
+PATIENCE_PER_SECOND_WAITED = 0.02
+# Filled nodes come first, but only by this much: their long jobs must not keep every fence from the others.
+SHARED_HANDICAP_SECONDS = 600
 LOOK_AGAIN_SECONDS = 30  # Jobs age, and replacements go unscheduled, without any change to the node.
 
 
@@ -103,7 +106,7 @@ class _Worth:
         left = {pod.gang for pod in node.pods if pod.gang and (pod.finished or pod.terminating)}
         return node.fenced and any(pod.gang in left for other in unit for pod in self._waits_for(other))
 
-    def rank(self, unit: Sequence[NodeView]) -> tuple[bool, float, str] | None:
+    def rank(self, unit: Sequence[NodeView]) -> tuple[float, str] | None:
         """Lowest first. None if the unit is better left open."""
         ranks = [self._rank(node) for node in unit if self._waits_for(node)]
         return max(filter(None, ranks)) if ranks and all(ranks) else None
@@ -112,17 +115,18 @@ class _Worth:
         node_drain = self._fleet.drain_of(self._rollout, node)
         return node_drain.kept if node_drain.spares_jobs else node_drain.awaited
 
-    def _rank(self, node: NodeView) -> tuple[bool, float, str] | None:
+    def _rank(self, node: NodeView) -> tuple[float, str] | None:
         pods = self._waits_for(node)
         if node.outage or _keeps_an_operand_off(node):
             return None
         left = max(self._time_left(node, pod) for pod in pods)
         if not self._fleet.drain_of(self._rollout, node).spares_jobs:  # Moving a fence would start its timeout anew.
-            return not node.fenced, left, node.name
+            return -math.inf if node.fenced else left, node.name
         is_shared = not _is_filled_by_one_job(node, pods)
         if any(pod.lifetime.endless for pod in pods) or (is_shared and not self._may_withhold(pods, left)):
             return None
-        return is_shared, left / 2 if node.fenced else left, node.name  # So that near equals do not trade a fence.
+        wait = left / 2 if node.fenced else left  # So that near equals do not trade a fence.
+        return wait + (SHARED_HANDICAP_SECONDS if is_shared else 0), node.name
 
     def _time_left(self, node: NodeView, pod: Pod) -> float:
         """A job that does not say is taken to be half way through."""
