@@ -54,7 +54,7 @@ async def everything(context: Context, say: Say, *, force: bool, timeout: float)
     for daemon in look_alikes.once_guarded(context.snapshot):
         await _restore_strategy(context, daemon, say)
     await _close_records(context)
-    await _retrying(lambda: audit.remove_reports(context.client))
+    await _remove_reports(context, say)
     say("Released every node and DaemonSet.")
 
 
@@ -150,6 +150,15 @@ async def _close_records(context: Context) -> None:
             await context.client.patch(resources.ROLLOUTS, rollout.name, status, subresource="status")
     for task in await context.client.list(resources.PODS, context.namespace, labels=names.TASK):
         await context.client.delete(resources.PODS, objects.name(task), context.namespace)
+
+
+async def _remove_reports(context: Context, say: Say) -> None:
+    """They harm nobody, and another project's server may hold them, so a failure does not stop the uninstall."""
+    try:
+        await _retrying(lambda: audit.remove_reports(context.client))
+    except errors.KubeError as error:
+        remove = f"kubectl delete policyreports,clusterpolicyreports -A -l {audit.OURS}"
+        say(f"Any PolicyReports are left, because {error}. Run: {remove}")
 
 
 async def _retrying(attempt: Callable[..., Awaitable[None]], *arguments: str) -> None:

@@ -16,7 +16,7 @@ from scripts.generate.chart import VERSION
 from tests.support import driving, eventually
 from tests.support.driving import NEW, OLD
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.control_plane, pytest.mark.timeout(900)]
 
 IMAGE = "registry.example.com:5000/ml/gpuguard"
 WHEEL, CHART, SBOM = (f"gpuguard-{VERSION}{ending}" for ending in ("-py3-none-any.whl", ".tgz", ".cdx.json"))

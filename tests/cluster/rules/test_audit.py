@@ -55,7 +55,7 @@ async def test_the_audit_reports_what_slipped_through_once_and_is_then_silent(cl
     await cluster.namespace("amd")
     await admin.create(crds.CLUSTER_POLICIES, STALLED)
     await admin.create(crds.DEVICE_CONFIGS, HASTY)
-    gpuguard = await cluster.install(webhook=False, controller=False)
+    await cluster.install(webhook=False, controller=False)
     client = await cluster.client_from(await cluster.kubeconfig_for("gpuguard-controller", "gpuguard", proxy.url))
     context = Context.create(client, Settings(mode="audit"), "gpuguard", clock)
     auditor = audit.Audit(context)
@@ -110,8 +110,12 @@ async def test_the_audit_reports_what_slipped_through_once_and_is_then_silent(cl
     await admin.create(crds.DEVICE_CONFIGS, HASTY)
     assert len(await published()) == 2
     await admin.create(audit.REPORTS, {"metadata": {"name": "kyverno", "namespace": "amd"}})
-    hook = Context.create(await gpuguard.client("release"), Settings(), "gpuguard")
-    await uninstall.everything(hook, print, force=False, timeout=30)
+    hooks = await cluster.client_from(await cluster.kubeconfig_for("gpuguard-release", "gpuguard", proxy.url))
+    hook, said = Context.create(hooks, Settings(), "gpuguard"), []
+    proxy.inject(403, "DELETE", "policyreports")
+    await uninstall.everything(hook, said.append, force=False, timeout=30)
+    assert "Run: kubectl delete policyreports" in said[-2]
+    await uninstall.everything(hook, said.append, force=False, timeout=30)
     left = [each for kind in (audit.CLUSTER_REPORTS, audit.REPORTS) for each in await admin.list(kind)]
     assert [each["metadata"]["name"] for each in left] == ["kyverno"]
 
