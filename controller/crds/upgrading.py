@@ -54,6 +54,7 @@ class _Upgrader:
                     log.debug("CRD %s has changed meanwhile", self._name)
                 except errors.KubeError as error:
                     log.warning("cannot upgrade CRD %s: %s", self._name, error)
+                self._warn()
                 self.tried.set()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(RETRY_SECONDS if self._name in self._faults else None):
@@ -66,6 +67,7 @@ class _Upgrader:
             except errors.Forbidden:  # As when only the image was upgraded.
                 role = f"kubectl describe clusterrole {self._cluster.snapshot.settings.install.name}-controller"
                 self._report(messages.run(f"CRD {self._name} cannot be read, and may be older than gpuguard", role))
+                self._warn()
                 self.tried.set()
                 await asyncio.sleep(RETRY_SECONDS)
             except errors.KubeError as error:
@@ -104,8 +106,12 @@ class _Upgrader:
         installed = self._store.items.get(self._name)
         return bool(installed and schemas.lacking(installed, self._wanted))
 
+    def _warn(self) -> None:
+        """Only after an attempt, so that an ordinary upgrade alarms nobody."""
+        if fault := self._faults.get(self._name):
+            log.warning("no node starts while %s", fault)
+
     def _report(self, fault: str) -> None:
         if self._faults.get(self._name) != fault:
             self._faults[self._name] = fault
-            log.warning("no node starts while %s", fault)
             self._cluster.announce(Changes({POLICY}))

@@ -62,11 +62,12 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(nod
         return read("pods -n gpu-operator", f".items[*]{path}")
 
     node.shell(f"""
-        kubectl delete --ignore-not-found -f /scratch/released/charts/gpuguard/crds
+        kubectl delete --ignore-not-found -f /mnt/source/charts/gpuguard/crds
         kubectl get namespace gpuguard || kubectl create namespace gpuguard
         kubectl label namespace gpuguard pod-security.kubernetes.io/enforce=privileged --overwrite
         kubectl create namespace gpu-operator
         kubectl label node node nvidia.com/gpu.present=true {SWITCH}=true
+        rm -rf /run/nvidia
         mkdir /run/built; touch /run/built/old
     """)
     apply(VENDOR_CRD)
@@ -74,7 +75,9 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(nod
     owner = apply(OWNER | {"metadata": {"name": "gpus"}, "spec": {}})["metadata"]["uid"]
     apply(driver(owner, "old"))
     values = "image.repository=localhost/released,image.tag=test,image.pullPolicy=Never,flapping.settle=1s"
-    node.shell(f"helm install gpuguard /scratch/released/charts/gpuguard {FLAGS} --set {values},webhook.replicas=1")
+    # The only node will be cordoned, and the new webhook has to start on it.
+    values += ",webhook.replicas=1,webhook.tolerations[0].operator=Exists"
+    node.shell(f"helm install gpuguard /scratch/released/charts/gpuguard {FLAGS} --set '{values}'")
     apply(POLICY)
     node.shell("kubectl wait gpurolloutpolicy/default --for condition=Ready --timeout 2m")
     await eventually(lambda: read("daemonsets -n gpu-operator", ".items[*].spec.updateStrategy.type") == "OnDelete")

@@ -121,3 +121,33 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(
     crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["description"] = "Other words."
     (later / "crds" / "policies.yaml").write_text(yaml.safe_dump(crd))
     await cluster.helm("install", "later", later)
+
+
+@pytest.mark.exhaustive
+async def test_under_the_last_releases_crds_the_printed_command_lets_a_rollout_begin(cluster, sim, referee, tmp_path):
+    nodes = await sim.add_nodes(2)
+    await sim.install_nvidia(OLD)
+    await sim.run_jobs(nodes)
+    await cluster.install({"controller": {"upgradeCRDs": False}})
+    await driving.policy(cluster)
+    old = sorted((released.unpack(tmp_path) / "charts" / "gpuguard" / "crds").iterdir())
+
+    with referee.harmless():
+        await apply(cluster, *(yaml.safe_load(path.read_text()) for path in old))
+        await sim.nvidia.set_driver(version=NEW)
+        await cluster.kubectl("annotate", "node", nodes[0], "gpuguard.io/reboot-requested=a new kernel")
+        for name in await eventually(lambda: both_rollouts(cluster)):
+            record = await driving.rollout(cluster, "Blocked", name, says="older than gpuguard")
+        assert record["status"]["message"].endswith(f"Run: {schemas.APPLY}")
+        assert "older than gpuguard" in await driving.cli(cluster, "why", nodes[1])
+
+    await cluster.kubectl(*schemas.APPLY.split()[4:], stdin=await driving.cli(cluster, "crds"))
+    for name in await both_rollouts(cluster):
+        await driving.rollout(cluster, "Complete", name)
+    assert driving.drivers(sim, nodes) == [NEW, NEW]
+
+
+async def both_rollouts(cluster):
+    names = list(map(objects.name, await cluster.client.list(resources.ROLLOUTS)))
+    assert len(names) == 2
+    return names
