@@ -139,6 +139,10 @@ def seconds(timestamp: str | None) -> float | None:
     return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
 
 
+def created(obj: Obj) -> float:
+    return seconds(dig(obj, "metadata", "creationTimestamp")) or 0
+
+
 def timestamp(epoch_seconds: float) -> str:
     return datetime.fromtimestamp(epoch_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 

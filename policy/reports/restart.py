@@ -67,8 +67,8 @@ def _replaced(fleet: Fleet, node: NodeView, daemon: Daemon, pod: Pod, evidence: 
     if rollout := _rollout_at(fleet, daemon, pod):
         return _restart(f"{made}, during rollout {rollout.name}", rollout.spec.changes)
     has_last_change = daemon.is_met_by(pod) and bool(reasons.last_change(daemon))
-    first_possible = max(_created(node.obj), _created(daemon.obj))
-    revised = _created(daemon.revisions.get(pod.revision, {}))
+    first_possible = max(objects.created(node.obj), objects.created(daemon.obj))
+    revised = objects.created(daemon.revisions.get(pod.revision, {}))
     if _follows(pod.created, first_possible) and not (has_last_change and first_possible <= revised <= pod.created):
         return _restart(f"none since the driver's first {made}")
     if has_last_change:
@@ -112,7 +112,3 @@ def _rollout_at(fleet: Fleet, daemon: Daemon, pod: Pod) -> Rollout | None:
         if start and start <= made <= end and target and target == daemon.fingerprints.get(pod.revision):
             return rollout
     return None
-
-
-def _created(obj: objects.Obj) -> float:
-    return objects.seconds(objects.dig(obj, "metadata", "creationTimestamp")) or 0

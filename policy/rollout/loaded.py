@@ -12,7 +12,7 @@ def revision(node: NodeView, driver: OperandPod) -> str:
     if not holders:
         return pod.revision
     since = min(holder.started or holder.created for holder in holders)
-    possible = {hash_: each["revision"] for hash_, each in daemon.revisions.items() if _created(each) <= since}
+    possible = {hash_: each["revision"] for hash_, each in daemon.revisions.items() if objects.created(each) <= since}
     recorded = (pins.recorded(pin, node) for pin in pins.of_policy(node) if pin.uid == objects.uid(daemon.obj))
     guesses = (*recorded, pod.revision, *sorted(possible, key=possible.__getitem__, reverse=True))
     return next((guess for guess in guesses if guess in possible), pod.revision)
@@ -23,7 +23,3 @@ def outdated_revision(node: NodeView, driver: OperandPod) -> str | None:
     daemon, held = driver.daemon, revision(node, driver)
     is_known = held != driver.pod.revision and daemon.current and not daemon.ignored
     return held if is_known and held not in daemon.up_to_date else None
-
-
-def _created(obj: objects.Obj) -> float:
-    return objects.seconds(objects.dig(obj, "metadata", "creationTimestamp")) or 0

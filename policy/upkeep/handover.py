@@ -66,7 +66,7 @@ def of(vendor: Vendor, replica_sets: Sequence[Obj], lease: Obj | None, patience:
         return None
     # A rollback scales an old ReplicaSet up again, so its age says nothing.
     scaled = authors.last(newest)
-    began = scaled.at if scaled else _created(newest)
+    began = scaled.at if scaled else objects.created(newest)
     return Handover(vendor, newest, is_stalled=now - began > durations.seconds(patience))
 
 
@@ -78,7 +78,7 @@ def _is_led_by_predecessor(newest: Obj, earlier: Sequence[Obj], lease: Obj | Non
         return holder.startswith(f"{deployment}-"[:_MAX_NAME_PREFIX])
     is_ambiguous = any(holder.startswith(_pod_prefix(each)) for each in earlier)
     acquired = objects.seconds(objects.dig(lease, "spec", "acquireTime")) or 0
-    return is_ambiguous and acquired < _created(newest)
+    return is_ambiguous and acquired < objects.created(newest)
 
 
 def _pod_prefix(replica_set: Obj) -> str:
@@ -88,7 +88,3 @@ def _pod_prefix(replica_set: Obj) -> str:
 def _revision(replica_set: Obj) -> int:
     number = objects.annotations(replica_set)[_REVISION]
     return int(number) if number.isdecimal() else 0
-
-
-def _created(obj: Obj) -> float:
-    return objects.seconds(obj["metadata"]["creationTimestamp"]) or 0

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from controller import main, reconcilers
+from controller import loop, main, reconcilers
 from kube.lease import Lease, NotLeader
 from kube.resources import CONFIG_MAPS, LEASES
 from policy.settings import Settings
@@ -99,15 +99,15 @@ async def test_the_lease_is_not_lost_to_a_pass_that_never_yields(cluster):
     assert (await cluster.client.get(LEASES, "leader", "default"))["spec"]["holderIdentity"] == ""
 
 
-async def test_a_reconciler_that_dies_gives_up_the_leadership(client, monkeypatch):
+async def test_a_leader_that_dies_gives_up_the_leadership(client, monkeypatch):
     async def holder():
         return (await client.get(LEASES, "gpuguard", "default"))["spec"]["holderIdentity"]
 
-    class Broken:
-        async def reconcile(self, changes):
-            raise RuntimeError(f"a bug, while leading: {bool(await holder())}")
+    async def broken(reconciler, cluster):
+        raise RuntimeError(f"a bug, while leading: {bool(await holder())}")
 
-    monkeypatch.setattr(reconcilers, "of", lambda context: [Broken()])
+    monkeypatch.setattr(reconcilers, "of", lambda context: [None])
+    monkeypatch.setattr(loop, "run", broken)
     with pytest.RaisesGroup(pytest.RaisesExc(RuntimeError, match="while leading: True")):
         await main.run(client, Settings(), "default", "127.0.0.1", 0, lease_seconds=600)
     assert await holder() == ""

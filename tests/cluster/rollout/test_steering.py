@@ -2,6 +2,7 @@
 
 import json
 
+from basics import objects
 from kube import errors, resources
 from policy.cluster import authors
 from policy.cluster.snapshot import POLICY
@@ -162,10 +163,13 @@ async def test_a_new_target_supersedes_the_old_and_takes_over_its_failed_node(cl
     assert driving.drivers(sim, nodes) == ["31.1", "31.1"]
     assert [sim.host(node).reboots for node in nodes] == [2, 1]
 
-    async def only_the_newest_is_kept():
-        assert not await cluster.client.find(resources.ROLLOUTS, "default-1")
+    await driving.cli(cluster, "reboot", "amd-2")
+    await driving.rollout(cluster, "Complete", "default-3")
 
-    await eventually(only_the_newest_is_kept)
+    async def only_the_newest_and_the_failure_are_kept():
+        assert list(map(objects.name, await cluster.client.list(resources.ROLLOUTS))) == ["default-1", "default-3"]
+
+    await eventually(only_the_newest_and_the_failure_are_kept)
 
 
 async def test_evicted_pods_are_steered_to_upgraded_nodes_and_move_only_once(cluster, sim, referee):
