@@ -87,7 +87,8 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
         cause = "the vendor's own upgrader evicts no pod with a GPU claim, and hangs until those here have ended"
         yield "Upgrader", messages.offer(f"{cause}. For their names", "gpuguard why NODE")
     if node.skipped and fleet.needs(node):
-        yield "Skipped", messages.offer("outdated, and left alone. To include one", phrases.unskip_command("NODE"))
+        include = phrases.unskip_command("NODE", node.skip_label)
+        yield "Skipped", messages.offer("outdated, and left alone. To include one", include)
     if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
         yield "Operands", messages.run(f"outdated operand pods {state}", "gpuguard why NODE")

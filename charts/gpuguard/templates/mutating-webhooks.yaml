@@ -27,6 +27,24 @@ webhooks:
     rules:
       # The controller's frequent writes go to gpurollouts/status, which this leaves out.
       - {apiGroups: [gpuguard.io], apiVersions: [v1alpha1], resources: [gpurollouts], operations: [CREATE, UPDATE], scope: Cluster}
+  - name: cordons.gpuguard.io
+    {{- include "gpuguard.hook" (list . "/mutate") | nindent 4 }}
+    failurePolicy: Ignore
+    reinvocationPolicy: Never
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE], scope: Cluster}
+    matchConditions:
+      - name: not-gpuguard
+        expression: |-
+          !(request.userInfo.username in ['{{ $account }}-controller', '{{ $account }}-release'])
+      - name: cordons-or-uncordons
+        expression: |-
+          object.?spec.?unschedulable.orValue(false) != oldObject.?spec.?unschedulable.orValue(false)
+      - name: by-a-driver-manager-or-in-flight
+        expression: |-
+          request.userInfo.username.matches('^system:serviceaccount:[^:]+:nvidia-(driver$|v?gpu-driver-|vgpu-manager|vfio-manager$)') ||
+          ['gpuguard.io/journal', 'gpuguard.io/cordoned-by-driver-manager'].exists(key,
+            oldObject.metadata.?annotations[?key].hasValue())
   {{- if .Values.labelHold.enabled }}
   - name: labels.gpuguard.io
     {{- include "gpuguard.hook" (list . "/mutate") | nindent 4 }}
