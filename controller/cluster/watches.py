@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from basics.objects import Obj
 from controller.cluster.faults import Faults
@@ -86,6 +86,11 @@ class Cluster:
         """Take in what a write or a direct read returned, so that the next decision sees it."""
         self._stores[obj["kind"]].observe(obj)
         return obj
+
+    def observe_unsettled(self, reasons: Mapping[str, str]) -> None:
+        """Take in what changed too recently to roll. Like an object, it replaces what was known."""
+        before, self.snapshot.unsettled = self.snapshot.unsettled, dict(reasons)
+        self.announce(Changes(everything=before != reasons))
 
     def apply(self, event: str, obj: Obj) -> None:
         self._stores[obj["kind"]].apply(event, obj)

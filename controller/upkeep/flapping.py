@@ -1,4 +1,4 @@
-"""Keeps `snapshot.unsettled`, which holds back everything that rolls."""
+"""Finds what changed too recently to roll, and reports it to the cluster cache as a watch would."""
 
 import math
 from dataclasses import replace
@@ -27,6 +27,7 @@ class Flapping:
         self._context = context
         self._settings = context.settings.flapping
         self._histories: dict[str, flapping.History] = {}
+        self._unsettled: dict[str, str] = {}
         self._recalled = False
         self._handovers = Handovers(context)
         self._handed_over: dict[str, float] = {}  # By owner, when its new operator was seen to lead. Infinity: not yet.
@@ -39,7 +40,7 @@ class Flapping:
         if not self._recalled:
             await self._recall()
             self._recalled = True
-        now, unsettled = self._context.clock(), self._context.snapshot.unsettled
+        now, unsettled = self._context.clock(), self._unsettled
         # Nothing settles without a fresh look, so a new leader needs no memory of a handover.
         if now >= min([self._next_look, *map(self._settles_at, unsettled)]):
             await self._await_handovers()
@@ -51,8 +52,7 @@ class Flapping:
             self._handed_over.pop(key, None)
         UNSETTLED.set(len(unsettled))
         FLAPPING.set(sum(bool(self._histories[key].flap) for key in unsettled))
-        if settled:
-            self._context.cluster.announce(Changes(everything=True))
+        self._context.cluster.observe_unsettled(unsettled)
         return min([self._next_look - now, *(left[key] for key in unsettled)])
 
     def _settles_at(self, key: str) -> float:
@@ -61,13 +61,11 @@ class Flapping:
         return max(self._histories[key].settles_at(self._settings), rendered)
 
     async def _await_handovers(self) -> None:
-        reasons, unsettled = await self._handovers.holds(), self._context.snapshot.unsettled
+        reasons = await self._handovers.holds()
         ended = [key for key, at in self._handed_over.items() if at == math.inf and key not in reasons]
         self._handed_over |= dict.fromkeys(reasons, math.inf) | dict.fromkeys(ended, self._context.clock())
         reasons |= {key: self._histories[key].reason(self._settings) for key in ended}
-        if not reasons.items() <= unsettled.items():
-            unsettled.update(reasons)
-            self._context.cluster.announce(Changes(everything=True))
+        self._unsettled |= reasons
 
     def _notice(self, changes: Changes) -> None:
         if changes.everything and changes.kinds:
@@ -75,7 +73,7 @@ class Flapping:
 
     def _look(self) -> None:
         now, snapshot = self._context.clock(), self._context.snapshot
-        present = set(snapshot.unsettled)
+        present = set(self._unsettled)
         for obj, form in flapping.subjects(snapshot, self._context.cluster.faults.contained):
             present.add(key := objects.identity(obj))
             self._keep(obj, flapping.record(self._histories.get(key), form, now, self._settings))
@@ -87,11 +85,12 @@ class Flapping:
         }
 
     def _keep(self, obj: Obj, history: flapping.History) -> None:
-        key, unsettled = objects.identity(obj), self._context.snapshot.unsettled
+        key = objects.identity(obj)
         if history is self._histories.get(key):
             return
         self._histories[key] = history
-        unsettled[key] = reason = history.reason(self._settings)
+        self._unsettled[key] = reason = history.reason(self._settings)
+        self._context.cluster.observe_unsettled(self._unsettled)
         if history.flap:
             self._context.events.emit(obj, "Flapping", _note(obj, reason), warning=True)
 
