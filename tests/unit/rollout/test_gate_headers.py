@@ -1,6 +1,8 @@
 import pytest
 
-from policy.rollout import spec
+from policy.admission.rules import engine
+from policy.settings import Settings
+from tests.support import builders
 
 
 @pytest.mark.parametrize(
@@ -16,6 +18,7 @@ from policy.rollout import spec
     ],
 )
 def test_a_header_that_cannot_or_should_not_be_sent_is_refused(headers, fix):
-    problems = spec.problems({"spec": {"gates": {"prometheus": "http://p", "alerts": ["A"], "headers": headers}}})
-    assert [fix in problem.message for problem in problems] == ([True] if fix else [])
-    assert "swordfish" not in str(problems)
+    policy = builders.policy("default", gates={"prometheus": "http://p", "alerts": ["A"], "headers": headers})
+    denial = engine.judge(policy, None, Settings(), None).denial
+    assert fix in denial if fix else not denial
+    assert "swordfish" not in denial
