@@ -3,7 +3,7 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import drivers, hooks, images, journal, sharing
+from policy.rollout import drivers, hooks, images, journal, rebootable, sharing
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -33,6 +33,8 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return (
             "it needs a reboot, and host tasks are off. Set hostTasks.enabled in Helm, or reboot: Never in the policy"
         )
+    if node_drain.reboot and (reason := rebootable.obstacle(fleet, node)):
+        return reason
     starting = (pod for pod in node.workloads if node_drain.reboot and pod.starting and not pod.terminating)
     if pod := next((pod for pod in starting if pod not in node_drain.leaving), None):
         describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
