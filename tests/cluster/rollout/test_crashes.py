@@ -6,6 +6,7 @@ import copy
 
 import pytest
 
+from cli import history
 from controller.cluster.context import Context
 from kube import resources
 from tests.support import driving
@@ -69,6 +70,12 @@ async def test_promise_6_killed_after_every_write_the_rollout_still_finishes(clu
     assert driving.drivers(sim, nodes) == [target, target]
     assert [sim.host(node).reboots for node in nodes] == [0 if reboot == "Never" else 1] * 2
     assert driving.stopped(sim) == nodes[:1]
+    visits = (await history.report(cluster.client)).visits
+    assert sorted((each.node, each.from_version, each.to_version, each.outcome, each.rebooted) for each in visits) == [
+        (node, OLD if vendor == "nvidia" else AMD_OLD, target, "Done", reboot != "Never") for node in nodes
+    ]
+    assert [one.happened for each in visits for one in each.evictions if one.gpus] == [True]
+    assert (await cluster.client.get(resources.ROLLOUTS, "default-1"))["status"]["evicted"]["gpuPods"] == 1
     assert await driving.marks(cluster) == before
 
 
