@@ -31,9 +31,7 @@ def _invalid_rollout_policy(subject: Subject) -> Iterator[Violation]:
     for path, value, fix in spec.problems(subject.obj):
         if value is _parent(subject.obj, path):  # For a missing field, the value given is the object that lacks it.
             yield Violation(path, None, fix)
-        elif "headers" in path:  # One may hold a token.
-            yield Violation(path, diff.MASK, fix)
-        elif "notifications" in path and "://" in str(value):  # Such a URL is its own password.
+        elif "headers" in path or ("notifications" in path and "://" in str(value)):  # Either may be a password.
             yield Violation(path, diff.MASK, fix)
         else:
             yield Violation(path, value, fix)
