@@ -18,8 +18,8 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return messages.run("it has a journal from no known rollout", f"gpuguard why {node.name}")
     if not node.ready:
         return messages.run("it is not ready", describe)
-    if node.activity:
-        return messages.run(node.activity, describe)
+    if activity := node.taken or node.activity:
+        return messages.run(activity, describe)
     if daemon := platforms.misfit(node, rollout.spec.vendor):
         odd = fleet.derived(_odd_ones, objects.uid(daemon.obj))
         cause = f". Unlike most nodes, {words.some(odd)} has its own OS release, and one image cannot serve all"
