@@ -9,7 +9,7 @@ import typer
 
 from basics import objects, words
 from basics.objects import Obj
-from cli import common
+from cli import common, lookups
 from controller.cluster.context import Context
 from kube import errors, resources
 from kube.client import Client
@@ -32,6 +32,7 @@ async def context(client: Client, namespace: str | None, *, required: bool = Tru
         common.fail("gpuguard is not installed in this cluster. To see which that is: kubectl config current-context")
     loaded = Context.create(client, *(found or (Settings(), namespace or common.DEFAULT_NAMESPACE)))
     await loaded.cluster.load()
+    lookups.recall_crd_faults(loaded)
     return loaded
 
 

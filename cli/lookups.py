@@ -3,17 +3,18 @@
 import contextlib
 from collections.abc import Iterable
 
-from basics import objects
+from basics import messages, objects
 from basics.objects import Kind, Obj
 from controller.cluster.context import Context
 from controller.cluster.watches import VENDOR_RESOURCES
 from controller.rollout import preflight
 from kube import errors, resources
+from policy import schemas
 from policy.cluster import authors
 from policy.cluster.nodes import NodeView
 from policy.reports import activity
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout
+from policy.rollout.record import Phase, Rollout
 
 
 async def events(context: Context, about: Obj) -> list[Obj] | None:
@@ -44,6 +45,14 @@ async def recall_flapping(context: Context) -> None:
             flaps += activity.credible(listed, context.snapshot)
         lease = await _lease(context) if flaps else None
     context.snapshot.unsettled = activity.flapping(flaps, lease, Fleet(context.snapshot), context.clock())
+
+
+def recall_crd_faults(context: Context) -> None:
+    """From the controller's own words: whether a CRD is too old depends on its version, and not on ours."""
+    for rollout in Fleet(context.snapshot).active:
+        cause, command, _ = rollout.status.message.partition(messages.run("", schemas.APPLY))
+        if rollout.status.phase == Phase.BLOCKED and command and cause.startswith("CRD "):
+            context.snapshot.crd_faults[cause.split()[1]] = messages.run(cause, schemas.APPLY)
 
 
 async def controller_trouble(context: Context) -> str | None:

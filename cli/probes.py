@@ -109,6 +109,7 @@ async def host_tasks(context: Context) -> Finding:
 
 PROBES: dict[str, Probe] = {
     "controller": controller,
+    "crds": crds,
     "webhook": webhook,
     "certificates": certificates,
     "host-tasks": host_tasks,

@@ -26,7 +26,7 @@ async def levels(client):
 
 async def every_probe_finds(client, level):
     async def agree():
-        assert set((await levels(client)).values()) == {level}
+        assert await levels(client) == dict.fromkeys(probes.PROBES, level) | {"crds": "ok"}
 
     await eventually(agree)
 
