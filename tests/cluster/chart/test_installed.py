@@ -68,7 +68,9 @@ async def test_the_webhook_is_called_for_its_own_business_and_nothing_else(clust
     await client.create(NODES, {"metadata": {"name": "gpu", "labels": {FEATURE: "true", "rack": "1"}}})
     await client.create(NODES, {"metadata": {"name": "bare"}})
     gpuguard = await install(cluster, {"webhook": {"failurePolicy": "Fail"}, "extraOperands": {"a": "1", "b": "2"}})
-    closed = [{"op": "replace", "path": "/webhooks/1/failurePolicy", "value": "Fail"}]
+    hooks = [hook["name"] for hook in (await client.get(MUTATING_WEBHOOKS, NAME))["webhooks"]]
+    path = f"/webhooks/{hooks.index('labels.gpuguard.io')}/failurePolicy"
+    closed = [{"op": "replace", "path": path, "value": "Fail"}]
     await client.patch(MUTATING_WEBHOOKS, NAME, closed)
 
     def create(**details):

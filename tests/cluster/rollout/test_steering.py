@@ -10,6 +10,8 @@ from sandbox.sim import crds
 from tests.support import driving, eventually
 from tests.support.driving import AMD_OLD, BAD, NEW, OLD
 
+NOTHING_TO_REBOOT = {"type": "Reboot", "policy": "default"}
+
 SMOKE_TEST = {"template": {"spec": {"containers": [{"name": "smoke", "image": "cuda-sample"}]}}}
 
 
@@ -163,11 +165,10 @@ async def test_a_new_target_supersedes_the_old_and_takes_over_its_failed_node(cl
     assert driving.drivers(sim, nodes) == ["31.1", "31.1"]
     assert [sim.host(node).reboots for node in nodes] == [2, 1]
 
-    await driving.cli(cluster, "reboot", "amd-2")
-    await driving.rollout(cluster, "Complete", "default-3")
+    await cluster.client.create(resources.ROLLOUTS, {"metadata": {"name": "later"}, "spec": NOTHING_TO_REBOOT})
 
     async def only_the_newest_and_the_failure_are_kept():
-        assert list(map(objects.name, await cluster.client.list(resources.ROLLOUTS))) == ["default-1", "default-3"]
+        assert list(map(objects.name, await cluster.client.list(resources.ROLLOUTS))) == ["default-1", "later"]
 
     await eventually(only_the_newest_and_the_failure_are_kept)
 
