@@ -50,6 +50,8 @@ OLD_NAMES = {
     "policy.explain.pace": "policy.reports.pace",
     "policy.explain.phrases": "policy.reports.phrases",
     "policy.explain.plan": "policy.reports.plan",
+    "policy.explain.plan:ASSUMED_REBOOT_SECONDS": "policy.reports.pace:ASSUMED_REBOOT_SECONDS",
+    "policy.explain.plan:ASSUMED_SECONDS": "policy.reports.pace:ASSUMED_SECONDS",
     "policy.explain.reasons": "policy.reports.reasons",
     "policy.explain.replay": "policy.reports.replay",
     "policy.explain.restart": "policy.reports.restart",

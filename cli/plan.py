@@ -77,8 +77,9 @@ async def report(
             raise
         common.fail(f"the edit has a shape that gpuguard cannot plan for: {error}. Run: gpuguard check FILE", 2)
     refusals, notes = {}, [*left_out, *(each.message for each in await handover.read(context))]
-    for rollout in ahead.fleet.active:
-        refusals[rollout.name], complete = await _refusals(context, ahead.fleet, rollout)
+    evicting = future.with_strategy(ahead.fleet, "Evict")  # For the other strategy's bill, and for a deadline.
+    for rollout in evicting.active:
+        refusals[rollout.name], complete = await _refusals(context, evicting, rollout)
         if not complete:
             notes.append(_NO_DRY_RUNS)
     return plan.of(context.snapshot, ahead, judged, refusals, context.clock(), notes)

@@ -32,7 +32,7 @@ def command(
             return await uninstall.everything(found, common.say, force=force, timeout=timeout)
         for name in node:
             view = found.snapshot.node(name)
-            if view is None or not view.in_flight:
+            if view is None or not (view.in_flight or view.fenced):
                 common.fail(f"gpuguard holds no node named {name}. Run: gpuguard status")
         return await uninstall.nodes(found, node, common.say, force=force, timeout=timeout)
 

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 
+from basics import objects
 from basics.words import counted, some
+from cli.views import bill
 from cli.views.page import Page
 from policy import durations
 from policy.names import Task
@@ -16,7 +18,13 @@ _EVERYTHING = " (--all lists them)"
 
 _ACTIONS = {"deny": ("denied", "bold red"), "warn": ("warning", "yellow"), "audit": ("note", "cyan")}
 _KINDS = {"InFlight": "in flight", "Canaries": "canary", "Estimated": "estimated"}
-_WAITS = {"Soak": "after the canaries' soak", "Window": "when the next maintenance window opens"}
+_WAITS = {
+    "Soak": "after the canaries' soak",
+    "Window": "when the next maintenance window opens",
+    "Jobs": "as their jobs end",
+    "Deadline": "from the deadline on, unless their jobs end sooner",
+    "Timeout": "when the wait runs out, unless their jobs end sooner",
+}
 
 
 def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
@@ -26,7 +34,7 @@ def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
         page.gap()
         page.line("Every driver is up to date. This is a rehearsal of the next driver change.", hang=0)
     for rollout in plan.rollouts:
-        _rollout(page, rollout, everything)
+        _rollout(page, rollout, everything, objects.seconds(plan.time) or 0)
     if plan.refreshes:
         page.heading("Operand pods to replace, node by node, with no drain")
         for each in plan.refreshes:
@@ -55,7 +63,7 @@ def _edit(page: Page, edit: PlannedEdit, everything: bool) -> None:
         page.line(("Admission would allow it.", "green"), indent=2)
 
 
-def _rollout(page: Page, rollout: PlannedRollout, everything: bool) -> None:
+def _rollout(page: Page, rollout: PlannedRollout, everything: bool, now: float) -> None:
     page.gap()
     title = f"Rollout {rollout.name}" if rollout.exists else f"Under policy {rollout.policy}"
     page.line(
@@ -71,15 +79,25 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool) -> None:
             f"{totals}, besides {counted(shared, 'shared drain')}" if shared < len(nodes) else "all in shared drains"
         )
     if not nodes:
-        page.line("No node can start.", indent=2)
+        page.line("No node can start yet." if rollout.waiting else "No node can start.", indent=2)
     else:
         page.line(f"{counted(len(nodes), 'node')} in {counted(len(rollout.waves), 'wave')}, {totals}", indent=2)
         source = f"as measured in {rollout.measured_in}" if rollout.measured_in else "assumed until one has been timed"
         each = durations.describe(rollout.seconds_per_node)
-        page.line(f"About {phrases.roughly(rollout.seconds)}, at {each} a node, {source}", indent=2)
+        time = bill.time(rollout.bills[0].seconds, rollout.bills[0].seconds_at_most)
+        time = time.capitalize() if rollout.bills[0].seconds is not None else f"Time {time}"
+        page.line(f"{time}, at {each} a node, {source}", indent=2)
+    if at := objects.seconds(rollout.deadline):
+        bill.deadline(page, at, rollout.deadline_risk, now)
     if rollout.hold:
         page.message(rollout.hold, ("Held: ", "yellow"), indent=2, hang=2)
+    page.gap()
+    bill.table(page, rollout.bills)
     _waves(page, rollout, everything)
+    if rollout.waiting:
+        page.gap()
+        page.line((f"Waiting for jobs of unknown length: {counted(len(rollout.waiting), 'node')}", "yellow"), indent=2)
+        _blocked(page, rollout.waiting, everything)
     if rollout.blocked:
         page.gap()
         page.line((f"Blocked, and passed over: {counted(len(rollout.blocked), 'node')}", "yellow"), indent=2)
@@ -98,8 +116,8 @@ def _waves(page: Page, rollout: PlannedRollout, everything: bool) -> None:
     page.line((f"WAVE  START    {'NODE'.ljust(width)}  WHAT HAPPENS", "dim"), indent=2)
     for number, wave, node in rows:
         first = node is wave.nodes[0]
-        if first and wave.after:
-            page.line((f"({_WAITS[wave.after]})", "dim"), indent=8)
+        if first:
+            _wait_before(page, rollout.waves, number)
         when = _when(number, wave) if first else ""
         lead = [when.ljust(15), node.name.ljust(width), "  "]
         hang = width + 17 if width + 17 < page.width // 2 else 17
@@ -109,14 +127,20 @@ def _waves(page: Page, rollout: PlannedRollout, everything: bool) -> None:
 def _wave_summaries(page: Page, waves: tuple[Wave, ...]) -> None:
     page.line(("WAVE  START    EVICTS  NODES", "dim"), indent=2)
     for number, wave in enumerate(waves[:MAX_ROWS], 1):
-        if wave.after:
-            page.line((f"({_WAITS[wave.after]})", "dim"), indent=8)
+        _wait_before(page, waves, number)
         evicts, kind = sum(len(node.evicts) for node in wave.nodes), _KINDS.get(wave.kind)
         names = some([node.name for node in wave.nodes]) + (f" ({kind})" if kind else "")
         page.line(_when(number, wave).ljust(15), f"{evicts:<8,}", names, indent=2, hang=23)
     page.more(len(waves) - MAX_ROWS, f" waves{_EVERYTHING}", indent=2)
     if len(waves) <= MAX_ROWS:
         page.line(("--all lists every node and pod", "dim"), indent=2)
+
+
+def _wait_before(page: Page, waves: tuple[Wave, ...], number: int) -> None:
+    after = waves[number - 1].after
+    goes_on = number > 1 and after == waves[number - 2].after and after not in ("Soak", "Window")
+    if after and not goes_on:
+        page.line((f"({_WAITS[after]})", "dim"), indent=8)
 
 
 def _when(number: int, wave: Wave) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from basics import messages, objects
 from basics.words import counted, some
+from cli.views import bill
 from cli.views.page import Page, Part
 from policy import durations
 from policy.reports import phrases
+from policy.reports.bills import Cost
 from policy.reports.notices import Notice
-from policy.reports.status import BLOCKED, UNAVAILABLE, NodeState, RolloutSummary, Status
+from policy.reports.status import BLOCKED, FENCED, UNAVAILABLE, WAITING, NodeState, RolloutSummary, Status
 from policy.rollout.record import Phase, Stage
 from vendors import VENDORS
 
@@ -19,6 +21,7 @@ MAX_VERSIONS = 8
 MAX_NOTICES = 6
 MAX_CHANGES = 2
 _EVERYTHING = " (-o json has them all)"
+_SAID_IN_FULL = (BLOCKED, FENCED, WAITING)
 
 STYLES: dict[str, str] = {
     **dict.fromkeys((Phase.HALTED, Stage.FAILED), "bold red"),
@@ -54,10 +57,16 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
     bar = page.bar(min(max(page.width - 46, 10), 40), rollout.total, *shares)
     page.line(*bar, f"  {rollout.updated:,}/{rollout.total:,} done{_time(rollout, now)}", indent=2)
     counts = {"in flight": rollout.in_flight, "failed": rollout.failed, "blocked": rollout.blocked}
-    counts["ahead"] = rollout.ahead
+    counts |= {"ahead": rollout.ahead, "waiting for jobs": rollout.waiting}
     counts["to come"] = rollout.total - rollout.updated - sum(counts.values())
     if not rollout.phase.is_final:
-        page.line(", ".join(f"{count:,} {state}" for state, count in counts.items() if count > 0), indent=2)
+        states = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count > 0)
+        page.line(states, f"; {rollout.fenced:,} fenced" if rollout.fenced else "", indent=2)
+        _deadline(page, rollout, now)
+    if rollout.cost != Cost():
+        cost = rollout.cost
+        lost, withheld = bill.hours(cost.gpu_hours_lost), bill.hours(cost.gpu_hours_withheld)
+        page.line(f"{counted(cost.jobs_killed, 'job')} killed, {lost} GPU-hours lost, {withheld} withheld", indent=2)
     if rollout.phase == Phase.AWAITING_APPROVAL:
         page.changes(rollout.changes, indent=2)
     elif rollout.from_version == rollout.to_version and not rollout.phase.is_final:
@@ -66,11 +75,16 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
         page.message(_without_repeats(rollout.message, nodes), indent=2)
 
 
+def _deadline(page: Page, rollout: RolloutSummary, now: float) -> None:
+    if at := objects.seconds(rollout.deadline):
+        bill.deadline(page, at, rollout.deadline_risk, now)
+
+
 def _without_repeats(message: str, nodes: Sequence[NodeState]) -> str:
     """A rollout's message, less the reason that a node's own row gives."""
     for node in nodes:
         if node.message and f": {node.message}" in message:
-            brief = "" if node.stage == BLOCKED else message.replace(f"failed: {node.message}", "failed")
+            brief = "" if node.stage in _SAID_IN_FULL else message.replace(f"failed: {node.message}", "failed")
             return messages.edited(message, brief)
     return message
 
@@ -80,6 +94,8 @@ def _time(rollout: RolloutSummary, now: float) -> str:
     if finished:
         took = f" in {durations.describe(finished - started)}" if started else ""
         return f"{took}, ended {phrases.ago(finished, now)}"
+    if rollout.awaits_jobs:
+        return f", time left {bill.time(rollout.seconds_remaining, rollout.seconds_at_most)}"
     if rollout.seconds_remaining is None:
         return f", started {phrases.ago(started, now)}" if started else ""
     left = f"about {phrases.roughly(rollout.seconds_remaining)}"

@@ -1,9 +1,15 @@
-"""Rollout metrics. Only a node in flight has a series of its own."""
+"""Rollout metrics. Only a node that is fenced or in flight has a series of its own."""
+
+import time
+from collections.abc import Callable
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from basics import objects
-from policy.rollout import journal
+from policy.cluster.nodes import NodeView
+from policy.reports import status as status_report
+from policy.reports import waits
+from policy.rollout import fences, journal, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Slot, Stage
 
@@ -19,7 +25,8 @@ STAGE_SECONDS = Histogram(
 PHASE = Gauge("gpuguard_rollout_phase", "1 for the phase of each unfinished rollout.", ["policy", "rollout", "phase"])
 NODES = Gauge(
     "gpuguard_rollout_nodes",
-    "The nodes of each unfinished rollout, by state: updated, in-flight, failed, blocked, ahead or pending.",
+    "The nodes of each unfinished rollout, by state: updated, in-flight, failed, blocked, ahead, fenced, "
+    "waiting (for jobs, with no fence) or pending.",
     ["policy", "rollout", "state"],
 )
 STALLED_SINCE = Gauge(
@@ -29,8 +36,15 @@ STALLED_SINCE = Gauge(
 )
 STAGE_SINCE = Gauge(
     "gpuguard_node_stage_timestamp_seconds",
-    "When a node in flight entered its stage, or stopped awaiting jobs in it, and what it waits for.",
+    "When a node was fenced, entered its stage, or stopped awaiting jobs in it, and what it waits for.",
     ["rollout", "node", "stage", "awaiting_jobs", "blocker"],
+)
+JOBS_KILLED = Gauge("gpuguard_rollout_killed_jobs", "GPU jobs that each rollout has evicted.", ["policy", "rollout"])
+LOST = Gauge("gpuguard_rollout_lost_gpu_seconds", "Their GPUs, times how long they had run.", ["policy", "rollout"])
+WITHHELD = Gauge(
+    "gpuguard_rollout_withheld_gpu_seconds",
+    "Time that free GPUs have spent on each rollout's nodes while those were fenced or in flight.",
+    ["policy", "rollout"],
 )
 ORPHANED = Gauge("gpuguard_orphaned_nodes", "Nodes that are marked as in flight, but belong to no rollout.")
 
@@ -38,11 +52,14 @@ for _stage in set(Stage) - {Stage.PREFLIGHT}:  # A rate misses what a series is 
     STAGE_SECONDS.labels(_stage)
 
 
-def publish(fleet: Fleet) -> None:
-    for gauge in (PHASE, NODES, STALLED_SINCE, STAGE_SINCE):
+def publish(fleet: Fleet, clock: Callable[[], float] = time.time) -> None:
+    for gauge in (PHASE, NODES, STALLED_SINCE, STAGE_SINCE, JOBS_KILLED, LOST, WITHHELD):
         gauge.clear()
     ORPHANED.set(sum(node.in_flight and node.name not in fleet.slots for node in fleet.nodes))
+    for rollout in fleet.rollouts:
+        _publish_cost(rollout, clock)
     for rollout in fleet.active:
+        fenced = withheld.fenced(fleet, rollout)
         status, identity = rollout.status, (rollout.spec.policy, rollout.name)
         PHASE.labels(*identity, status.phase).set(1)
         counts = {
@@ -51,8 +68,10 @@ def publish(fleet: Fleet) -> None:
             "failed": status.failed,
             "blocked": status.blocked_count,
             "ahead": status.ahead,
+            "fenced": len(fenced),
+            "waiting": max(status.waiting - len(fenced), 0),
         }
-        counts["pending"] = status.total - sum(counts.values())
+        counts["pending"] = max(status.total - sum(counts.values()), 0)
         for state, count in counts.items():
             NODES.labels(*identity, state).set(count)
         for condition in status.conditions:
@@ -61,6 +80,22 @@ def publish(fleet: Fleet) -> None:
                 STALLED_SINCE.labels(*identity, status.message[:MAX_LABEL_LENGTH]).set(since)
         for slot in status.in_flight:
             _publish_node(fleet, rollout, slot)
+        for node in fenced:
+            _publish_fence(fleet, rollout, node, clock())
+
+
+def _publish_cost(rollout: Rollout, clock: Callable[[], float]) -> None:
+    """From the record, so that a restart loses nothing. GPUs go on being withheld between passes."""
+    status, identity = rollout.status, (rollout.spec.policy, rollout.name)
+    JOBS_KILLED.labels(*identity).set(status.evicted.jobs)
+    LOST.labels(*identity).set(status.evicted.gpu_seconds)
+    WITHHELD.labels(*identity).set_function(lambda: status.withheld.reading(clock()))
+
+
+def _publish_fence(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> None:
+    pods = waits.pods(fleet.drain_of(rollout, node))
+    blocker = fences.why(node, pods)[:MAX_LABEL_LENGTH] if pods else ""
+    STAGE_SINCE.labels(rollout.name, node.name, status_report.FENCED, "true", blocker).set(node.fenced_since or now)
 
 
 def _publish_node(fleet: Fleet, rollout: Rollout, slot: Slot) -> None:

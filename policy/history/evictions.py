@@ -90,5 +90,6 @@ def toll(noted: Iterable[Eviction]) -> Toll:
     return Toll(
         pods=len(gone),
         gpu_pods=sum(each.gpus > 0 for each in gone),
+        jobs=len({each.job or each.id for each in gone if each.gpus}),
         gpu_seconds=sum(each.gpus * each.ran_seconds for each in gone),
     )

@@ -15,6 +15,7 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import Snapshot
 from policy.model import Model
 from policy.reports import look_alikes, phrases
+from policy.rollout import withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.upkeep import pending
@@ -240,6 +241,9 @@ def _rollouts(fleet: Fleet) -> Iterator[Finding]:
     if strays := [node.name for node in fleet.nodes if node.in_flight and node.name not in fleet.slots]:
         message = "these carry the marks of a rollout that does not know them"
         yield finding(check, "problem", message, f"gpuguard why {strays[0]}", items=strays)
+    if fenced := [node.name for node in withheld.strays(fleet)]:
+        message = "these take no new work, behind a fence that no rollout wants"
+        yield finding(check, "problem", message, " --node ".join(["gpuguard release", *fenced]), items=fenced)
     refreshing = fleet.snapshot.settings.refresh.enabled
     if waiting := [node.name for node in fleet.nodes if any(pending.on(node, refreshing=refreshing))]:
         yield finding(check, "advice", "nobody will roll out a pending change", "gpuguard plan", items=waiting)
@@ -289,5 +293,5 @@ def _vendors(fleet: Fleet) -> Iterator[Finding]:
 
 def _host(fleet: Fleet, node: NodeView, vendor: str) -> Host:
     drivers = [d.obj for d in node.wanted if (d.operand.vendor, d.operand.role) == (vendor, Role.DRIVER)]
-    busy = node.in_flight or node.manager_running or not node.ready
+    busy = node.in_flight or node.fenced or node.manager_running or not node.ready
     return Host(node.obj, busy, fleet.policy_of(node) is not None, drivers)

@@ -41,6 +41,15 @@ def after(present: Snapshot, edits: Sequence[Edit], now: float, rollouts: Sequen
     return Future(Fleet(snapshot), list(dict.fromkeys(caveats)), default_policy, rehearsal)
 
 
+def with_strategy(fleet: Fleet, strategy: str | None = None) -> Fleet:
+    """As if each valid policy had this strategy, or else the one that it has not."""
+    snapshot = fleet.snapshot.copy()
+    for policy in (each for each in fleet.policies.values() if not each.problem and each.spec.strategy != strategy):
+        other = "WhenIdle" if policy.spec.strategy == "Evict" else "Evict"
+        snapshot.put(in_memory.patched(policy.obj, {"spec": {"strategy": other, "deadline": None}}))
+    return Fleet(snapshot)
+
+
 def _copy(present: Snapshot) -> Snapshot:
     """It shares the objects, which nothing changes in place."""
     # An edited resource may lack the status that vouched for its namespace.

@@ -1,5 +1,6 @@
 """Why a node is stuck, why its driver is pending, and why that last restarted."""
 
+import math
 from collections.abc import Iterator
 
 from basics import messages, objects
@@ -10,9 +11,9 @@ from policy.admission import holds, pinning
 from policy.cluster import selectors
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
-from policy.reports import drivers, phrases, reasons, restart, status
+from policy.reports import drivers, phrases, reasons, restart, status, waits
 from policy.reports.reasons import Evidence, Reason, Why
-from policy.rollout import containment, drain, journal, obstacles, schedule, standstills
+from policy.rollout import containment, deadlines, drain, journal, obstacles, schedule, standstills, withheld
 from policy.rollout.drivers import of as drivers_of
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
@@ -79,6 +80,8 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
         return
     if node.outage:
         yield Reason(topic="Unavailable", message=messages.run(node.outage, f"kubectl describe node {node.name}"))
+    if node.fenced:
+        yield _fence(fleet, node, now)
     if rollout:
         yield _awaiting_turn(fleet, rollout, node, evidence, now)
     elif node.skipped and fleet.needs(node):
@@ -118,8 +121,37 @@ def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evi
     if blocker := obstacles.first(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
         return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: " + blocker)
     choice = schedule.choose(fleet, rollout, schedule.Findings(recorded), now)
+    if reason := choice.waiting.get(node.name):
+        until = _end_of_waiting(fleet, rollout, node)
+        if choice.standstill and fleet.standstill(rollout):
+            until += ". The rollout itself waits: " + choice.standstill.reason
+        return Reason(topic="Waiting", message=f"rollout {rollout.name} has put off its turn: {reason}" + until)
     wait = _what_it_waits_for(fleet, rollout, node, choice)
     return Reason(topic="Queued", message=f"rollout {rollout.name} has yet to start it: " + wait)
+
+
+def _fence(fleet: Fleet, node: NodeView, now: float) -> Reason:
+    mark = f"the taint {node.fence_taint['key']}" if node.fence_taint else "a cordon"
+    age, free = durations.describe(now - (node.fenced_since or now)), counted(withheld.free(node), "free GPU")
+    fact = f"gpuguard has kept new work off it for {age}, with {mark}, which withholds {free}"
+    if node in withheld.strays(fleet):
+        return Reason(
+            topic="Fenced",
+            message=messages.run(f"{fact}. No rollout wants that any more", f"gpuguard release --node {node.name}"),
+        )
+    return Reason(topic="Fenced", message=f"{fact}. Its turn comes as its jobs end")
+
+
+def _end_of_waiting(fleet: Fleet, rollout: Rollout, node: NodeView) -> str:
+    node_drain, deadline = fleet.drain_of(rollout, node), rollout.status.deadline
+    if node_drain.spares_jobs and not deadline:
+        return "" if fleet.spec_of(rollout).deadline else ". The policy has no deadline, so no job is evicted"
+    if node_drain.spares_jobs and deadline:
+        risk = deadlines.obstacle(fleet, rollout, node)
+        return f". The deadline is {deadline.at}" + (", but it cannot be drained then: " + risk if risk else "")
+    rules, end = node_drain.rules, waits.times_out(node_drain)
+    when = f"{rules.wait_timeout} after it is fenced" if end == math.inf else f"at {objects.timestamp(end)}"
+    return f". The wait ends {when}, with onTimeout: {rules.on_timeout}"
 
 
 def _what_it_waits_for(fleet: Fleet, rollout: Rollout, node: NodeView, choice: schedule.Choice) -> str:

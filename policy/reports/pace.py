@@ -2,12 +2,20 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from basics import objects
 from policy import durations
+from policy.reports import waits
+from policy.reports.bills import Finish
+from policy.reports.waits import Wait
 from policy.rollout import canary, spec
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
+
+# Until a rollout has been timed: a drain, a driver build and validation; and a GPU server's boot.
+ASSUMED_SECONDS = 600
+ASSUMED_REBOOT_SECONDS = 600
 
 
 def measured(fleet: Fleet, rollout: Rollout) -> Rollout | None:
@@ -18,25 +26,44 @@ def measured(fleet: Fleet, rollout: Rollout) -> Rollout | None:
     return next((each for each in reversed(alike) if each.status.updated), None)
 
 
+def seconds_per_node(fleet: Fleet, rollout: Rollout) -> int:
+    if guide := measured(fleet, rollout):
+        return guide.status.seconds_per_node
+    reboots = any(fleet.reboots(rollout, node) for node in fleet.pending(rollout))
+    return ASSUMED_SECONDS + (ASSUMED_REBOOT_SECONDS if reboots else 0)
+
+
+def finish(fleet: Fleet, rollout: Rollout, waiting: Sequence[Wait], now: float) -> Finish:
+    """The work that is left, and the wait for jobs."""
+    work = remaining(fleet, rollout, now)
+    if not waiting:
+        return Finish(work, None)
+    per_node, allowed = seconds_per_node(fleet, rollout), fleet.spec_of(rollout).windows
+    starts = (start for start, _ in waits.in_turn(waiting, lanes(fleet, rollout), now, per_node, allowed))
+    last_start = max([*starts, *(each.over_at for each in waiting)])
+    seconds = max(last_start - now + per_node + _soak_left(fleet, rollout, now), work or 0)
+    return Finish.after(seconds, is_known=all(each.is_known for each in waiting))
+
+
 def remaining(fleet: Fleet, rollout: Rollout, now: float) -> int | None:
-    """Seconds of work left on the nodes that are not blocked. Time outside windows is not counted."""
+    """Seconds of work left on the nodes that are not blocked. Closed windows and waits for jobs are not counted."""
     status, guide = rollout.status, measured(fleet, rollout)
     working = [slot for slot in status.in_flight if not slot.failed]
     to_come = max(status.total - status.updated - len(status.in_flight) - status.blocked_count - status.ahead, 0)
     if guide is None or not (working or to_come):
         return None
-    per_node, lanes = guide.status.seconds_per_node, _lanes(fleet, rollout)
+    per_node, width = guide.status.seconds_per_node, lanes(fleet, rollout)
     spent = (now - (objects.seconds(slot.started_at) or now) for slot in working)
     busy_for = [max(per_node - seconds, 0) for seconds in spent]
     if not to_come:
         return round(max(busy_for))
     # Each node to come takes the lane that is free first.
-    free_in = sorted([*busy_for, *[0.0] * (lanes - len(busy_for))])[-lanes:]
-    last_ends = free_in[(to_come - 1) % lanes] + math.ceil(to_come / lanes) * per_node
+    free_in = sorted([*busy_for, *[0.0] * (width - len(busy_for))])[-width:]
+    last_ends = free_in[(to_come - 1) % width] + math.ceil(to_come / width) * per_node
     return round(max([last_ends, *busy_for]) + _soak_left(fleet, rollout, now))
 
 
-def _lanes(fleet: Fleet, rollout: Rollout) -> int:
+def lanes(fleet: Fleet, rollout: Rollout) -> int:
     """How many nodes can be worked on at once."""
     policy, nodes = fleet.spec_of(rollout), fleet.selected.get(rollout.spec.policy, [])
     limits = [spec.allowance(policy.max_unavailable, len(nodes))]

@@ -1,5 +1,6 @@
 """What rollouts would do from here on: in which order, to which pods, past which blockers, and for how long."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -12,19 +13,16 @@ from policy.cluster.daemons import Change
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import ROLLOUT, Snapshot
 from policy.model import Model
-from policy.reports import pace, replay
+from policy.reports import bills, pace, replay, waits
+from policy.reports.bills import Bill, Finish
 from policy.reports.edits import Edit
-from policy.reports.future import Future
-from policy.rollout import canary, hooks, journal, obstacles
+from policy.reports.future import Future, with_strategy
+from policy.rollout import canary, deadlines, drain, hooks, journal, obstacles, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.told import Told
 from policy.upkeep import pending, refresh, refreshable
 from vendors import ADVISORS
-
-# Until a rollout has been timed: a drain, a driver build and validation; and a GPU server's boot.
-ASSUMED_SECONDS = 600
-ASSUMED_REBOOT_SECONDS = 600
 
 
 class Objection(Model):
@@ -81,6 +79,12 @@ class PlannedRollout(Told):
     """The rollout that took that long for each node. Empty if the time is assumed."""
     waves: tuple[Wave, ...]
     blocked: tuple[Blocked, ...]
+    waiting: tuple[Blocked, ...] = ()
+    """The nodes whose wait for jobs has no bound. `seconds` leaves them out."""
+    deadline: str = ""
+    deadline_risk: str = ""
+    bills: tuple[Bill, ...] = ()
+    """For the policy as it is, and then for the other strategy."""
 
 
 class Refresh(Model):
@@ -131,9 +135,10 @@ def of(
 ) -> Plan:
     """`refusals` has what dry runs found, by rollout and node."""
     fleet = future.fleet
-    courses = [_course(fleet, each, refusals.get(each.name, {})) for each in fleet.active]
-    outcomes = zip(courses, replay.play_together(fleet, courses, now), strict=True)
-    rollouts = [_planned(present, fleet, course, outcome, now) for course, outcome in outcomes]
+    both = zip(
+        _played(present, fleet, refusals, now), _played(present, with_strategy(fleet), refusals, now), strict=True
+    )
+    rollouts = [own.but(bills=(*own.bills, *other.bills)) for own, other in both]
     refreshing = present.settings.refresh.enabled
     outdated = Counter(
         operand.daemon.key
@@ -151,11 +156,20 @@ def of(
     )
 
 
-def _course(fleet: Fleet, rollout: Rollout, refusals: Mapping[str, str]) -> replay.Course:
-    guide = pace.measured(fleet, rollout)
-    reboots = any(fleet.reboots(rollout, node) for node in fleet.pending(rollout))
-    assumed = ASSUMED_SECONDS + (ASSUMED_REBOOT_SECONDS if reboots else 0)
-    return replay.Course(_with_images(fleet, rollout), refusals, guide.status.seconds_per_node if guide else assumed)
+def _played(
+    present: Snapshot, fleet: Fleet, refusals: Mapping[str, Mapping[str, str]], now: float
+) -> list[PlannedRollout]:
+    unhindered = Fleet(fleet.snapshot, unhindered=True)
+    courses = [
+        replay.Course(
+            deadlines.follow(unhindered, _with_images(fleet, each), now),
+            refusals.get(each.name, {}),
+            pace.seconds_per_node(fleet, each),
+        )
+        for each in fleet.active
+    ]
+    outcomes = zip(courses, replay.play_together(fleet, courses, now), strict=True)
+    return [_planned(present, fleet, course, outcome, now) for course, outcome in outcomes]
 
 
 def _planned(
@@ -163,12 +177,12 @@ def _planned(
 ) -> PlannedRollout:
     rollout = course.rollout
     guide, standstill = pace.measured(fleet, rollout), fleet.standstill(rollout)
-    waves = (
+    waves = tuple(
         Wave(
             starts_in=round(wave.start - now),
             kind=wave.kind,
             after=wave.after,
-            nodes=tuple(_node(fleet, rollout, node, wave.visitors[node.name]) for node in wave.nodes),
+            nodes=tuple(_node(fleet, rollout, node, wave) for node in wave.nodes),
         )
         for wave in outcome.waves
     )
@@ -180,15 +194,39 @@ def _planned(
         seconds=round(outcome.end - now),
         seconds_per_node=round(course.seconds_per_node),
         measured_in=guide.name if guide else "",
-        waves=tuple(waves),
+        waves=waves,
         blocked=tuple(Blocked(name=name, message=reason) for name, reason in sorted(outcome.blocked.items())),
+        waiting=tuple(Blocked(name=name, message=reason) for name, reason in sorted(outcome.waiting.items())),
+        deadline=rollout.status.deadline.at if rollout.status.deadline else "",
+        deadline_risk=deadlines.risk(fleet, rollout),
+        bills=(_bill(fleet, course, outcome, waves, now),),
     )
 
 
-def _node(fleet: Fleet, rollout: Rollout, node: NodeView, visitors: Sequence[Rollout]) -> PlannedNode:
+def _bill(fleet: Fleet, course: replay.Course, outcome: replay.Outcome, waves: Sequence[Wave], now: float) -> Bill:
+    pods = {pod.key: pod for node in fleet.nodes for pod in node.gpu_users}
+    evicted = ((key, now + wave.starts_in) for wave in waves for node in wave.nodes for key in node.evicts)
+    visited = {*outcome.waiting, *(node.name for wave in waves for node in wave.nodes if not node.shares_with)}
+    slots = {slot.node: slot for slot in course.rollout.status.in_flight}
+    gpus = sum(withheld.installed(node, slots.get(node.name)) for node in fleet.nodes if node.name in visited)
+    idled = course.waiting.gpu_seconds + gpus * course.seconds_per_node
+    cost = bills.foreseen(fleet.nodes, ((pods[key], time) for key, time in evicted if key in pods), idled)
+    seconds = math.inf if outcome.waiting else outcome.end - now
+    finish = Finish.after(seconds, is_known=course.waiting.is_known)
+    return Bill(
+        **dict(cost),
+        strategy=fleet.spec_of(course.rollout).strategy,
+        seconds=finish.seconds,
+        seconds_at_most=finish.at_most,
+        blocked=len(outcome.blocked),
+    )
+
+
+def _node(fleet: Fleet, rollout: Rollout, node: NodeView, wave: replay.Wave) -> PlannedNode:
+    visitors = wave.visitors[node.name]
     if visitors[0].name != rollout.name:
         return PlannedNode(name=node.name, reboot=False, evicts=(), waits_for=(), shares_with=visitors[0].name)
-    parts = [_part(fleet, each, node) for each in visitors]
+    parts = [_part(fleet, each, node, wave.start) for each in visitors]
     return parts[0].but(
         reboot=any(part.reboot for part in parts),
         evicts=tuple(dict.fromkeys(pod for part in parts for pod in part.evicts)),
@@ -196,8 +234,9 @@ def _node(fleet: Fleet, rollout: Rollout, node: NodeView, visitors: Sequence[Rol
     )
 
 
-def _part(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
-    node_drain = fleet.drain_of(rollout, node)
+def _part(fleet: Fleet, rollout: Rollout, node: NodeView, start: float) -> PlannedNode:
+    """`node` has the pods that are left at its `start`."""
+    node_drain, today = fleet.drain_of(rollout, node), fleet.drain_of(rollout, fleet.snapshot.node(node.name) or node)
     slot = next((slot for each, slot in fleet.visitors.get(node.name, ()) if each.name == rollout.name), None)
     # A node in flight does what its slot says, and may have had its reboot already.
     reboot = (slot.reboot and slot.boot_id == node.boot_id) if slot and not slot.inherited else node_drain.reboot
@@ -205,8 +244,8 @@ def _part(fleet: Fleet, rollout: Rollout, node: NodeView) -> PlannedNode:
     return PlannedNode(
         name=node.name,
         reboot=reboot,
-        evicts=tuple(pod.key for pod in node_drain.evictable),
-        waits_for=tuple(pod.key for pod in node_drain.awaited),
+        evicts=tuple(pod.key for pod in (node_drain if slot else node_drain.at_deadline).at(start).evictable),
+        waits_for=tuple(pod.key for pod in waits.pods(today)),
         hooks=tuple(task.value for task in hooks.of(fleet.spec_of(rollout)) if task not in done),
     )
 
@@ -246,12 +285,13 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
             yield f"Canaries must stay healthy for {durations.describe(durations.seconds(wanted.soak))}"
         if (owner := fleet.owner_of(rollout)) and (advice := ADVISORS[rollout.spec.vendor].installer_wait(owner)):
             yield messages.Message(f"{advice.message}. Run: {'. Then: '.join(advice.commands)}", advice.commands)
+        kept = (pod for node in fleet.pending(rollout) for pod in fleet.drain_of(rollout, node).kept)
+        if policy.deadline and (endless := [pod for pod in kept if pod.lifetime.endless]):
+            yield f"{drain.listed(endless)} will not end before the deadline. drain.evictAtOnce moves such pods at once"
         if policy.gates:
             yield f"The gates at {policy.gates.prometheus} are taken to be open"
     is_shared = any(node.shares_with for rollout in planned for wave in rollout.waves for node in wave.nodes)
     if is_shared and any(rollout.hold for rollout in planned):
         yield "A rollout shares drains only once it is no longer held. Until then the others go on without it"
-    if any(node.waits_for for rollout in planned for wave in rollout.waves for node in wave.nodes):
-        yield "The times leave out the wait for pods that are allowed to finish"
     if any(wave.kind == "Estimated" for rollout in planned for wave in rollout.waves):
         yield "The fleet is large, so later waves are only estimated: in the scheduler's order, as large as the last"

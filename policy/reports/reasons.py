@@ -22,6 +22,8 @@ Topic = Literal[
     "Blocked",
     "Budget",
     "Queued",
+    "Waiting",
+    "Fenced",
     "Pending",
     "Skipped",
     "Unavailable",

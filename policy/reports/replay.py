@@ -1,5 +1,6 @@
 """Rollouts played to their end by the controller's own pass, on a copy of the snapshot where every node succeeds."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,9 @@ from typing import NamedTuple
 
 from basics import messages, objects
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary, in_memory, journal, schedule, windows
+from policy.reports import pace, waits
+from policy.reports.replayed_waits import Endings, Waiting, as_of
+from policy.rollout import canary, fences, in_memory, journal, schedule, windows, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.in_memory import patched
 from policy.rollout.passes import Pass, Report
@@ -17,6 +20,8 @@ from policy.rollout.spec import Window
 
 # Each pass looks at every node, so choosing one node at a time for thousands would take minutes.
 MAX_NODE_VISITS = 20_000
+# Where no estimate can be made either, the nodes that wait for jobs are left as unknown after this many.
+MAX_NODE_VISITS_FOR_JOBS = 100_000
 
 _READY = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
 
@@ -27,7 +32,7 @@ class Wave(NamedTuple):
     kind: str = "Nodes"
     """Or `InFlight`, `Canaries`, or `Estimated` for one that is cut to the size of the wave before."""
     after: str = ""
-    """What it had to wait for: `Soak` or `Window`."""
+    """What it had to wait for: `Soak`, `Window`, `Jobs`, or the `Deadline` or `Timeout` that ends a wait for jobs."""
     visitors: Mapping[str, Sequence[Rollout]] = {}
     """By node, the rollouts that share its drain, in the order in which they came."""
 
@@ -36,6 +41,8 @@ class Outcome(NamedTuple):
     waves: list[Wave]
     blocked: dict[str, str]
     end: float
+    waiting: Mapping[str, str] = {}
+    """The nodes that are in no wave until a job of unknown length ends."""
 
 
 @dataclass
@@ -52,11 +59,19 @@ class Course:
     wake_at: float | None = None
     is_stuck: bool = False
     """Whether it could start nothing in an open window, and no node has come back since."""
+    may_start: bool = False
+    """Whether, in the last pass, only jobs kept more nodes from starting."""
+    waiting: Waiting = field(default_factory=Waiting)
+
+    def outcome(self, now: float) -> Outcome:
+        waiting = self.waiting.nodes | self.waiting.in_vain
+        blocked = {name: reason for name, reason in self.blocked.items() if name not in waiting}
+        return Outcome(self.waves, blocked, max(self.end, now), waiting)
 
 
 def play_together(fleet: Fleet, courses: Collection[Course], now: float) -> list[Outcome]:
     in_memory.at_once(_Replay(fleet, courses, now).play())
-    return [Outcome(each.waves, each.blocked, max(each.end, now)) for each in courses]
+    return [each.outcome(now) for each in courses]
 
 
 def play(fleet: Fleet, rollout: Rollout, refusals: Mapping[str, str], now: float, seconds_per_node: float) -> Outcome:
@@ -73,6 +88,7 @@ class _Replay(Pass):
     def __init__(self, present: Fleet, courses: Collection[Course], now: float) -> None:
         self._snapshot, self._now = present.snapshot.copy(), now
         super().__init__(_Records(self._snapshot, lambda: self._now))
+        self._began, self._visits, self._endings = now, 0, Endings(self._snapshot)
         self._courses = {each.rollout.name: each for each in courses}
         self._back_at: dict[str, float] = {}  # By node.
         self._visitors: dict[str, list[Rollout]] = defaultdict(list)
@@ -83,26 +99,29 @@ class _Replay(Pass):
             self._take_over(course)
 
     async def play(self) -> None:
-        visits = 0
         while self._courses:
             fleet, _ = await self.run()
             if len({each.spec.policy for each in fleet.active}) < len(fleet.active):
                 fleet, _ = await self.run()  # For an earlier rollout to join the visits that a later one began.
-            visits += len(fleet.nodes)
-            if visits > MAX_NODE_VISITS:
+            self._visits += len(fleet.nodes)
+            if self._visits > MAX_NODE_VISITS:
                 self._estimate(fleet)
             times = [*self._back_at.values(), *filter(None, (each.wake_at for each in self._courses.values()))]
+            playing = [each for each in fleet.active if each.name in self._courses]
+            times += (time for each in playing for time in self._job_times(fleet, each) if self._now < time < math.inf)
             if not times:
                 return
-            self._now = min(times)
+            self._go_on(fleet, playing, min(times))
 
     def fleet(self, unsaved: Rollout | None = None) -> Fleet:
         return Fleet(self._snapshot, unsaved, unhindered=True)
 
     def findings(self, rollout: Rollout) -> Findings:
-        return Findings(self._courses[rollout.name].refusals)
+        course = self._courses[rollout.name]
+        return Findings(course.waiting.refusals(self.fleet(rollout), rollout, course.refusals, self._now))
 
     async def move_nodes(self) -> Report:
+        self._endings.play_until(self._now)
         fleet, back = self.fleet(), {name for name, time in self._back_at.items() if time <= self._now}
         for name in back:
             del self._back_at[name], self._visitors[name]
@@ -134,6 +153,9 @@ class _Replay(Pass):
     async def follow_up(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Collection[str]:
         course = self._courses[rollout.name]
         self.joined(fleet, rollout, choice)
+        course.waiting.follow(choice)
+        course.is_stuck &= not course.waiting.waited  # A job may have ended while the window was closed.
+        course.may_start = not (choice.standstill or choice.canaries) and _is_past_its_canaries(fleet, rollout)
         if windows.is_open(fleet.spec_of(rollout).windows, self._now):
             course.is_stuck = not choice.start and not _has_just_started(course, self._now)
             left = (node.name for node in choice.pending if not choice.start)
@@ -141,6 +163,27 @@ class _Replay(Pass):
             course.blocked = _failed(rollout) | stuck | choice.blocked
         course.wake_at = self._awaited(course, fleet, rollout) if choice.pending else None
         return ()
+
+    async def fence(self, fleet: Fleet, wanted: Collection[str]) -> None:
+        for node in fleet.nodes:
+            if patch := fences.patch(node, node.name in wanted, self._now):
+                self._snapshot.suppose(replace(node, obj=patched(node.obj, patch)))
+
+    def _job_times(self, fleet: Fleet, rollout: Rollout) -> Iterator[float]:
+        course = self._courses[rollout.name]
+        if course.waiting.nodes and self._visits <= MAX_NODE_VISITS_FOR_JOBS:
+            yield from course.waiting.limits(fleet, rollout)
+            if self._visits <= MAX_NODE_VISITS or not course.wake_at:
+                yield from course.waiting.ends(fleet, course.rollout)
+
+    def _go_on(self, fleet: Fleet, playing: Sequence[Rollout], until: float) -> None:
+        rates = {each.name: sum(map(withheld.free, withheld.fenced(fleet, each))) for each in playing}
+        if any(rates.values()) and self._visits <= MAX_NODE_VISITS_FOR_JOBS:
+            # Such a fence is lifted as its jobs age. Look again, ever more rarely.
+            until = min(until, self._now + max(fences.MIN_PATIENCE_SECONDS, self._now - self._began))
+        for name, gpus in rates.items():
+            self._courses[name].waiting.gpu_seconds += gpus * (until - self._now)
+        self._now = until
 
     def _take_over(self, course: Course) -> None:
         """The nodes that are in flight come back together."""
@@ -151,12 +194,16 @@ class _Replay(Pass):
             self._start(course, Wave(self._now, nodes, "InFlight"), max(starts))
 
     def _start(self, course: Course, wave: Wave, began: float | None = None) -> None:
-        course.waves.append(
-            wave._replace(after=course.waited_for, visitors=_visiting(course, wave.nodes, self._visitors))
-        )
-        course.end = max((wave.start if began is None else began) + course.seconds_per_node, self._now)
+        fleet, drained = self.fleet(), []
+        cause = course.waiting.cause(fleet, course.rollout, wave.nodes)
+        for node in wave.nodes:
+            start = course.waiting.in_visit(fleet, course.rollout, node, self._now) or began or wave.start
+            end = max(start + course.seconds_per_node, self._now)
+            course.end, self._back_at[node.name] = max(course.end, end), max(self._back_at.get(node.name, 0), end)
+            drained.append(as_of(node, start))
+        visitors = _visiting(course, wave.nodes, self._visitors)
+        course.waves.append(wave._replace(nodes=drained, after=course.waited_for or cause, visitors=visitors))
         course.waited_for = ""
-        self._back_at |= {node.name: max(course.end, self._back_at.get(node.name, 0)) for node in wave.nodes}
 
     def _unharmed(self, fleet: Fleet, rollout: Rollout, back: Collection[str]) -> Rollout:
         """The record once these nodes have run their course, and no canary has relapsed."""
@@ -176,13 +223,14 @@ class _Replay(Pass):
             course.waited_for = "Soak"
             return end
         if course.is_stuck or windows.is_open(allowed, self._now):
+            course.waited_for = "" if course.waiting.nodes else course.waited_for
             return None
         course.waited_for = "Window"
         return windows.next_opening(allowed, self._now)
 
     def _estimate(self, fleet: Fleet) -> None:
         """Once a rollout is past its canaries, take the rest in the scheduler's order, with no regard to budgets."""
-        due = [each for each in fleet.active if _has_just_started(self._courses[each.name], self._now)]
+        due = [each for each in fleet.active if _can_be_estimated(self._courses[each.name], self._now)]
         if not due:
             return
         for policy in (each for each in fleet.policies.values() if each.selector is not None):
@@ -194,7 +242,8 @@ class _Replay(Pass):
         for rollout in sorted(due, key=lambda each: each.spec.type == "Reboot"):
             rest = schedule.choose(unlimited, rollout, self.findings(rollout), self._now, recorded=False)
             course = self._courses.pop(rollout.name)
-            size, shared = len(course.waves[-1].nodes), defaultdict(list)
+            size = pace.lanes(fleet, rollout) if course.waiting.waited else len(course.waves[-1].nodes)
+            shared = defaultdict(list)
             for node in (each for each in rest.pending if each in starts and each.name not in course.refusals):
                 shared[starts[node]].append(node)
                 course.blocked.pop(node.name, None)
@@ -203,6 +252,11 @@ class _Replay(Pass):
             for nodes in _batches([node for node in rest.start if node not in starts], size):
                 start = _when_open(fleet.spec_of(rollout).windows, course.end)
                 _estimated(course, Wave(start, nodes, after="Window" if start > course.end else ""), visitors)
+                starts |= dict.fromkeys(nodes, start)
+            busy = [node for node in rest.pending if node.name in course.waiting.nodes and node not in starts]
+            found, allowed = course.waiting.estimate(fleet, rollout, busy, self._now), fleet.spec_of(rollout).windows
+            for start, nodes in waits.in_turn(found, size, course.end, course.seconds_per_node, allowed):
+                _estimated(course, Wave(start, nodes, after="Jobs"), visitors)
                 starts |= dict.fromkeys(nodes, start)
         for rollout in due:
             self._put(rollout.with_status(phase=Phase.COMPLETE))
@@ -214,7 +268,8 @@ class _Replay(Pass):
 
 
 def _estimated(course: Course, wave: Wave, visitors: dict[str, list[Rollout]]) -> None:
-    course.waves.append(wave._replace(kind="Estimated", visitors=_visiting(course, wave.nodes, visitors)))
+    nodes = [as_of(node, wave.start) for node in wave.nodes]
+    course.waves.append(wave._replace(nodes=nodes, kind="Estimated", visitors=_visiting(course, nodes, visitors)))
     course.end = wave.start + course.seconds_per_node
 
 
@@ -244,6 +299,14 @@ def _visited(fleet: Fleet, node: NodeView) -> NodeView:
 def _failed(rollout: Rollout) -> dict[str, str]:
     slots = (slot for slot in rollout.status.in_flight if slot.failed and not slot.inherited)
     return {slot.node: messages.run("it failed: " + slot.message, "gpuguard rollout retry") for slot in slots}
+
+
+def _is_past_its_canaries(fleet: Fleet, rollout: Rollout) -> bool:
+    return not canary.rules(fleet, rollout) or any(each.soaked for each in rollout.status.canaries)
+
+
+def _can_be_estimated(course: Course, now: float) -> bool:
+    return _has_just_started(course, now) or (course.may_start and bool(course.waiting.nodes))
 
 
 def _has_just_started(course: Course, now: float) -> bool:

@@ -1,19 +1,23 @@
 """The fleet at a glance: rollouts, driver versions, and each node that is not simply in service."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from basics import messages, objects
 from policy.cluster.nodes import NodeView
 from policy.model import Model
-from policy.reports import drivers, notices, pace
+from policy.reports import bills, drivers, notices, pace, waits
+from policy.reports.bills import Cost, Finish
 from policy.reports.notices import Notice
-from policy.rollout import journal
+from policy.rollout import journal, schedule, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
+from policy.rollout.summary import DEADLINE_AT_RISK
 from policy.told import Told
 
 BLOCKED = "Blocked"
+FENCED = "Fenced"
+WAITING = "Waiting"
 UNAVAILABLE = "Unavailable"
 
 
@@ -36,6 +40,16 @@ class RolloutSummary(Told):
     started_at: str
     finished_at: str
     seconds_remaining: int | None
+    seconds_at_most: int | None = None
+    """The bound on a time that depends on a job of unknown length."""
+    waiting: int = 0
+    """The nodes whose turn is put off for their jobs."""
+    fenced: int = 0
+    awaits_jobs: bool = False
+    """Whether any node does, in flight or not."""
+    deadline: str = ""
+    deadline_risk: str = ""
+    cost: Cost = Cost()
 
 
 class DriverCount(drivers.Driver):
@@ -45,7 +59,8 @@ class DriverCount(drivers.Driver):
 class NodeState(Told):
     name: str
     stage: str
-    """A rollout's stage, `Blocked` if it cannot start, or `Unavailable` if it is out for someone else's reason."""
+    """A rollout's stage; `Fenced` or `Waiting` while its jobs finish; `Blocked` if it cannot start; or `Unavailable`
+    if it is out for someone else's reason."""
     rollout: str = ""
     since: str = ""
     message: str
@@ -73,7 +88,7 @@ def of(fleet: Fleet, now: float, also: Iterable[Notice] = ()) -> Status:
         policies=tuple(fleet.policies),
         rollouts=tuple(summary(fleet, rollout, now) for rollout in fleet.active or fleet.rollouts[-1:]),
         drivers=tuple(DriverCount(**dict(driver), nodes=counts[driver]) for driver in versions),
-        nodes=tuple(sorted(_states(fleet), key=_urgency)),
+        nodes=tuple(sorted(_states(fleet, now), key=_urgency)),
         notices=(*also, *notices.of(fleet)),
     )
 
@@ -81,6 +96,9 @@ def of(fleet: Fleet, now: float, also: Iterable[Notice] = ()) -> Status:
 def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
     status = rollout.status
     moving = status.phase in (Phase.PROGRESSING, Phase.WAITING)
+    waiting = list(_waits(fleet, rollout, now)) if moving else []
+    finish = pace.finish(fleet, rollout, waiting, now) if moving else Finish(None, None)
+    at_risk = (each.message for each in status.conditions if each.type == DEADLINE_AT_RISK)
     return RolloutSummary(
         name=rollout.name,
         **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version", "changes"}),
@@ -89,8 +107,30 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         in_flight=len(status.in_flight) - status.failed if status.in_flight else 0,
         blocked=status.blocked_count,
         ahead=status.ahead,
-        seconds_remaining=pace.remaining(fleet, rollout, now) if moving else None,
+        seconds_remaining=finish.seconds,
+        seconds_at_most=finish.at_most,
+        waiting=status.waiting if rollout.is_active else 0,
+        fenced=len(withheld.fenced(fleet, rollout)),
+        awaits_jobs=bool(waiting),
+        deadline=status.deadline.at if status.deadline else "",
+        deadline_risk=next(at_risk, ""),
+        cost=bills.so_far(rollout, now),
     )
+
+
+def _waiting(fleet: Fleet, rollout: Rollout, now: float) -> Mapping[str, str]:
+    """By node, why. The record has only their number."""
+    if not rollout.status.waiting:
+        return {}
+    recorded = {each.node: each.reason for each in rollout.status.blocked}
+    return schedule.choose(fleet, rollout, schedule.Findings(recorded), now).waiting
+
+
+def _waits(fleet: Fleet, rollout: Rollout, now: float) -> Iterator[waits.Wait]:
+    nodes = filter(None, map(fleet.snapshot.node, _waiting(fleet, rollout, now)))
+    yield from waits.without_a_slot(fleet, rollout, nodes, now)
+    taken = filter(None, (fleet.snapshot.node(slot.node) for slot in rollout.status.in_flight))
+    yield from filter(None, (waits.in_its_visit(fleet.drain_of(rollout, node), now) for node in taken))
 
 
 def in_flight(fleet: Fleet, node: NodeView) -> NodeState | None:
@@ -113,8 +153,13 @@ def in_flight(fleet: Fleet, node: NodeView) -> NodeState | None:
     return NodeState(name=node.name, stage=slot.stage, rollout=name, since=slot.since, message=slot.message)
 
 
-def _states(fleet: Fleet) -> Iterator[NodeState]:
+def _states(fleet: Fleet, now: float) -> Iterator[NodeState]:
     blocked = {each.node: (rollout, each.reason) for rollout in fleet.active for each in rollout.status.blocked}
+    waiting = {
+        node: (rollout.name, reason)
+        for rollout in reversed(fleet.active)
+        for node, reason in _waiting(fleet, rollout, now).items()
+    }
     for node in fleet.nodes:
         if state := in_flight(fleet, node):
             yield state
@@ -123,9 +168,14 @@ def _states(fleet: Fleet) -> Iterator[NodeState]:
             yield NodeState(name=node.name, stage=BLOCKED, rollout=rollout.name, message=reason)
         elif node.outage:
             yield NodeState(name=node.name, stage=UNAVAILABLE, message=node.outage)
+        elif node.fenced or node.name in waiting:
+            name, reason = waiting.get(node.name, ("", "it takes no new work"))
+            since = objects.timestamp(node.fenced_since) if node.fenced_since else ""
+            stage = FENCED if node.fenced else WAITING
+            yield NodeState(name=node.name, stage=stage, rollout=name, since=since, message=reason)
 
 
 def _urgency(state: NodeState) -> tuple[int, str, int, str]:
     """Failures first, then whatever has been longest in its stage."""
-    rank = {Stage.FAILED.value: 0, BLOCKED: 2, UNAVAILABLE: 3}.get(state.stage, 1)
+    rank = {Stage.FAILED.value: 0, BLOCKED: 2, UNAVAILABLE: 3, FENCED: 4, WAITING: 5}.get(state.stage, 1)
     return rank, state.since, len(state.name), state.name

@@ -19,7 +19,7 @@ MAX_LISTED = 50
 MAX_MESSAGE_BYTES = 1000
 
 # A slot's field names and times, and the digest that its node leaves behind if it is passed over.
-_SLOT_BYTES = 220
+_SLOT_BYTES = 232
 _BOOT_BYTES = 24
 _DIGEST_BYTES = 15
 

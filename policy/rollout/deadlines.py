@@ -44,7 +44,7 @@ def risk(fleet: Fleet, rollout: Rollout) -> str:
     """Why some nodes will not be drained at the deadline, unless their jobs end first."""
     if rollout.status.deadline is None:
         return ""
-    found = {node.name: why for node in fleet.pending(rollout) if (why := _obstacle(fleet, rollout, node))}
+    found = {node.name: why for node in fleet.pending(rollout) if (why := obstacle(fleet, rollout, node))}
     if not found:
         return ""
     first = min(found)
@@ -73,7 +73,7 @@ def _may_outlast(node: NodeView, pod: Pod, rollout: Rollout) -> bool:
     return not (end and deadline and objects.timestamp(end) <= deadline.at)
 
 
-def _obstacle(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
+def obstacle(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     forced = fleet.drain_of(rollout, node).at_deadline
     for pod in (pod for pod in forced.leaving if not pod.terminating and _may_outlast(node, pod, rollout)):
         if pod not in forced.evictable:

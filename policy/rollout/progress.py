@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from basics import objects
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary, health, journal, sharing
+from policy.rollout import canary, health, journal, sharing, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import GIVEN_BACK, Boot, CanaryNode, Rollout, Slot, Stage, Waiting, digest
 from policy.rollout.schedule import Choice
@@ -117,6 +117,7 @@ def _new_slot(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> Slo
         attempt=earlier.attempt + 1 if earlier else 1,
         reboot=fleet.reboots(rollout, node),
         boot_id=node.boot_id,
+        gpus=withheld.installed(node, fleet.slots[node.name][1] if node.name in fleet.slots else None),
         started_at=objects.timestamp(now),
         since=objects.timestamp(now),
     )

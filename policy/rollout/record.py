@@ -11,7 +11,7 @@ from pydantic import Field
 from basics import objects
 from basics.objects import Obj
 from policy.model import Model
-from policy.rollout.toll import Toll
+from policy.rollout.toll import Meter, Toll
 from policy.told import Told
 
 GIVEN_BACK = "its pods did not leave, so it was given back"
@@ -133,6 +133,8 @@ class Slot(Told):
     attempt: int = 1
     reboot: bool = False
     boot_id: str = Field(default="", alias="bootID")
+    gpus: int = 0
+    """How many the node advertised when it was chosen."""
     inherited: bool = False
     """Begun for an earlier target, or before a retry. It starts over as soon as the rollout may."""
     given_back: bool = False
@@ -193,6 +195,8 @@ class RolloutStatus(Told):
     """What its evictions have cost so far. `gpuguard history` has each of them."""
     evicted_in_flight: Toll = Toll()
     """The part of that which is from nodes still in flight."""
+    withheld: Meter = Meter()
+    """The free GPUs on its nodes while those were fenced or in flight."""
     in_flight: tuple[Slot, ...] = ()
     blocked: tuple[Waiting, ...] = ()
     """Some of the nodes that cannot start. They are tried again."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from basics import messages, objects, words
-from policy.rollout import capacity, containment, deadlines, pins, progress
+from policy.rollout import capacity, containment, deadlines, pins, progress, withheld
 from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Condition, Phase, Rollout, Waiting
@@ -24,6 +24,7 @@ def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
         failed=failed,
         ahead=ahead,
         waiting=len(choice.waiting),
+        withheld=status.withheld.running_at(withheld.gpus(fleet, rollout), now),
         progress=f"{status.updated}/{total}",
         blocked=tuple(Waiting(node=n, reason=reason) for n, reason in sorted(choice.blocked.items())[:MAX_LISTED]),
         blocked_count=len(choice.blocked),
@@ -51,7 +52,8 @@ def concluded(rollout: Rollout, phase: Phase, message: str, now: float, deadline
         conditions=conditions(rollout.status.conditions, stated, generation, now),
     )
     if phase.is_final:
-        rollout = rollout.with_status(finished_at=objects.timestamp(now), in_flight=())
+        stopped = rollout.status.withheld.running_at(0, now)
+        rollout = rollout.with_status(finished_at=objects.timestamp(now), in_flight=(), withheld=stopped)
     return capacity.fitted(rollout)
 
 

@@ -48,9 +48,9 @@ def delay(node: NodeView) -> str | None:
 
 
 def unwinding_patch(node: NodeView) -> Obj | None:
-    """Undo what the journal records. Of an unusable one, only what is ours by its very name is removed."""
+    """Undo what the journal records, or lift a fence. Of an unusable journal, only what is ours by name is removed."""
     if not node.in_flight:
-        return None
+        return fences.patch(node, False, 0)
     found = journal.peek(node, any_size=True)
     if found is None:
         return {"metadata": {"labels": {names.STAGE: None}, "annotations": {names.JOURNAL: None}}}

@@ -69,7 +69,7 @@ SECTIONS: dict[str, list[list[Panel]]] = {
         ],
         [
             _table(
-                "Nodes in flight",
+                "Nodes fenced or in flight",
                 "for",
                 "time() - max by (node, rollout, stage, blocker) (gpuguard_node_stage_timestamp_seconds)",
                 "s",
@@ -79,6 +79,16 @@ SECTIONS: dict[str, list[list[Panel]]] = {
                 "for",
                 "time() - max by (rollout, blocker) (gpuguard_rollout_stalled_timestamp_seconds)",
                 "s",
+            ),
+        ],
+        [
+            _graph("Jobs killed", {"{{rollout}}": "max by (rollout) (gpuguard_rollout_killed_jobs)"}),
+            _graph(
+                "GPU-hours lost and withheld",
+                {
+                    "{{rollout}} lost": "max by (rollout) (gpuguard_rollout_lost_gpu_seconds) / 3600",
+                    "{{rollout}} withheld": "max by (rollout) (gpuguard_rollout_withheld_gpu_seconds) / 3600",
+                },
             ),
         ],
         [

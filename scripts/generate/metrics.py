@@ -16,7 +16,7 @@ LABELS = {
     "cause": "Why a restart happened, or would have. [Operands](operands.md) explains a driver's",
     "certificate": "`serving` or `ca`",
     "kind": "An object's kind",
-    "node": "A node in flight",
+    "node": "A node that is fenced or in flight",
     "object_name": "An object's name",
     "object_namespace": "Its namespace. Prometheus keeps `namespace` for gpuguard's own",
     "outcome": "How it ended",
@@ -28,7 +28,7 @@ LABELS = {
     "rollout": "A GPURollout",
     "route": "`mutate` or `validate`",
     "rule": "A [rule](rules.md)",
-    "stage": "A node's stage, as in its label `gpuguard.io/stage`",
+    "stage": "A node's stage, as in its label `gpuguard.io/stage`, or `Fenced`",
     "state": "Where a node stands in a rollout",
     "vendor": "`nvidia` or `amd`",
 }

@@ -195,8 +195,11 @@ spec:
                   gpuPods:
                     description: Those of them that held a GPU.
                     type: integer
+                  jobs:
+                    description: The jobs of those. Ranks that are evicted together count once.
+                    type: integer
                   gpuSeconds:
-                    description: The GPUs of each, times how long it had run.
+                    description: The GPUs of each pod, times how long it had run.
                     type: integer
               evictedInFlight:
                 description: The part of that which is from nodes still in flight.
@@ -207,9 +210,24 @@ spec:
                   gpuPods:
                     description: Those of them that held a GPU.
                     type: integer
-                  gpuSeconds:
-                    description: The GPUs of each, times how long it had run.
+                  jobs:
+                    description: The jobs of those. Ranks that are evicted together count once.
                     type: integer
+                  gpuSeconds:
+                    description: The GPUs of each pod, times how long it had run.
+                    type: integer
+              withheld:
+                description: The free GPUs on its nodes while those were fenced or in flight.
+                type: object
+                properties:
+                  gpuSeconds:
+                    description: The total at `since`.
+                    type: integer
+                  gpus:
+                    description: The rate from then on.
+                    type: integer
+                  since:
+                    type: string
               inFlight:
                 type: array
                 items:
@@ -237,6 +255,9 @@ spec:
                       type: boolean
                     bootID:
                       type: string
+                    gpus:
+                      description: How many the node advertised when it was chosen.
+                      type: integer
                     inherited:
                       description: Begun for an earlier target, or before a retry. It starts over as soon as the rollout may.
                       type: boolean

@@ -86,6 +86,7 @@ async def test_a_rollout_as_prometheus_the_logs_and_slack_see_it(cluster, sim, p
         await prometheus.ready()
         await told("NodeStuck", r"^gpu-1 has been in stage Load for \S+.*: .*driver.*\. Run: gpuguard why gpu-1$")
     await told("NodeWaiting", r"^gpu-2 .*: waiting for .*jobs/long.* to finish")
+    await eventually(lambda: not prometheus.query('gpuguard_node_stage_timestamp_seconds{node="gpu-1"}'))
     nodes = prometheus.query('{__name__=~"gpuguard_.+",node!=""}')
     assert [(each["metric"]["node"], each["metric"]["awaiting_jobs"]) for each in nodes] == [("gpu-2", "true")]
     assert sorted(each["value"][1] for each in prometheus.query("gpuguard_leader")) == ["0", "1"]
@@ -99,7 +100,9 @@ async def test_a_rollout_as_prometheus_the_logs_and_slack_see_it(cluster, sim, p
         "RolloutBlocked", r"default-1 has been blocked for .*: gpu-3 .*disruption budget guarded.*kubectl get pdb"
     )
     counts = {each["metric"]["state"]: each["value"][1] for each in prometheus.query("gpuguard_rollout_nodes")}
-    assert counts == {"updated": "2", "blocked": "2", "in-flight": "0", "failed": "0", "pending": "0"}
+    assert {state: count for state, count in counts.items() if count != "0"} == {"updated": "2", "blocked": "2"}
+    for cost in ("killed_jobs", "lost_gpu_seconds", "withheld_gpu_seconds"):
+        assert prometheus.query(f"gpuguard_rollout_{cost} > 0")
 
     sim.host("gpu-3").fail_verify = sim.host("gpu-4").fail_verify = True
     smoke_test = {"spec": {"containers": [{"name": "smoke", "image": "smoke"}]}}

@@ -51,7 +51,7 @@ async def test_the_viewer_learns_what_happened_and_who_decided_it(cluster, sim):
     ((evicted,),) = (visit["evictions"] for visit in of_pod["visits"])
     assert (evicted["pod"], evicted["result"], evicted["gpus"] > 0) == (pod, "Evicted", True)
     cost = evicted["gpus"] * evicted["ranSeconds"]
-    assert done["status"]["evicted"] == {"pods": 1, "gpuPods": 1, "gpuSeconds": cost}
+    assert done["status"]["evicted"] == {"pods": 1, "gpuPods": 1, "jobs": 1, "gpuSeconds": cost}
     text = await driving.cli(cluster, "history", nodes[0])
     assert "default-1 approved by ada" in text
     print(text)

@@ -38,7 +38,7 @@ def test_an_eviction_has_the_gpus_and_the_age_of_its_pod():
     noted = evictions.of(node, node.gpu_users[0], Result.EVICTED, MONDAY + 7200)
 
     assert evictions.toll([noted, noted.but(gpus=0), noted.but(result=Result.STAYED)]) == Toll(
-        pods=2, gpu_pods=1, gpu_seconds=4 * 7200
+        pods=2, gpu_pods=1, jobs=1, gpu_seconds=4 * 7200
     )
 
 

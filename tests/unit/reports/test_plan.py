@@ -70,6 +70,13 @@ def test_it_shows_order_evictions_reboots_soak_and_blockers():
         "  4 nodes in 3 waves, 2 evictions, 4 reboots",
         "  About 1h10m, at 20m a node, assumed until one has been timed",
         "",
+        "  Strategy             Evict         if WhenIdle",
+        "  Jobs killed          2             0",
+        "  GPU-hours lost       35            0",
+        "  GPU-hours withheld   11            13",
+        "  Finish               about 1h10m   unknown",
+        "  Nodes left out       1             0",
+        "",
         "  WAVE  START    NODE  WHAT HAPPENS",
         "  1     now      n2    canary; evicts nothing; reboots",
         "        (after the canaries' soak)",
@@ -147,7 +154,7 @@ def test_on_a_large_fleet_later_waves_are_estimated_in_the_same_order(monkeypatc
 
     assert estimated.rollouts[0].waves[-1].kind == "Estimated"
     assert (waves(estimated.rollouts[0]), estimated.rollouts[0].seconds) == (waves(exact.rollouts[0]), 30 * 600)
-    assert len(text(view.draw, estimated).splitlines()) < 30
+    assert len(text(view.draw, estimated).splitlines()) < 35
 
 
 @pytest.mark.parametrize(

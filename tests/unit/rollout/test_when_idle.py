@@ -13,35 +13,14 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.upkeep import uninstall
 from tests.support import builders
+from tests.support.jobs import SERVING, pass_time, run, skip
 from tests.support.model import MONDAY, Job, rolling, stage_of
 
 START = objects.timestamp(MONDAY)
-SERVING = {"spec": {"restartPolicy": "Always"}, "metadata": {"labels": {"app": "serve"}}}
 
 
 def idle_fleet(count, **fields):
     return rolling(count, strategy="WhenIdle", **fields)
-
-
-def run(model, hosts, name=None, gpus=8, patch=None):
-    job = Job(name or f"job-{hosts[0].name}", len(hosts), gpus, model.now)
-    model.add_job(job, hosts)
-    for pod, host in job.pods.items():
-        own = {"metadata": {"ownerReferences": builders.owned_by("Job", job.name)}}
-        model._put(host, builders.patched(builders.patched(host.pods[pod], own), patch or {}))
-    return job
-
-
-def pass_time(model, minutes):
-    for _ in range(minutes):
-        model.reconcile()
-        model.tick()
-    model.reconcile()
-
-
-def skip(model, hours):
-    model.now += hours * 3600
-    model.reconcile()
 
 
 def fenced(model):

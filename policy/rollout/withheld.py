@@ -1,0 +1,37 @@
+"""The GPUs that a rollout keeps from work: the free ones on nodes that it has fenced or taken."""
+
+from policy.cluster.nodes import NodeView
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout, Slot
+
+
+def gpus(fleet: Fleet, rollout: Rollout) -> int:
+    taken = (fleet.snapshot.node(name) for name, (holder, _) in fleet.slots.items() if holder.name == rollout.name)
+    in_visits = sum(free(node, fleet.slots[node.name][1]) for node in taken if node and (node.in_flight or node.fenced))
+    return in_visits + sum(map(free, fenced(fleet, rollout)))
+
+
+def fenced(fleet: Fleet, rollout: Rollout) -> list[NodeView]:
+    """Those that have no slot yet. A node that several rollouts wait for counts for the oldest."""
+    return [node for node, name in fleet.derived(_fences).items() if name == rollout.name]
+
+
+def strays(fleet: Fleet) -> list[NodeView]:
+    """Fenced, though no rollout that can move has work there. A running controller lifts these at once."""
+    wanted = {node for rollout in fleet.active if not fleet.standstill(rollout) for node in fleet.pending(rollout)}
+    return [node for node in fleet.nodes if node.fenced and node not in wanted and node.name not in fleet.slots]
+
+
+def installed(node: NodeView, slot: Slot | None = None) -> int:
+    """A node advertises no GPU while its device plugin is stopped, so its slot remembers them."""
+    return max(sum(map(node.allocatable, node.vendors)), slot.gpus if slot else 0)
+
+
+def free(node: NodeView, slot: Slot | None = None) -> int:
+    return max(installed(node, slot) - sum(map(node.gpus_held, node.gpu_users)), 0)
+
+
+def _fences(fleet: Fleet) -> dict[NodeView, str]:
+    up = {node for node in fleet.nodes if node.fenced and node.name not in fleet.slots}
+    newest_first = reversed(fleet.active) if up else ()
+    return {node: rollout.name for rollout in newest_first for node in fleet.pending(rollout) if node in up}
