@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from basics import messages, objects, words
-from policy.rollout import capacity, containment, deadlines, pins, progress, withheld
+from policy.rollout import capacity, containment, deadlines, images, pins, progress, withheld
 from policy.rollout.capacity import MAX_LISTED
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Condition, Phase, Rollout, Waiting
@@ -118,6 +118,8 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> St
         node, reason = min(choice.waiting.items())
         waits = f"jobs still run on {words.counted(len(choice.waiting), 'node')}; {node}: {reason}"
         return Standstill(Phase.WAITING, messages.run(waits, "gpuguard status"))
+    if under_way := next((reason for reason in choice.blocked.values() if isinstance(reason, images.UnderWay)), None):
+        return Standstill(Phase.WAITING, under_way)
     if choice.blocked:
         first = status.blocked[0]
         more = f" (and {len(choice.blocked) - 1} more)" if len(choice.blocked) > 1 else ""

@@ -53,7 +53,7 @@ def unwinding_patch(node: NodeView) -> Obj | None:
         return fences.patch(node, False, 0)
     found = journal.peek(node, any_size=True)
     if found is None:
-        return {"metadata": {"labels": {names.STAGE: None}, "annotations": {names.JOURNAL: None}}}
+        return {"metadata": {"labels": {names.STAGE: None, names.WAKE: None}, "annotations": {names.JOURNAL: None}}}
     edit = journal.Edit.of(node, found)
     for module in node.modules.values():
         if module.label in found.labels:  # Only the current version can be loaded.

@@ -52,7 +52,7 @@ async def test_a_default_image_name_is_built_in_a_private_registry_and_one_comma
 
     with sim.hold("build"):
         await sim.amd.set_driver(version="30.private.unbuilt")
-        await driving.rollout(cluster, says="kubectl logs -n kube-amd-gpu default-build-1")
+        await driving.rollout(cluster, "Waiting", says="kubectl logs -n kube-amd-gpu default-build-1")
     blocked = await driving.rollout(cluster, "Blocked", says="Secret kube-amd-gpu/pull")
     assert "image-registry:5000/kube-amd-gpu/amdgpu_kmod:" in blocked["status"]["message"]
     assert sim.host("amd-1").driver == AMD_OLD
