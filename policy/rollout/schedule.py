@@ -57,13 +57,18 @@ def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[
     """A closed window or gate lifts no fence: it limits when a node is worked on, not how long it is waited for."""
     chosen = (node for slot in rollout.status.in_flight if (node := fleet.snapshot.node(slot.node)))
     until_isolated = [node for node in chosen if node.fenced]
-    if fleet.standstill(rollout):
-        return until_isolated
     starting = set(choice.start)
-    to_come = [node for node in choice.pending if node.name not in choice.blocked and node not in starting]
+    open_to = (node for node in choice.pending if may_be_fenced(fleet, rollout, node))
+    to_come = [node for node in open_to if node.name not in choice.blocked and node not in starting]
     units = domains.units(to_come, domains.together_keys(fleet.spec_of(rollout)))
     standing = {*others, *(node.name for node in until_isolated)}
     return [*until_isolated, *fences.chosen(fleet, rollout, units, standing, now)]
+
+
+def may_be_fenced(fleet: Fleet, rollout: Rollout, node: NodeView) -> bool:
+    """A standstill that passes by itself, as after each change of leader, keeps the fences that are up."""
+    standstill = fleet.standstill(rollout)
+    return standstill is None or (standstill.phase == Phase.WAITING and node.fenced)
 
 
 def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:

@@ -117,6 +117,22 @@ def test_a_fenced_node_that_falls_idle_with_no_turn_goes_back_to_work_at_once(ob
     assert (fenced(model), stage_of(host), host.schedulable) == ([], None, True)
 
 
+def test_a_new_leader_that_waits_for_the_target_to_settle_keeps_the_fences_and_adds_none():
+    model, hosts = rolling(2, maxUnavailable=2, drain={"waitFor": {}, "waitTimeout": "2h", "onTimeout": "Evict"})
+    run(model, hosts[:1])
+    model.set_ready(hosts[1], False)
+    model.reconcile()
+    model.unsettle({"op/driver": "waiting until it has stayed the same for 15s"})
+    model.set_ready(hosts[1], True)
+    run(model, hosts[1:])
+    skip(model, 1)
+    assert fenced(model) == ["n0"]
+
+    model.unsettle({})
+    skip(model, 1)
+    assert model.evictions == 1, "the wait was not begun anew"
+
+
 def test_a_waiting_node_that_goes_down_is_reported_as_down():
     model, (host,) = idle_fleet(1)
     run(model, [host])
