@@ -83,11 +83,15 @@ async def _approve(context: Context, name: str | None) -> None:
 async def _retry(context: Context, name: str | None) -> None:
     """Lift a halt, and try failed and passed-over nodes again."""
     active = Fleet(context.snapshot).active
-    stuck = [r for r in active if r.status.halt or r.status.failed or r.status.passed_over or r.spec.undo]
-    rollout = _one(stuck, name, "has anything to retry")
+    rollout = _one(list(filter(_is_stuck, active)), name, "has anything to retry")
     spec = {"retries": rollout.spec.retries + 1, "undo": False}
     await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": spec})
     common.say(f"gpurollout/{rollout.name} retried. Follow it: gpuguard status --watch")
+
+
+def _is_stuck(rollout: Rollout) -> bool:
+    status = rollout.status
+    return any((status.halt, status.failed, status.passed_over, status.passed_over_digests, rollout.spec.undo))
 
 
 @app.command("undo")
@@ -160,7 +164,8 @@ def how_to_keep(owner: Obj, values: Obj) -> list[str]:
 
 def _policies(context: Context, name: str | None) -> list[str]:
     fleet = Fleet(context.snapshot)
-    wanted = next((rollout.spec.policy for rollout in fleet.rollouts if rollout.name == name), name)
+    policy_of = {rollout.name: rollout.spec.policy for rollout in fleet.rollouts if rollout.name not in fleet.policies}
+    wanted = policy_of.get(name, name) if name else None
     found = [policy for policy in fleet.policies if wanted in (None, policy)]
     return found or common.fail(
         f"there is no policy{f' or rollout named {name}' if name else ''}. Run: kubectl get gpuguard"
@@ -168,7 +173,8 @@ def _policies(context: Context, name: str | None) -> list[str]:
 
 
 def _one(candidates: list[Rollout], name: str | None, quality: str) -> Rollout:
-    fitting = [rollout for rollout in candidates if name in (None, rollout.name, rollout.spec.policy)]
+    named = [rollout for rollout in candidates if rollout.name == name]  # `pool-1` may name a policy as well.
+    fitting = named or [rollout for rollout in candidates if name in (None, rollout.spec.policy)]
     if not fitting:
         common.fail(f"no rollout{f' named {name}' if name else ''} {quality}. Run: kubectl get gpurollouts")
     if len(fitting) > 1:

@@ -26,6 +26,8 @@ class Advice(NamedTuple):
     commands: tuple[str, ...]
     items: tuple[str, ...] = ()
     is_problem: bool = False
+    is_reminder: bool = False
+    """Whether it would stay after it was followed, because the API does not show that."""
 
 
 class Forecast(NamedTuple):

@@ -129,6 +129,8 @@ class Vendor(ABC):
     """Keeps off the operands that have no switch."""
     rewrites_daemon_sets: bool = False
     """Whether the operator puts back the whole spec on every pass, and not only when it wants a change."""
+    digest_variable: str | None = None
+    """A variable in which the operator sums up the rest of a pod template."""
     readiness_files: ReadinessFiles | None = None
     manager_container: str | None = None
     """An init container that edits the node's switches. Leave them alone while it runs."""

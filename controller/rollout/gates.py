@@ -80,7 +80,7 @@ class Gatekeeper:
             return True
         question = self._questions.get(rollout.name)
         if question is None or question.gates != gates:
-            question = self._questions[rollout.name] = self._ask(gates, self._expired.get(rollout.name))
+            question = self._questions[rollout.name] = self._ask(gates, rollout)
             if all(slot.failed for _, slot in fleet.slots.values()):
                 await asyncio.wait([question.answer], timeout=PATIENCE_SECONDS)
         if not question.answer.done():
@@ -92,17 +92,17 @@ class Gatekeeper:
             return False
         return True
 
-    def _ask(self, gates: Gates, last_reason: str | None) -> _Question:
-        context = self._context
-        answer = asyncio.create_task(closed(gates, context.client, context.namespace))
+    def _ask(self, gates: Gates, rollout: Rollout) -> _Question:
+        context, last_reason = self._context, self._expired.get(rollout.name)
+        answer = asyncio.create_task(closed(gates, context.client, context.namespace, rollout.spec.policy))
         question = _Question(gates, answer, last_reason or f"Prometheus has yet to answer. See {gates.prometheus}")
         answer.add_done_callback(lambda _: setattr(question, "answered_at", context.clock()))
         return question
 
 
-async def closed(gates: Gates, client: Client, namespace: str) -> str | None:
+async def closed(gates: Gates, client: Client, namespace: str, policy: str = "") -> str | None:
     """Why no node may start, or None."""
-    where = messages.offer(f"See {gates.prometheus}, or run", "kubectl edit gpurolloutpolicy")
+    where = messages.offer(f"See {gates.prometheus}, or run", f"kubectl edit gpurolloutpolicy {policy}".rstrip())
     try:
         secret = await secrets.read_text(client, namespace, gates.token_secret) if gates.token_secret else {}
         if gates.token_secret and not any(map(secret.get, _KEYS)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from basics.objects import Obj
+from vendors import VENDORS
 
 MASK = "***"
 MAX_VALUE_LENGTH = 120
@@ -15,6 +16,7 @@ _SECRET_NAME = re.compile(r"passw|passphrase|secret|token|credential|(api|access
 _REFERENCE_NAME = re.compile(r"(secret(name|ref|keyref|s)?|ServiceAccountToken)$", re.I)  # Names one; holds none.
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]{0,256}):[^\s]{1,256}@|^([^/\s:@]{1,256}):[^/\s]{1,256}@(?!sha256:)")
 _ASSIGNMENT = re.compile(r"((?:passw|secret|token|api[-_]?key)[\w-]{0,32}[=:] ?)[^\s&,;]+", re.I)
+_DIGESTS = tuple(f".env[{each.digest_variable}].value" for each in VENDORS.values() if each.digest_variable)
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,12 @@ class Change:
 
 
 def between(old: Any, new: Any) -> list[Change]:
-    """Lists of named items, such as containers and env, are compared by name: `containers[driver].image`."""
-    return list(_walk(old, new, "", ""))
+    """Lists of named items, such as containers and env, are compared by name: `containers[driver].image`.
+
+    A vendor's digest only echoes the other changes, so it is listed only where there is none.
+    """
+    changes = list(_walk(old, new, "", ""))
+    return [change for change in changes if not change.path.endswith(_DIGESTS)] or changes
 
 
 def summary(changes: list[Change], limit: int = 3) -> str:

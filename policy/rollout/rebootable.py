@@ -29,7 +29,9 @@ def obstacle(fleet: Fleet, node: NodeView) -> str | None:
     image = _image(node)
     for name, fault in _UNABLE.items():
         if image.startswith(name):
-            return messages.run(f"it needs a reboot, and {name} {fault}. {_OR_NEVER}", "kubectl edit gpurolloutpolicy")
+            policy = fleet.policy_of(node)
+            edit = f"kubectl edit gpurolloutpolicy {policy.name}" if policy else "kubectl get gpurolloutpolicies"
+            return messages.run(f"it needs a reboot, and {name} {fault}. {_OR_NEVER}", edit)
     checks = fleet.derived(_checks).get(image, ())
     failed = [pod for pod in checks if _has_failed(pod)]
     is_general = len(failed) >= MAX_FAILURES and not any(pod.phase == "Succeeded" for pod in checks)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from basics import messages
 from policy import helm
-from policy.rollout import failures, needs, order
+from policy.rollout import failures, needs, order, undo
 from policy.rollout.policies import Policy
 from policy.rollout.record import Phase, Rollout
 from vendors import VENDORS
@@ -38,10 +38,9 @@ def failure_against(fleet: "Fleet", rollout: Rollout) -> Rollout | None:
 
 
 def ways_on(fleet: "Fleet", rollout: Rollout) -> str:
-    """The commands that end a failure. An undo is none if it would be refused."""
-    retry, undo = (messages.command(f"gpuguard rollout {verb} {rollout.name}") for verb in ("retry", "undo"))
-    can_undo = rollout.spec.type == "Driver" and not failures.of_earlier_driver(rollout, fleet.rollouts)
-    return retry + ", or " + undo if can_undo else retry
+    """The commands that end a failure."""
+    retry, back = messages.command(f"gpuguard rollout retry {rollout.name}"), undo.way_back(fleet, rollout)
+    return retry + ", or " + messages.command(back) if back else retry
 
 
 def _unusable(fleet: "Fleet", rollout: Rollout, policy: Policy) -> Standstill | None:

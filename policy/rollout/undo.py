@@ -1,7 +1,7 @@
 """The write that takes a vendor's resource back to the driver settings before a rollout."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from basics import helm_releases, objects
 from basics.objects import Obj
@@ -9,9 +9,11 @@ from policy import names
 from policy.cluster import diff
 from policy.cluster.snapshot import Snapshot
 from policy.rollout import failures, needs
-from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from vendors import VENDORS
+
+if TYPE_CHECKING:
+    from policy.rollout.fleet import Fleet
 
 
 class CannotUndo(Exception):
@@ -23,7 +25,7 @@ def mark(rollout: Rollout) -> str:
     return f"{rollout.name}/{rollout.spec.retries}/{objects.uid(rollout.obj)}"
 
 
-def is_due(fleet: Fleet, rollout: Rollout) -> bool:
+def is_due(fleet: "Fleet", rollout: Rollout) -> bool:
     """Whether a person has asked for an undo, or the policy does."""
     owner = fleet.owner_of(rollout)
     if owner is None or not fleet.snapshot.settings.enforcing:
@@ -37,7 +39,7 @@ def is_written(rollout: Rollout, owner: Obj) -> bool:
     return objects.annotations(owner).get(names.UNDO) == mark(rollout)
 
 
-def brought(rollout: Rollout, fleet: Fleet) -> dict[str, str]:
+def brought(rollout: Rollout, fleet: "Fleet") -> dict[str, str]:
     """Its targets, with those of DaemonSets that were made for new kernels since it opened."""
     owner, targets = fleet.owner_of(rollout), rollout.spec.targets
     current = needs.targets(VENDORS[rollout.spec.vendor], owner, fleet.snapshot) if owner else {}
@@ -51,19 +53,33 @@ def has_led_to(rollout: Rollout, owner: Obj, targets: Mapping[str, str]) -> bool
     return is_back and not needs.same_targets(rollout.spec.targets, targets)
 
 
-def objection(fleet: Fleet, rollout: Rollout, owner: Obj) -> str | None:
+def objection(fleet: "Fleet", rollout: Rollout, owner: Obj) -> str | None:
     """Why an undo would not do what it says, so that it has to be forced."""
     spec, force = rollout.spec, f"gpuguard rollout undo {rollout.name} --force"
     if failed := failures.of_earlier_driver(rollout, fleet.rollouts):
         earlier = f"driver {spec.from_version}" if spec.from_version else "settings"
         return f"undoing {rollout.name} would bring back the {earlier} that failed in {failed.name}. To insist: {force}"
-    operator = VENDORS[spec.vendor].operator_version(owner)
-    if spec.previous_operator and operator != spec.previous_operator:
+    if _has_another_operator(rollout, owner):
+        operator = VENDORS[spec.vendor].operator_version(owner)
         return (
             f"the operator went from {spec.previous_operator} to {operator}, and would not make the earlier pods "
             f"from the earlier settings. Roll it back, which spares unchanged nodes: {_roll_back(rollout, owner)}"
         )
     return None
+
+
+def way_back(fleet: "Fleet", rollout: Rollout) -> str | None:
+    """The command that would bring the earlier driver back, unless that one has failed too."""
+    owner = fleet.owner_of(rollout)
+    if owner is None or failures.of_earlier_driver(rollout, fleet.rollouts):
+        return None
+    if _has_another_operator(rollout, owner):
+        return helm_releases.roll_back(owner) if helm_releases.is_owned(owner) else None
+    try:
+        settings_patch(rollout, owner, fleet.snapshot)
+    except CannotUndo:
+        return VENDORS[rollout.spec.vendor].edit_command(owner)
+    return f"gpuguard rollout undo {rollout.name}"
 
 
 def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
@@ -91,6 +107,11 @@ def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
         cause = f"the change came from elsewhere, such as a new operator. Run: {_roll_back(rollout, owner)}"
         raise CannotUndo(f"{objects.kubectl_name(owner)} already has the earlier settings; {cause}")
     return patch
+
+
+def _has_another_operator(rollout: Rollout, owner: Obj) -> bool:
+    earlier = rollout.spec.previous_operator
+    return bool(earlier) and VENDORS[rollout.spec.vendor].operator_version(owner) != earlier
 
 
 def _roll_back(rollout: Rollout, owner: Obj) -> str:

@@ -64,6 +64,8 @@ class Model:
 
     def change_driver(self, version):
         self.version = version
+        owner = self.snapshot.resources["ClusterPolicy"]["cluster-policy"]
+        self.snapshot.put(builders.patched(owner, {"spec": {"driver": {"version": version}}}))
         self._install(builders.DRIVER, version)
 
     def add_policy(self, spec, name="default"):

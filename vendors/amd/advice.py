@@ -87,4 +87,6 @@ def _image_sync(owners: list[Obj]) -> Iterator[Advice]:
             "image_pull_with_sync_fs = true in containerd's CRI configuration. The API does not show it, so "
             "check on an AMD node"
         )
-        yield Advice("image-sync", message, ("containerd config dump | grep image_pull_with_sync_fs",))
+        yield Advice(
+            "image-sync", message, ("containerd config dump | grep image_pull_with_sync_fs",), is_reminder=True
+        )

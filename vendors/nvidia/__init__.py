@@ -37,6 +37,7 @@ class Nvidia(Vendor):
     cordons = True
     taint = {"key": "gpuguard.io/rollout", "value": "true", "effect": "NoSchedule"}
     client_side_charts = ("v25.10.1",)  # It renders a null.
+    digest_variable = "DRIVER_CONFIG_DIGEST"
     manager_container = names.MANAGER_CONTAINER
     manager_program = "driver-manager"
     readiness_files = ReadinessFiles(

@@ -31,4 +31,4 @@ def waiting(owner: Obj) -> Advice | None:
         f"{owner['kind']} {objects.name(owner)} is notReady for as long as a rollout lasts. {remedy}. "
         "kubectl rollout status refuses OnDelete DaemonSets, so wait for the policy"
     )
-    return Advice(CHECK, message, (*commands, _FOLLOW))
+    return Advice(CHECK, message, (*commands, _FOLLOW), is_reminder=True)
