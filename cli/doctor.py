@@ -1,5 +1,8 @@
 """gpuguard doctor"""
 
+import functools
+from typing import Annotated
+
 import typer
 
 from cli import common, installed, lookups, output, probes
@@ -14,6 +17,7 @@ from policy.rollout.fleet import Fleet
 
 
 def command(
+    reminders: Annotated[bool, typer.Option("--all", help="Also show advice that may never go away.")] = False,
     format_: output.Output = Format.TEXT,
     namespace: installed.Namespace = None,
     kubeconfig: common.Kubeconfig = None,
@@ -25,7 +29,7 @@ def command(
         return await report(await installed.context(client, namespace))
 
     checkup = common.with_cluster(run, kubeconfig, context)
-    output.show(checkup, view.draw, format_)
+    output.show(checkup, functools.partial(view.draw, reminders=reminders), format_)
     raise typer.Exit(0 if checkup.healthy else 1)
 
 

@@ -27,7 +27,7 @@ class Advice(NamedTuple):
     items: tuple[str, ...] = ()
     is_problem: bool = False
     is_reminder: bool = False
-    """Whether it would stay after it was followed, because the API does not show that."""
+    """Whether it may stay for good: the API does not show that it was followed, or not every fleet can follow it."""
 
 
 class Forecast(NamedTuple):

@@ -11,9 +11,10 @@ MAX_ITEMS = 6
 _STYLES = {"ok": "green", "skipped": "dim", "advice": "yellow", "problem": "bold red"}
 
 
-def draw(page: Page, checkup: Checkup) -> None:
+def draw(page: Page, checkup: Checkup, *, reminders: bool = False) -> None:
+    shown = [finding for finding in checkup.findings if reminders or not finding.reminder]
     width = max(len(finding.check) for finding in checkup.findings)
-    for finding in sorted(checkup.findings, key=lambda each: list(_STYLES).index(each.level)):
+    for finding in sorted(shown, key=lambda each: list(_STYLES).index(each.level)):
         level = (finding.level, _STYLES[finding.level])
         if finding.level == "ok":
             page.line(level, f"  {finding.check.ljust(width)}  {finding.message}", hang=width + 6)
@@ -26,7 +27,9 @@ def draw(page: Page, checkup: Checkup) -> None:
         for command in finding.commands:
             page.command(command, indent=2)
     page.gap()
-    _verdict(page, Counter(finding.level for finding in checkup.findings))
+    _verdict(page, Counter(finding.level for finding in shown))
+    if hidden := len(checkup.findings) - len(shown):
+        page.line((f"For {counted(hidden, 'standing reminder')}: ", "dim"), ("gpuguard doctor --all", "cyan"))
 
 
 def _verdict(page: Page, levels: Counter[Level]) -> None:

@@ -34,6 +34,8 @@ class Finding(Model):
     items: tuple[str, ...] = ()
     """The nodes, DaemonSets or images that it is about."""
     commands: tuple[str, ...] = ()
+    reminder: bool = False
+    """Advice that a fleet may never be rid of. Text shows it only on request."""
 
 
 class Checkup(Model):
@@ -280,7 +282,8 @@ def _vendors(fleet: Fleet) -> Iterator[Finding]:
             when_fine |= advisor.checks
             for each in advisor.advice(hosts, snapshot.resources):
                 level: Level = "problem" if each.is_problem else "advice"
-                found.append(finding(each.check, level, each.message, *each.commands, items=each.items))
+                advised = finding(each.check, level, each.message, *each.commands, items=each.items)
+                found.append(advised.but(reminder=each.is_reminder))
     compiles = any(daemon.operand.builds_in for daemon in snapshot.daemons.values())
     if compiles and not snapshot.settings.build_cache.enabled:
         message = "without precompiled images, the compiler cache shortens the build after a reboot"

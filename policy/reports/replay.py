@@ -298,7 +298,8 @@ def _visited(fleet: Fleet, node: NodeView) -> NodeView:
 
 def _failed(rollout: Rollout) -> dict[str, str]:
     slots = (slot for slot in rollout.status.in_flight if slot.failed and not slot.inherited)
-    return {slot.node: messages.run("it failed: " + slot.message, "gpuguard rollout retry") for slot in slots}
+    retry = f"gpuguard rollout retry {rollout.name}"
+    return {slot.node: messages.run("it failed: " + slot.message, retry) for slot in slots}
 
 
 def _is_past_its_canaries(fleet: Fleet, rollout: Rollout) -> bool:

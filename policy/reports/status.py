@@ -72,7 +72,7 @@ class Status(Model):
     in_service: int
     policies: tuple[str, ...]
     rollouts: tuple[RolloutSummary, ...]
-    """The active ones or, if there is none, the last."""
+    """The active ones or, if there is none, the one that ended last."""
     drivers: tuple[DriverCount, ...]
     nodes: tuple[NodeState, ...]
     notices: tuple[Notice, ...]
@@ -86,11 +86,15 @@ def of(fleet: Fleet, now: float, also: Iterable[Notice] = ()) -> Status:
         gpu_nodes=len(fleet.nodes),
         in_service=sum(not node.outage for node in fleet.nodes),
         policies=tuple(fleet.policies),
-        rollouts=tuple(summary(fleet, rollout, now) for rollout in fleet.active or fleet.rollouts[-1:]),
+        rollouts=tuple(summary(fleet, rollout, now) for rollout in fleet.active or _last_to_end(fleet)),
         drivers=tuple(DriverCount(**dict(driver), nodes=counts[driver]) for driver in versions),
         nodes=tuple(sorted(_states(fleet, now), key=_urgency)),
         notices=(*also, *notices.of(fleet)),
     )
+
+
+def _last_to_end(fleet: Fleet) -> list[Rollout]:
+    return sorted(fleet.rollouts, key=lambda rollout: rollout.status.finished_at)[-1:]
 
 
 def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:

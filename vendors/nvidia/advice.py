@@ -137,7 +137,7 @@ def _rebuilds(hosts: Sequence[Host]) -> Iterator[Advice]:
             "and switching restarts every driver at once. See first that the fleet's kernels have theirs"
         )
         inspect = shlex.join(["docker", "manifest", "inspect", next(iter(images))])
-        yield Advice("rebuilds", message, (inspect,), _listed(images))
+        yield Advice("rebuilds", message, (inspect,), _listed(images), is_reminder=True)
 
 
 def _unserved_kernels(hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:

@@ -1,3 +1,4 @@
+import functools
 import json
 import shlex
 
@@ -35,6 +36,15 @@ def test_a_healthy_fleet_has_no_problem(vendor):
     one.add_policy()
 
     assert {each.level for each in findings(one)} == {"advice"}
+
+
+def test_advice_that_cannot_be_cleared_is_shown_only_on_request():
+    snapshot = fleets.Fleet(PLUGIN, vendor="amd").snapshot()
+    checkup = doctor.checkup(doctor.of_fleet(Fleet(snapshot), snapshot.resources))
+
+    assert "image-sync" not in text(view.draw, checkup)
+    assert "For 1 standing reminder: gpuguard doctor --all" in text(view.draw, checkup)
+    assert "image-sync" in text(functools.partial(view.draw, reminders=True), checkup)
 
 
 def test_unprotected_daemon_sets_are_listed():

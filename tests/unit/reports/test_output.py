@@ -1,4 +1,4 @@
-"""A suggested command works as printed."""
+"""What the commands print: suggestions that work as they stand, and nothing beside the point."""
 
 import ast
 import re
@@ -12,6 +12,7 @@ import typer
 from cli import main
 from cli import rollout as steering
 from policy.cluster import diff
+from policy.reports import status
 from policy.rollout import standstills
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import RolloutSpec
@@ -69,6 +70,11 @@ def test_the_parser_takes_every_command_in_the_source_and_the_manual():
         parsed(line)
 
 
+def test_a_suggestion_to_steer_names_its_rollout():
+    """Without a name it fails as soon as there are two."""
+    assert [line for line in suggested() if line.startswith("gpuguard rollout") and not parsed(line)["name"]] == []
+
+
 def two_halted(*policies):
     """Each has a policy, and a driver, of its own."""
     model = Model()
@@ -115,7 +121,7 @@ NEWER = {"labels": {"app.kubernetes.io/version": "v26"}}
 def test_an_undo_is_offered_only_if_it_would_be_accepted(recorded, metadata, way_back):
     model = fleet_of(2, {}, version="bad")
     model.bad.add("bad")
-    advance(model, lambda status: status.halt)
+    advance(model, lambda so_far: so_far.halt)
     model.snapshot.put(builders.patched(model.rollout.obj, {"spec": recorded}))
     owner = model.snapshot.resources["ClusterPolicy"]["cluster-policy"]
     model.snapshot.put(builders.patched(owner, {"metadata": metadata}))
@@ -123,6 +129,14 @@ def test_an_undo_is_offered_only_if_it_would_be_accepted(recorded, metadata, way
     offered = standstills.ways_on(Fleet(model.snapshot), model.rollout).commands
 
     assert offered == ("gpuguard rollout retry default-1", *way_back)
+
+
+def test_status_shows_the_rollout_that_ended_last_and_not_the_one_that_opened_last():
+    model = two_halted("a", "b")
+    for rollout, day in zip(Fleet(model.snapshot).rollouts, ("03", "02"), strict=True):
+        model.snapshot.put(rollout.obj | {"status": {"phase": "Complete", "finishedAt": f"2027-01-{day}T00:00:00Z"}})
+
+    assert [each.name for each in status.of(Fleet(model.snapshot), model.now).rollouts] == ["a-1"]
 
 
 def test_a_digest_is_shown_only_if_nothing_else_changed():
