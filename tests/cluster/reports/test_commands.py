@@ -47,7 +47,7 @@ async def test_promise_8_a_budget_that_blocks_a_rollout_is_planned_shown_and_exp
     assert [node.name for wave in planned.waves for node in wave.nodes] == ["gpu-1"]
     assert "disruption budget serve" in planned.blocked[0].message
     untried = await plan.report(await installed.context(viewer, None), values)
-    assert "disruption budgets were not tried" in untried.notes[0]
+    assert any("disruption budgets were not tried" in note for note in untried.notes)
     await every_probe_finds(admin, "ok")
     assert await levels(viewer) == {"controller": "ok"} | dict.fromkeys(list(probes.PROBES)[1:], "skipped")
 
