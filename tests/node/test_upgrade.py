@@ -87,12 +87,12 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(nod
     await eventually(lambda: drivers(".spec.containers[0].env[0].value") == "new")
     loading = drivers(".metadata.uid")
     with pytest.raises(AssertionError, match="unknown field"):
-        apply(POLICY | {"spec": {"after": ["another"]}})
+        apply(POLICY | {"spec": {"strategy": "WhenIdle"}})
 
     upgrade = f"helm upgrade gpuguard /mnt/source/charts/gpuguard {FLAGS}"
     node.shell(f"{upgrade} --reset-then-reuse-values --set image.repository=localhost/gpuguard")
 
-    assert apply(POLICY | {"spec": {"after": ["another"]}})["spec"]["after"] == ["another"]
+    assert apply(POLICY | {"spec": {"strategy": "WhenIdle"}})["spec"]["strategy"] == "WhenIdle"
     await eventually(lambda: read("gpurolloutpolicy default", ".status.pins"), timeout=120)
     assert read("node node", ".spec.unschedulable") == "true"
     node.shell("touch /run/built/new")
@@ -100,4 +100,4 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(nod
     assert (drivers(".metadata.uid"), read("node node", ".spec.unschedulable")) == (loading, "")
 
     node.shell(f"helm uninstall gpuguard {FLAGS}")
-    assert read("gpurolloutpolicies", ".items[*].spec.after[0]") == "another"
+    assert read("gpurolloutpolicies", ".items[*].spec.strategy") == "WhenIdle"
