@@ -26,7 +26,8 @@ def too_many_fences(record: Record) -> Iterator[Breach]:
 def _excess(spec: Obj, fleet: budget.Fleet) -> str | None:
     selected = [node for node in fleet.gpu_nodes() if budget.selects(spec, node)]
     fenced = sorted(node.name for node in selected if FENCED in node.annotations)
-    allowed = budget.allowed(spec.get("maxWaiting", spec.get("maxUnavailable", 1)), len(selected))
+    limit: int | str = spec["maxWaiting"] if "maxWaiting" in spec else spec.get("maxUnavailable", 1)
+    allowed = budget.allowed(limit, len(selected))
     return f"which made {len(fenced)} ({', '.join(fenced)}) where {allowed} may wait" if len(fenced) > allowed else None
 
 

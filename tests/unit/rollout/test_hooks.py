@@ -10,8 +10,11 @@ from tests.support import builders
 from tests.support.model import Job, rolling, run_until, stage_of
 from tests.support.reports import planned, prose
 
-HOOK = {"template": {"spec": {"containers": [{"name": "hook", "image": "hook"}]}}, "timeout": "5m"}
-BOTH = {"beforeDrain": HOOK, "afterDrain": HOOK}
+POD = {"spec": {"containers": [{"name": "hook", "image": "hook"}]}}
+POLICY = {
+    "hooks": {"beforeDrain": {"template": POD, "timeout": "5m"}, "afterDrain": {"template": POD, "timeout": "5m"}}
+}
+BOTH, HOOK = POLICY["hooks"], POLICY["hooks"]["afterDrain"]
 STAGES = {"before-drain": "BeforeDrain", "after-drain": "AfterDrain"}
 
 

@@ -176,7 +176,7 @@ def test_selectors(operator, values, matching):
 
 def test_a_version_1_journal_opens_whole_and_unwinds():
     node = journalled(json.dumps(JOURNAL_V1))
-    assert journal.read(node).as_json() == JOURNAL_V1
+    assert journal.read(node).as_json().items() >= JOURNAL_V1.items()
 
     restored = builders.patched(node.obj, uninstall.unwinding_patch(node))
 

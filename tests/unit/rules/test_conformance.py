@@ -11,8 +11,8 @@ from policy.settings import Settings
 from tests.support.vendor_resources import changed, found, judge
 from vendors.amd import rules as amd
 
-# The recordings reproduce reported set-ups, and these two are in them.
-RECORDED = {"warn amd-blacklist-without-labeller", "warn nvidia-upgrade-policy-ignored"}
+# The recordings reproduce reported set-ups, and these are in them.
+RECORDED = {"warn amd-blacklist-without-labeller", "warn amd-upgrader-with-dra", "warn nvidia-upgrade-policy-ignored"}
 
 
 def values(upstream, name):
@@ -78,4 +78,4 @@ def test_our_defaults_are_those_of_amd_s_chart_and_crd(upstream):
     on = {f"{name}.enable": True for name in ("driver", "driver.upgradePolicy", "testRunner", "configManager")}
     on |= {"draDriver.enable": True}
     result = found(changed(spelled_out, on | {"driver.version": "31.30"}), changed(ours.obj, on))
-    assert result == ["warn amd-dra-and-device-plugin"]
+    assert result == ["warn amd-dra-and-device-plugin", "warn amd-upgrader-with-dra"]

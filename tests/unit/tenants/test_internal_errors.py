@@ -16,7 +16,7 @@ from policy.settings import Settings
 from tests.support import builders, eventually, model
 
 
-@pytest.mark.parametrize(("owner", "name"), [(needs, "_all"), (obstacles, "_module_obstacle")])
+@pytest.mark.parametrize(("owner", "name"), [(needs, "_all"), (obstacles, "_driver_obstacle")])
 async def test_planning_sets_aside_the_node_at_hand_and_takes_it_back_later(bugs, monkeypatch, owner, name):
     fleet, hosts = model.rolling(3)
     bugs(owner, name, lambda *arguments: any(getattr(each, "name", "") == "n0" and each.pods for each in arguments))
