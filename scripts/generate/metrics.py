@@ -41,7 +41,7 @@ _INTRODUCTION = """\
 Both servers answer `GET /metrics`: the webhook over HTTPS on `webhook.port`, the controller over HTTP on
 `controller.port`. [Monitoring](install.md#monitoring) sets up scraping, alerts and a dashboard.
 
-- Only a node in flight has a series of its own, so their number follows `maxUnavailable` and not the fleet's size.
+- Only a node in flight or fenced has a series of its own, so their number follows the budgets, not the fleet's size.
 - A controller on standby reports zeros or nothing. Take the `max` of a gauge over replicas, and the `sum` of a rate.
 - A finished rollout has no series.
 """

@@ -12,19 +12,13 @@ _INTRODUCTION = """\
 <!-- Generated from the rules' code by `make generate`. -->
 
 The webhook, the background [audit](admission.md#the-audit) and [`gpuguard check`](commands.md#check) share these
-rules. `gpuguard rules NAME` explains one in the terminal. They follow from the operators' source code; none was tried
+rules. Each denial, and `gpuguard rules NAME`, gives the fix. They follow from the operators' source code; none was tried
 on a real GPU.
 
 ## Actions
 
-| Action | The write | Reported by |
-|---|---|---|
-| `deny` | Is refused, with every violation listed | The error, a `PolicyViolation` Event, metrics |
-| `warn` | Passes | A warning, the Event, metrics |
-| `audit` | Passes | The Event, metrics |
-| `off` | Passes | Nothing |
-
-Change an action in gpuguard's Helm values. With `mode: audit`, every denial becomes a warning.
+`deny` refuses the write, and `warn` passes it with a warning. Both give a `PolicyViolation` Event and metrics, which is
+all that `audit` does. `mode: audit` makes every denial a warning. To change an action, in gpuguard's Helm values:
 
 ```yaml
 rules:
@@ -40,15 +34,11 @@ kubectl annotate clusterpolicy/cluster-policy gpuguard.io/allow=nvidia-precompil
 
 ## What always passes
 
-A write is denied only for a violation that it introduces, or whose offending value it changes.
+A write is denied only for a violation that it introduces, or whose offending value it changes. These pass:
 
-| Write | Outcome |
-|---|---|
-| An unrelated edit to a violating object, a partial repair, or the removal of a finalizer | Passes with a warning |
-| Any write to an object that is being deleted | Passes |
-| `gpuguard rollout undo`, or an AMD version that goes back to one that some node still runs | Passes with a warning |
-| Replacing or reconfiguring a driver that runs on no node | Passes |
-| An object of a shape or version that gpuguard does not know | Passes with a warning |
+- with a warning: an unrelated edit, a partial repair, removing a finalizer, an undo, an AMD version that some node still
+  runs, and an object of an unknown shape;
+- silently: a write to an object that is being deleted, and a change to a driver that runs on no node.
 
 Rules about a vendor's upgrade policy apply only while that vendor's upgrader is on. Rules marked † judge a change, so
 the audit cannot see what slipped past them, and `gpuguard check` needs `--old`.
@@ -61,14 +51,14 @@ def render() -> dict[str, str]:
 
 
 def _section(title: str, rules: Iterable[Rule]) -> str:
-    header = f"\n## {title}\n\n| Rule | Default | Kinds | Finds | Consequence | Fix |\n|---|---|---|---|---|---|\n"
+    header = f"\n## {title}\n\n| Rule | Default | Kinds | Finds | Consequence |\n|---|---|---|---|---|\n"
     return header + "".join(map(_row, rules))
 
 
 def _row(rule: Rule) -> str:
     name = f"`{rule.name}`{' †' if rule.on_change else ''}"
     kinds = ", ".join(kind.kind for kind in rule.kinds)
-    cells = [name, rule.action, kinds, rule.finds, _sentence(rule.consequence), _sentence(rule.fix)]
+    cells = [name, rule.action, kinds, rule.finds, _sentence(rule.consequence)]
     return f"| {' | '.join(cells)} |\n"
 
 
