@@ -42,6 +42,19 @@ def test_every_check_is_in_the_manual():
     assert checks.union(probes.PROBES, *(each.checks for each in ADVISORS.values())) <= documented("doctor")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    for page in (*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+
+
 def test_the_picture_loads_nothing():
     assert re.findall(r"\w+://[^\"]*", (DOCS / "status.svg").read_text()) == ["http://www.w3.org/2000/svg"]
 
