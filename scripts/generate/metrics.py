@@ -41,7 +41,7 @@ _INTRODUCTION = """\
 Both servers answer `GET /metrics`: the webhook over HTTPS on `webhook.port`, the controller over HTTP on
 `controller.port`. [Monitoring](install.md#monitoring) sets up scraping, alerts and a dashboard.
 
-- Only a node in flight or fenced has a series of its own, so their number follows the budgets, not the fleet's size.
+- Only nodes in flight or fenced have series of their own, so the budgets bound their number.
 - A controller on standby reports zeros or nothing. Take the `max` of a gauge over replicas, and the `sum` of a rate.
 - A finished rollout has no series.
 """
