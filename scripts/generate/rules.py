@@ -12,8 +12,8 @@ _INTRODUCTION = """\
 <!-- Generated from the rules' code by `make generate`. -->
 
 The webhook, the background [audit](admission.md#the-audit) and [`gpuguard check`](commands.md#check) share these
-rules. Each denial, and `gpuguard rules NAME`, gives the fix. They follow from the operators' source code; none was tried
-on a real GPU.
+rules. Each denial, and `gpuguard rules NAME`, gives the fix. They follow from the operators' source code; none was
+tried on a real GPU.
 
 ## Actions
 
@@ -36,8 +36,8 @@ kubectl annotate clusterpolicy/cluster-policy gpuguard.io/allow=nvidia-precompil
 
 A write is denied only for a violation that it introduces, or whose offending value it changes. These pass:
 
-- with a warning: an unrelated edit, a partial repair, removing a finalizer, an undo, an AMD version that some node still
-  runs, and an object of an unknown shape;
+- with a warning: an unrelated edit, a partial repair, removing a finalizer, an undo, an AMD version that some node
+  still runs, and an object of an unknown shape;
 - silently: a write to an object that is being deleted, and a change to a driver that runs on no node.
 
 Rules about a vendor's upgrade policy apply only while that vendor's upgrader is on. Rules marked † judge a change, so
