@@ -38,7 +38,7 @@ def verify(visit: Visit) -> Step:
     if step := _checked(visit):
         if journal.verified:  # It fell ill while it waited for its domain.
             return visit.enter(Stage.VERIFY, edit=visit.edit.note(verified=False))
-        return (_fenced_for_its_domain(visit) or step) if isinstance(step, Wait) else step
+        return (_taint_adjusted(visit) or step) if isinstance(step, Wait) else step
     if not visit.orders.stragglers or journal.given_back:
         return visit.enter(Stage.RELEASE, edit=visit.edit.note(verified=True))
     kept_out = isolated(visit.edit, tainted=True).note(verified=True)
@@ -53,14 +53,15 @@ def _stragglers_awaited(visit: Visit, state: str) -> Wait:
     return Wait(messages.see(waiting, f"gpuguard why {others[0]}"), for_stragglers=True)
 
 
-def _fenced_for_its_domain(visit: Visit) -> Step | None:
-    """A taint keeps operands off as well as jobs, so it is there exactly while every operand has its pod."""
-    node = visit.node
-    if not domains.together_keys(visit.orders.policy) or visit.journal.given_back:
-        return None
+def _taint_adjusted(visit: Visit) -> Step | None:
+    """A taint keeps operands off as well as jobs, so it is there only while every operand has its pod."""
+    node, edit = visit.node, visit.edit
     expected = health.expected_operands(node, visit.journal.involved)
-    all_placed = all((pod := node.pod_of(daemon)) and pod.bound for daemon in expected)
-    edit = isolated(visit.edit, tainted=True) if all_placed else visit.edit.untaint(*visit.journal.taints)
+    keeps_jobs_off = domains.together_keys(visit.orders.policy) or visit.task(Task.VERIFY)
+    if not all((pod := node.pod_of(daemon)) and pod.bound for daemon in expected):
+        edit = edit.untaint(*visit.journal.taints)
+    elif keeps_jobs_off and not visit.journal.given_back:
+        edit = isolated(edit, tainted=True)
     return Write(edit.patch()) if edit != visit.edit else None
 
 

@@ -18,7 +18,7 @@ async def leave_as_captured(cluster, sim, name, captured):
     """Returns the node's slot."""
     host, slot = sim.host(name), captured["slot"]
     journal = json.loads(captured["node"]["metadata"]["annotations"]["gpuguard.io/journal"])
-    drivers = [pod["metadata"] for pod in sim.pods(prefix="nvidia-driver") if pod["spec"]["nodeName"] == name]
+    drivers = [pod["metadata"] for pod in sim.pods(prefix="nvidia-driver") if pod["spec"].get("nodeName") == name]
     ours = {slot["node"]: name, slot["uid"]: sim.node(name)["metadata"]["uid"], captured["bootID"]: host.boot_id}
     ours |= dict(zip(journal["drivers"], (each["uid"] for each in drivers), strict=True))
     text = json.dumps(captured)
