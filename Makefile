@@ -46,7 +46,7 @@ dist: $(READY) ## Build the wheel, the chart, install.yaml, an SBOM and checksum
 	$(BIN)/python -m scripts.dist --image '$(IMAGE)' dist
 
 test-exhaustive: $(READY) ## Run the slow tests, such as the upgrade from the last release
-	$(BIN)/pytest -m exhaustive
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m exhaustive
 
 test-node: $(READY) ## As root: build the image and install the chart on a real kubelet
 	$(BIN)/pytest -m node tests/node

@@ -58,9 +58,12 @@ class Gatekeeper:
         self._expired: dict[str, str] = {}  # Why they were closed until this pass.
         self._questions: dict[str, _Question] = {}
 
+    def is_asking(self, rollout: Rollout) -> bool:
+        return rollout.name in self._questions and not self._questions[rollout.name].answer.done()
+
     def objection(self, rollout: Rollout) -> str | None:
-        if (question := self._questions.get(rollout.name)) and not question.answer.done():
-            return question.meanwhile
+        if self.is_asking(rollout):
+            return self._questions[rollout.name].meanwhile
         return self._closed[rollout.name][0] if rollout.name in self._closed else None
 
     def next_expiry(self) -> float | None:

@@ -66,7 +66,8 @@ class Rollouts(Pass):
         return rollout
 
     def findings(self, rollout: Rollout) -> Findings:
-        return Findings(self._preflight.refusals(rollout), self._gatekeeper.objection(rollout))
+        gate, is_asking = self._gatekeeper.objection(rollout), self._gatekeeper.is_asking(rollout)
+        return Findings(self._preflight.refusals(rollout), gate, gate_answered=not is_asking)
 
     async def ask_about(self, fleet: Fleet, rollout: Rollout, choice: Choice, asked: set[str]) -> bool:
         unchecked = [node for node in choice.start if node.name not in asked]

@@ -22,6 +22,7 @@ class Findings:
     """By node, why its dry run failed."""
     gate: str | None = None
     """Why a gate is closed."""
+    gate_answered: bool = True
 
 
 @dataclass
@@ -57,7 +58,10 @@ def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[
     """A closed window or gate lifts no fence: it limits when a node is worked on, not how long it is waited for."""
     chosen = (node for slot in rollout.status.in_flight if (node := fleet.snapshot.node(slot.node)))
     until_isolated = [node for node in chosen if node.fenced]
-    starting = set(choice.start)
+    if choice.standstill and choice.standstill.is_brief:  # Or the scheduler would refill them before every answer.
+        idle = (node for node in choice.pending if node.name not in choice.blocked and node.name not in choice.waiting)
+        until_isolated += (node for node in idle if node.fenced)
+    starting = {*choice.start, *until_isolated}
     open_to = (node for node in choice.pending if may_be_fenced(fleet, rollout, node))
     to_come = [node for node in open_to if node.name not in choice.blocked and node not in starting]
     units = domains.units(to_come, domains.together_keys(fleet.spec_of(rollout)))
@@ -95,8 +99,10 @@ def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> S
             Phase.WAITING, messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)
         )
     if checking := rebootable.awaited(fleet, rollout):
-        return Standstill(Phase.WAITING, checking)
-    return Standstill(Phase.WAITING, findings.gate) if findings.gate and gates_of(fleet, rollout) else None
+        return Standstill(Phase.WAITING, checking, is_brief=True)
+    if findings.gate and gates_of(fleet, rollout):
+        return Standstill(Phase.WAITING, findings.gate, is_brief=not findings.gate_answered)
+    return None
 
 
 class _Picker:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Standstill:
     phase: Phase
     reason: str
+    is_brief: bool = False
+    """Whether it only awaits the answer to a question about the nodes that were to start."""
 
 
 def of(fleet: "Fleet", rollout: Rollout) -> Standstill | None:

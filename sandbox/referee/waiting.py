@@ -63,7 +63,7 @@ def _is_spared(pod: Obj, spec: Obj, rollout: Obj, taken_at: float) -> bool:
     if "deadline" not in spec:
         return True
     length = sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)([smhd])", spec["deadline"]))
-    return taken_at < (objects.seconds(rollout["status"]["startedAt"]) or 0) + length
+    return taken_at < (objects.seconds(rollout["status"]["waitingSince"]) or 0) + length
 
 
 def _uses_a_gpu(pod: Obj) -> bool:

@@ -202,7 +202,7 @@ async def test_fencing_too_many_and_evicting_before_a_deadline(cluster, sim, rog
     slots = [{"node": node, "uid": "", "startedAt": EPOCH} for node in nodes]
     await cluster.kubectl(
         *("patch", "gpurollout", "all-1", "--subresource=status", "--type=merge"),
-        *("-p", json.dumps({"status": {"startedAt": EPOCH, "inFlight": slots}})),
+        *("-p", json.dumps({"status": {"waitingSince": EPOCH, "inFlight": slots}})),
     )
 
     for node in nodes:

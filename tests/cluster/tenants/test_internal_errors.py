@@ -15,7 +15,7 @@ async def test_promise_10_a_bug_met_on_one_object_holds_up_that_object_only(clus
     await sim.install_nvidia(OLD)
     [unreadable] = await sim.run_jobs(["gpu-1"], name="unreadable", gpus=0)
     bugs(pods, "_claims", lambda spec, status: spec.get("nodeName") == "gpu-1" and "train" in str(spec["containers"]))
-    bugs(obstacles, "_module_obstacle", lambda fleet, rollout, node, reboot: node.name == "gpu-2")
+    bugs(obstacles, "_driver_obstacle", lambda fleet, rollout, node, reboot: node.name == "gpu-2")
     bugs(Readiness, "_visit", lambda self, name, vendor: name == "gpu-3")
     bugs(flapping, "_daemon_form", lambda daemon, snapshot: daemon.name == "nvidia-operator-validator")
     counted = faults.FAULTS._value.get()

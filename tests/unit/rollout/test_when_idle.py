@@ -11,10 +11,11 @@ from policy.cluster import lifetimes
 from policy.rollout import deadlines, spec
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
+from policy.rollout.schedule import Findings
 from policy.upkeep import uninstall
 from tests.support import builders
 from tests.support.jobs import SERVING, pass_time, run, skip
-from tests.support.model import MONDAY, Job, rolling, stage_of
+from tests.support.model import MONDAY, Job, ModelPass, rolling, stage_of
 
 START = objects.timestamp(MONDAY)
 
@@ -115,6 +116,17 @@ def test_a_fenced_node_that_falls_idle_with_no_turn_goes_back_to_work_at_once(ob
         model.finish(job)
     model.reconcile()
     assert (fenced(model), stage_of(host), host.schedulable) == ([], None, True)
+
+
+@pytest.mark.parametrize(("answered", "expected"), [(False, ["n0"]), (True, [])])
+def test_a_node_that_falls_idle_keeps_its_fence_while_a_gate_is_asked(monkeypatch, answered, expected):
+    model, (host,) = idle_fleet(1, gates={"prometheus": "http://localhost", "alerts": ["*"]})
+    job = run(model, [host])
+    model.reconcile()
+    monkeypatch.setattr(ModelPass, "findings", lambda *_: Findings(gate="closed", gate_answered=answered))
+    model.finish(job)
+    model.reconcile()
+    assert (fenced(model), stage_of(host)) == (expected, None)
 
 
 def test_a_new_leader_that_waits_for_the_target_to_settle_keeps_the_fences_and_adds_none():
