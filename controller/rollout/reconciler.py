@@ -50,10 +50,12 @@ class Rollouts(Pass):
     async def note_requests(self) -> None:
         await reboot_requests.note(self._context)
 
-    async def move_nodes(self) -> Report:
+    async def catch_up(self) -> None:
         await self._history.catch_up(self.fleet())
         if any(not slot.begun for _, slot in self.fleet().slots.values()):
             await self._context.cluster.catch_up_on_nodes()
+
+    async def move_nodes(self) -> Report:
         report = await self._visits.advance(self.fleet())
         report.wake_at += filter(None, [self._history.next_retry()])
         self._gatekeeper.forget_expired()

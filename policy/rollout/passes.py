@@ -34,6 +34,7 @@ class Pass(ABC):
     async def run(self) -> tuple[Fleet, Report]:
         await self.note_requests()
         retry_at = await self.records.open_and_close()
+        await self.catch_up()
         for rollout in sharing.may_share(self.fleet()):
             with self.contained(rollout):
                 await self._share_visits(rollout.name)
@@ -62,6 +63,8 @@ class Pass(ABC):
                 choice.start = [node for node in choice.start if node.name in fleet.slots]
                 rollout = self.joined(fleet, progress.open_slots(fleet, rollout, choice, clock()), choice)
             await self.records.save(fleet, before, rollout)
+            if len(rollout.status.in_flight) > len(before.status.in_flight):
+                await self.catch_up()
 
     async def _advance(self, name: str, report: Report) -> Collection[str]:
         fleet, clock = self.fleet(), self.records.clock
@@ -92,6 +95,10 @@ class Pass(ABC):
     @abstractmethod
     async def note_requests(self) -> None:
         """Make the `reboot_requests.next_note` of each node."""
+
+    async def catch_up(self) -> None:
+        """Read what has to be known of the slots. Nodes then move on the same facts by which visits were shared."""
+        return
 
     def joined(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Rollout:
         return capacity.fitted(rollout) if choice.start else rollout

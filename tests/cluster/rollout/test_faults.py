@@ -67,7 +67,7 @@ async def test_promise_5_a_node_is_not_given_back_over_a_reboot_task_that_the_ca
     create, lost = context.client.create, asyncio.Event()
 
     async def lose_the_answer(resource, obj, *, dry_run=False):
-        if resource != resources.PODS or dry_run:
+        if resource != resources.PODS or dry_run or obj["metadata"]["labels"]["gpuguard.io/task"] != "reboot":
             return await create(resource, obj, dry_run=dry_run)
         blind(context, "Pod")
         await create(resource, obj)
@@ -77,7 +77,7 @@ async def test_promise_5_a_node_is_not_given_back_over_a_reboot_task_that_the_ca
         raise errors.Unreachable("lost")
 
     context.client.create = lose_the_answer
-    with sim.hold("task"):
+    with sim.hold("task", subject="gpuguard-reboot"):
         await sim.nvidia.set_driver(version=NEW)
         await lost.wait()
         await driving.rollout(cluster, "Paused", check=lambda status: "go down" in status["inFlight"][0]["message"])

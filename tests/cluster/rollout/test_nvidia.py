@@ -60,18 +60,16 @@ async def test_fleet_restart_does_not_happen_and_the_change_then_rolls_with_its_
 async def test_nothing_rolls_until_the_vendors_upgrader_is_off(cluster, sim):
     nodes = await sim.add_nodes(1)
     await sim.install_nvidia(OLD, auto_upgrade=True)
-    await cluster.client.patch(
-        resources.NODES, "gpu-1", {"metadata": {"labels": {"nvidia.com/gpu-driver-upgrade.skip": "true"}}}
-    )
     await driving.start(cluster)
     await driving.policy(cluster)
 
-    await sim.nvidia.set_driver(version=NEW)
-    record = await driving.rollout(cluster, "Blocked", says="NVIDIA's own upgrader is on")
-    assert driving.drivers(sim, nodes) == [OLD]
+    with sim.hold("nvidia-operator", "gpu-1"):  # Its upgrader.
+        await sim.nvidia.set_driver(version=NEW)
+        record = await driving.rollout(cluster, "Blocked", says="NVIDIA's own upgrader is on")
+        assert driving.drivers(sim, nodes) == [OLD]
 
-    command = record["status"]["message"].partition("kubectl ")[2]
-    await cluster.kubectl(*(word.strip("'") for word in command.split()))
+        command = record["status"]["message"].partition("kubectl ")[2]
+        await cluster.kubectl(*(word.strip("'") for word in command.split()))
     await driving.rollout(cluster, "Complete")
     assert driving.drivers(sim, nodes) == [NEW]
 
