@@ -14,7 +14,7 @@ from tests.support import driving
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
 
 
-async def leave_as_captured(cluster, sim, name, captured):
+async def leave_as_captured(release, sim, name, captured):
     """Returns the node's slot."""
     host, slot = sim.host(name), captured["slot"]
     journal = json.loads(captured["node"]["metadata"]["annotations"]["gpuguard.io/journal"])
@@ -24,9 +24,9 @@ async def leave_as_captured(cluster, sim, name, captured):
     text = json.dumps(captured)
     for theirs, own in ours.items():
         text = text.replace(theirs, own)
-    await cluster.client.patch(resources.NODES, name, json.loads(text)["node"])
+    await release.patch(resources.NODES, name, json.loads(text)["node"])
     for each in drivers if has_rebooted(captured) else ():
-        await cluster.client.delete(resources.PODS, each["name"], each["namespace"])
+        await release.delete(resources.PODS, each["name"], each["namespace"])
     return json.loads(text)["slot"]
 
 
@@ -46,7 +46,8 @@ async def test_a_node_that_the_release_left_in_any_stage_is_finished(cluster, si
     await sim.settled()
     spec = {"maxUnavailable": "100%", "reboot": "Always", "failures": {"limit": 9}}
     await cluster.client.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": spec})
-    slots = [await leave_as_captured(cluster, sim, name, each) for name, each in left.items()]
+    release = await gpuguard.client("controller")
+    slots = [await leave_as_captured(release, sim, name, each) for name, each in left.items()]
     name = record["metadata"]["name"]
     await cluster.client.create(resources.ROLLOUTS, record)
     status = {"status": record["status"] | {"inFlight": slots}}

@@ -33,7 +33,8 @@ async def test_promise_3_a_full_cluster_is_upgraded_between_jobs(cluster, sim, r
     await driving.rollout(cluster, "Waiting", says="jobs still run on 2 nodes")
     [first] = await eventually(lambda: fenced(sim, nodes))
     [second] = set(nodes) - {first}
-    for node in (first, second):
+    for done, node in enumerate((first, second)):
+        await driving.rollout(cluster, "Waiting", check=lambda status, done=done: status["updated"] == done)
         await sim.until(lambda node=node: fenced(sim, nodes) == [node])
         sim.finish(*running(sim, node))
         await sim.until(lambda node=node: sim.host(node).driver == new and running(sim, node))
