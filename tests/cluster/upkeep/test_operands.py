@@ -97,7 +97,11 @@ async def test_refresh_goes_node_by_node_stops_on_failure_and_ends_ready(cluster
         await gpuguard.upgrade({"refresh": {"timeout": "10m"}})
         proxy.inject("lost", verb="DELETE", path="/pods/")
         with sim.hold("pull", subject="k8s-device-plugin:v2") as pulling:
-            await sim.nvidia.patch({"toolkit": {"version": "v2"}, "validator": {"version": "v2"}})
+            with sim.hold("pull", subject="container-toolkit:v2") as toolkit:
+                await sim.nvidia.patch({"toolkit": {"version": "v2"}, "validator": {"version": "v2"}})
+                await toolkit.reached()
+                # The validator's image is in the plugin's template too, which settles a moment after the toolkit's.
+                await metric_reaches(gpuguard, "gpuguard_unsettled_objects", 0)
             assert await pulling.reached() == first
             gpuguard.controller.kill()
             await gpuguard.controller.start()
