@@ -133,17 +133,20 @@ class _Demo:
         policy = {"metadata": {"name": "default"}, "spec": {"strategy": "WhenIdle", "maxUnavailable": BUDGET}}
         await self._cluster.client.create(POLICIES, policy)
         vars(self._sim.times).update(vars(scenario.WATCHABLE))
-        jobs = {pod["spec"]["nodeName"]: pod for pod in self._sim.pods(prefix="train") if objects.is_ready(pod)}
         await self._show(_patch_driver({"version": NEW_DRIVER}))
         await self._sim.until(lambda: len(self._fenced()) == BUDGET, PATIENCE_SECONDS)
         await self._show("gpuguard status")
         self._console.print()
+        finished: set[str] = set()
         reported: set[str] = set()
 
         async def complete() -> bool:
-            for name in jobs.keys() & self._fenced():
-                self._sim.finish(jobs.pop(name))
-                self._indented(Text(f"     the job on {name} finishes, and the fence keeps the next one off", "dim"))
+            for name in self._fenced():
+                job = next(filter(objects.is_ready, self._sim.pods(name, "train")), None)
+                if job and name not in finished and len(finished - reported) < BUDGET:
+                    finished.add(name)
+                    self._sim.finish(job)
+                    self._indented(Text(f"     the job on {name} finishes, behind its fence", "dim"))
             for name, host in self._sim.world.hosts.items():
                 held = self._sim.node(name)["spec"].get("unschedulable")
                 if name not in reported and (host.driver or "").startswith(NEW_DRIVER) and not held:
