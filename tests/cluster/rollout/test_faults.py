@@ -171,7 +171,8 @@ async def test_a_successor_lists_again_and_gives_up_the_lease_when_a_reconciler_
 
     monkeypatch.setattr(reconcilers, "of", lambda context: [Dying(context)])
     life = asyncio.create_task(main.run(client, driving.settings_of(gpuguard), "gpuguard", "127.0.0.1", 0, 6))
-    await eventually(lambda: proxy.count("GET", "/leases/") and proxy.count("WATCH", "/gpurolloutpolicies"))
+    # Only a second look at the Lease shows that the first found it held.
+    await eventually(lambda: proxy.count("GET", "/leases/") > 1 and proxy.count("WATCH", "/gpurolloutpolicies"))
     proxy.stall_watches()
     await cluster.client.create(resources.POLICIES, {"metadata": {"name": "unseen"}, "spec": {}})
     await cluster.client.patch(resources.LEASES, "gpuguard", {"spec": {"holderIdentity": ""}}, "gpuguard")
