@@ -5,12 +5,14 @@ import contextlib
 import itertools
 import logging
 import threading
+import time
 import traceback
+from unittest import mock
 
 from controller import main
 from kube import errors, resources
 from kube.client import Client
-from kube.lease import NotLeader
+from kube.lease import Lease, NotLeader
 from policy.settings import Settings
 from sandbox import servers
 from sandbox.processes import HOST
@@ -30,6 +32,7 @@ class Thread(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         self._settings, self._kubeconfig = Settings.model_validate_json(gpuguard.settings_json), kubeconfig
         self._lines, self._killed, self._awake = [], False, threading.Event()
+        self._awake.set()
         self._loop = asyncio.new_event_loop()
         self._life = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -87,8 +90,17 @@ class Thread(logging.Handler):
                     raise errors.Unreachable("killed")
                 return await super().request(*arguments, **options)
 
+            def clock(self):
+                replica._awake.wait()
+                return time.monotonic()
+
         async with await Mortal.connect(self._kubeconfig) as client:
             await main.run(client, self._settings, servers.NAMESPACE, HOST, 0, LEASE_SECONDS)
+
+
+def pausable_leases():
+    """A Lease renews on a thread of its own. That of a paused replica stops when it next reads the time."""
+    return mock.patch.object(main, "Lease", lambda client, *arguments: Lease(client, *arguments, client.clock))
 
 
 class Replicas:

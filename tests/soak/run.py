@@ -15,7 +15,7 @@ from kube import resources
 from sandbox.referee import Referee
 from sandbox.sim import Simulation
 from tests.soak import faults, verdict
-from tests.soak.replicas import Replicas
+from tests.soak.replicas import Replicas, pausable_leases
 from tests.soak.scenario import UNPINNING, WRITES_PER_NODE, ZONE
 from tests.support import driving, eventually
 
@@ -55,6 +55,7 @@ class Run:
             self.proxy.random.seed(self.scenario.seed)
             self.proxy.on_answer = self._count
             await faults.free_lease(self.admin)
+            exits.enter_context(pausable_leases())
             self.replicas = Replicas(self._site, self.admin, self.scenario)
             exits.push_async_callback(self.replicas.close)
             try:
