@@ -19,7 +19,7 @@ _OPERANDS = (resources.DAEMON_SETS, resources.CONTROLLER_REVISIONS)
 _BY_NAMESPACE = {
     "gpu-operator": _OPERANDS,
     "kube-amd-gpu": (crds.DEVICE_CONFIGS, crds.MODULES, *_OPERANDS),
-    "jobs": (resources.REPLICA_SETS, resources.DISRUPTION_BUDGETS, dra.CLAIM_TEMPLATES),
+    "jobs": (resources.REPLICA_SETS, resources.JOBS, resources.DISRUPTION_BUDGETS, dra.CLAIM_TEMPLATES),
 }
 
 
@@ -71,7 +71,7 @@ class Site(NamedTuple):
         namespaced = [kind.path(namespace) for namespace, kinds in _BY_NAMESPACE.items() for kind in kinds]
         for path in (*(kind.path() for kind in _CLUSTER_WIDE), *namespaced, *(kind.path() for kind in _OF_NODES)):
             with contextlib.suppress(errors.NotFound):  # Kubernetes 1.33 has no ResourceSlices of this version.
-                await client.request("DELETE", path)
+                await client.request("DELETE", path, {"propagationPolicy": "Background"})  # A Job's default is Orphan.
         # Kubernetes' controllers may still have had a write under way.
         while left := {pod["metadata"]["namespace"] for pod in await client.list(resources.PODS, labels=_NOT_CHART)}:
             for namespace in left:
