@@ -69,6 +69,9 @@ def _checked(visit: Visit) -> Step | None:
     """The step towards knowing that the GPUs work."""
     if visit.orders.slot and (step := _validated_afresh(visit)):
         return step
+    has_lost_a_module = not all(module.ready for module in visit.node.modules.values())
+    if has_lost_a_module and visit.node.cordoned and not visit.journal.cordoned:
+        return Wait(health.cordoned_out(visit.node))
     if trouble := health.trouble(visit.node, visit.journal.involved, visit.journal.fault) or visit.node.activity:
         return Wait(trouble)
     if visit.orders.policy.verify and not visit.journal.reason:

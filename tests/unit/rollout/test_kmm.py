@@ -4,10 +4,12 @@ import pytest
 
 from basics import messages
 from policy.reports import notices
-from policy.rollout import images
+from policy.rollout import images, stages
 from policy.rollout.fleet import Fleet
 from tests.support import builders, fleets
+from tests.support.amd_model import READY, AmdModel
 from tests.support.fleets import KERNEL, PLUGIN
+from tests.support.model import run_until, stage_of
 from vendors.amd import names as amd
 
 OPENSHIFT = "image-registry.openshift-image-registry.svc:5000"
@@ -107,3 +109,21 @@ def test_amds_upgrader_hanging_on_a_claim_gets_a_reason(claim):
 
     assert said == ([("n1",)] if claim else [])
     assert "Upgrade-Started, and its driver cannot load while gpu/job holds the old module" in one.view().outage
+
+
+def test_a_cordon_that_unloads_the_new_module_is_named_as_the_cause():
+    model = AmdModel()
+    host = model.add_node("n1")
+    model.add_policy({"imageCheck": False})
+
+    def cordon_once_loaded():
+        if stage_of(host) == "StartOperands":
+            model.patch(host, {"metadata": {"labels": {READY: None}}, "spec": {"unschedulable": True}})
+
+    model.on_write = cordon_once_loaded
+    model.change_module("595")
+    run_until(model, host, "Verify")
+
+    fleet, node = Fleet(model.snapshot), model.snapshot.node("n1")
+    wait = stages.decide(fleet, node, fleet.orders(node, model.now, 0), model.now)
+    assert wait.reason == "it is cordoned, which keeps its kernel module from loading. Run: kubectl uncordon n1"
