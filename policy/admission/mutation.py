@@ -14,6 +14,8 @@ from policy.cluster import build_cache, diff, operands, strategy, templates
 from policy.settings import Settings
 from vendors.base import Operand
 
+_STRATEGY_REPLACED = {"type": "gpuguard.io/StrategyReplaced", "status": "True", "lastTransitionTime": None}
+
 
 class Mutation(NamedTuple):
     daemon_set: Obj
@@ -40,8 +42,7 @@ def mutate(
         changed = strategy.is_on_delete(new) and not strategy.is_on_delete(released)
         return Mutation(released, (f"gave back its update strategy, as {names.IGNORE} asks",) if changed else ())
 
-    # An operator writes the whole spec, so an OnDelete from it is its own and not one that we put there.
-    result = strategy.on_delete(strategy.forgotten(new) if by_operator else new)
+    result = _operators_on_delete(new) if by_operator else strategy.on_delete(new)
     news = []
     if not strategy.is_on_delete(new) and not (old and strategy.is_on_delete(old)):
         news.append("set updateStrategy to OnDelete, so that pods are replaced node by node")
@@ -86,6 +87,18 @@ def rollback_targets(new: Obj, old: Obj, revisions: Sequence[Obj], settings: Set
             return []
         targets = [r for r in targets if _bookkeeping(templates.of_revision(r)) == _bookkeeping(asked)]
     return sorted(targets, key=lambda revision: revision["revision"], reverse=True)
+
+
+def _operators_on_delete(new: Obj) -> Obj:
+    """An operator writes the whole spec, so an OnDelete from it is its own, unless we put it there in this very write.
+
+    Nothing in a review says that it is a second call. So the first leaves word in the status, which is never stored.
+    """
+    conditions = objects.dig(new, "status", "conditions", default=[])
+    if strategy.is_on_delete(new):
+        return new if _STRATEGY_REPLACED in conditions else strategy.forgotten(new)
+    status = (new.get("status") or {}) | {"conditions": [*conditions, _STRATEGY_REPLACED]}
+    return strategy.on_delete(new) | {"status": status}
 
 
 def _template(daemon_set: Obj) -> Obj:

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from basics import objects
 from basics.objects import Kind
 from kube import errors
-from kube.resources import CONTROLLER_REVISIONS, DAEMON_SETS, EVENTS, NODES, PODS
+from kube.resources import CONTROLLER_REVISIONS, DAEMON_SETS, EVENTS, MUTATING_WEBHOOKS, NODES, PODS
 from policy import names
 from policy.cluster import strategy, templates
 from sandbox.sim import crds
@@ -125,6 +125,30 @@ async def test_promise_1_only_a_real_change_makes_a_revision(cluster, owner, ope
     await cluster.client.delete(PODS, objects.name(pod), NAMESPACE, grace_seconds=0)
     assert await running_revision(cluster) != original
     assert not templates.missing_tolerations(template(await write("580.95.05", "v3")))
+
+
+async def test_a_write_that_reaches_us_twice_keeps_the_note_of_its_strategy(cluster, operator, device_config):
+    await cluster.install(controller=False)
+    hooks = (await cluster.client.get(MUTATING_WEBHOOKS, "gpuguard"))["webhooks"]
+    await cluster.client.patch(
+        MUTATING_WEBHOOKS, "gpuguard", {"webhooks": [*hooks, hooks[0] | {"name": "a.gpuguard.io"}]}
+    )
+    asked = samples.amd_exporter(owner=device_config)
+
+    async def reconciled(spec):
+        return await operator.patch(
+            DAEMON_SETS, EXPORTER, [{"op": "replace", "path": "/spec", "value": spec}], NAMESPACE
+        )
+
+    await operator.create(DAEMON_SETS, asked)
+    for _ in range(10):
+        stored = await reconciled(asked["spec"])
+        assert strategy.is_on_delete(stored)
+        assert not strategy.is_on_delete(strategy.restored(stored))
+        assert "conditions" not in stored["status"]
+    assert strategy.is_on_delete(
+        strategy.restored(await reconciled(asked["spec"] | {"updateStrategy": samples.ON_DELETE}))
+    )
 
 
 async def test_promise_8_denials_and_mutations_leave_events_and_dry_runs_none(cluster, owner, operator):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from basics import objects
 from policy import names
 from policy.admission import mutation
 from policy.cluster import build_cache, operands, patches, strategy, templates
@@ -67,7 +68,13 @@ def test_promise_1_the_first_write_after_installing_makes_no_revision(make, conf
 def test_an_operator_that_rewrites_the_whole_spec_changes_nothing_and_is_no_news(before):
     current = stored(amd_exporter(), before)
     again = mutate(current | {"spec": amd_exporter()["spec"]}, current, by_operator=True)
-    assert again == mutation.Mutation(current)
+    assert (objects.without(again.daemon_set, "status"), again.news) == (objects.without(current, "status"), ())
+
+
+@pytest.mark.parametrize("old", [None, amd_exporter(), stored(amd_exporter())], ids=["created", "adopted", "rewritten"])
+def test_a_second_call_for_one_write_keeps_the_remembered_strategy(old):
+    first = stored((old or amd_exporter()) | {"spec": amd_exporter()["spec"]}, old, by_operator=True)
+    assert strategy.restored(stored(first, old, by_operator=True))["spec"]["updateStrategy"] == ROLLING
 
 
 def test_a_real_change_brings_the_tolerations():
