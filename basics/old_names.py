@@ -71,6 +71,7 @@ OLD_NAMES = {
     "policy.readiness": "policy.upkeep.readiness",
     "policy.refresh": "policy.upkeep.refresh",
     "policy.restarts": "policy.upkeep.restarts",
+    "policy.restarts:Driver": "policy.rollout.drivers.base:Instance",
     "policy.rollout.drain:Departure": "policy.rollout.drain:NodeDrain",
     "policy.rollout.fleet:Fleet.departure": "policy.rollout.fleet:Fleet.drain_of",
     "policy.rollout.fleet:Fleet.hold": "policy.rollout.fleet:Fleet.standstill",

@@ -12,7 +12,8 @@ from basics import objects
 from basics.objects import Obj
 from policy.cluster import diff, templates
 from policy.cluster.pods import Pod
-from vendors.base import Operand
+from vendors import VENDORS
+from vendors.base import Operand, Resources
 
 REVISION_LABEL = "controller-revision-hash"
 
@@ -81,6 +82,11 @@ class Daemon:
 
     def template_at(self, revision: str) -> Obj:
         return templates.of_revision(self.revisions.get(revision) or self.inherited[revision])
+
+    def owner(self, resources: Resources) -> Obj | None:
+        """The vendor's resource that it was made from. One of `extraOperands` has no vendor."""
+        vendor = VENDORS.get(self.operand.vendor)
+        return vendor.owner_of(self.obj, resources) if vendor else None
 
     def tolerates(self, taint: Obj) -> bool:
         return objects.tolerates([*templates.tolerations(self.template), *_TOLERATED_BY_ALL], taint)

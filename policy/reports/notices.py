@@ -8,10 +8,10 @@ from basics import messages, objects
 from policy.admission import holds, pinning
 from policy.cluster.nodes import NodeView
 from policy.reports import phrases
-from policy.rollout import containment
+from policy.rollout import containment, drivers
 from policy.rollout.fleet import Fleet
 from policy.told import Told
-from policy.upkeep import adoption, pending, refresh
+from policy.upkeep import pending, refresh
 from vendors import VENDORS
 
 Kind = Literal[
@@ -80,7 +80,7 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
             messages.offer(f"{change}. For the diff", "gpuguard why NODE") + ". To start the rollout, " + start,
         )
     if not fleet.policy_of(node):
-        for vendor in _upgrading_by_themselves(node):
+        for vendor in sorted({vendor for driver in drivers.of(node) for vendor in driver.left_to_upgraders()}):
             whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
             yield "Upgrader", messages.offer(f"{whose}. To see what gpuguard would do in its place", "gpuguard plan")
     if any(_hangs_on_claims(node, vendor) for vendor in node.holders):
@@ -104,12 +104,3 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
 def _hangs_on_claims(node: NodeView, vendor: str) -> bool:
     is_upgrading = VENDORS[vendor].activity(node.obj, node.resources) is not None
     return is_upgrading and any(node.claimed(pod, VENDORS[vendor]) for pod in node.holders[vendor])
-
-
-def _upgrading_by_themselves(node: NodeView) -> list[str]:
-    """The vendors whose own upgrader has a driver change for the node."""
-    vendors = {each.vendor for each in node.outdated if adoption.wakes_upgrader(each.daemon, node.resources)}
-    for vendor, module in node.modules.items():
-        if module.is_outdated and VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
-            vendors.add(vendor)
-    return sorted(vendors)

@@ -10,9 +10,11 @@ from policy.cluster.nodes import NodeView, OperandPod
 from policy.cluster.pods import Pod
 from policy.reports import phrases, reasons
 from policy.reports.reasons import Evidence, Reason
+from policy.rollout import drivers
+from policy.rollout.drivers.base import Loaded
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from vendors.base import Module, Role
+from vendors.base import Role
 
 # How long after its cause a driver may start: image pulls and the driver manager come first.
 SOON_SECONDS = 600
@@ -20,33 +22,33 @@ _EVENT_SKEW_SECONDS = 30
 
 
 def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Reason]:
-    drivers = [each for each in node.operands if each.role == Role.DRIVER and not each.pod.terminating]
-    if told := _from_event(fleet, node, drivers, evidence, now):
+    running = [each for each in node.operands if each.role == Role.DRIVER and not each.pod.terminating]
+    if told := _from_event(fleet, node, running, evidence, now):
         yield told
         return
-    for daemon, pod in drivers:
+    for daemon, pod in running:
         if pod.restarts:
             yield _restarted_in_place(pod, evidence, now)
         elif daemon.owns(pod):  # An orphan is older than all that this DaemonSet can tell.
             yield _replaced(fleet, node, daemon, pod, evidence, now)
-    for module in node.modules.values():
-        if module.is_loaded:
-            yield _module_loaded(fleet, module, evidence, now)
+    for driver in drivers.of(node):
+        if loaded := driver.loaded_without_a_pod():
+            yield _loaded(fleet, loaded, evidence, now)
 
 
 def _from_event(
-    fleet: Fleet, node: NodeView, drivers: list[OperandPod], evidence: Evidence, now: float
+    fleet: Fleet, node: NodeView, running: list[OperandPod], evidence: Evidence, now: float
 ) -> Reason | None:
     """None if no Event tells of the latest start."""
     told = [event for event in evidence.history or () if event.reason == "DriverRestarted"]
     at = objects.seconds(told[-1].at) if told else None
     # An Event is sent when the new pod appears, or when the container starts again in the old one.
-    latest = max(((pod.started or 0) if pod.restarts else pod.created for _, pod in drivers), default=0)
+    latest = max(((pod.started or 0) if pod.restarts else pod.created for _, pod in running), default=0)
     if not at or at <= latest - _EVENT_SKEW_SECONDS:
         return None
     story = told[-1].message.removesuffix(messages.offer(". See", f"gpuguard why {node.name}"))
     message = f"{phrases.ago(at, now)}, {story[:1].lower()}{story[1:]}"
-    for daemon, pod in drivers:
+    for daemon, pod in running:
         if f"{daemon.name} changed (" in story and daemon.is_met_by(pod):
             # The Event has room for only part of the diff, so the whole one takes its place.
             return _with_last_change(re.sub(r" changed \(.*\)", " changed", message), fleet, daemon, evidence)
@@ -78,13 +80,13 @@ def _replaced(fleet: Fleet, node: NodeView, daemon: Daemon, pod: Pod, evidence: 
     return _restart(f"{made}{back}. No Event tells why any more: the pod was deleted, or the node lost a label")
 
 
-def _module_loaded(fleet: Fleet, module: Module, evidence: Evidence, now: float) -> Reason:
-    message = f"{module.loaded_image} is loaded, and no Event tells of a restart"
+def _loaded(fleet: Fleet, loaded: Loaded, evidence: Evidence, now: float) -> Reason:
+    message = f"{loaded.image} is loaded, and no Event tells of a restart"
     if evidence.ready_since:
         message += f". The node last became ready {phrases.ago(evidence.ready_since, now)}"
     for rollout in reversed(fleet.rollouts):
-        brought_it = rollout.status.updated and rollout.spec.to_version == module.requested
-        if brought_it and fleet.owner_of(rollout) is module.owner:
+        brought_it = rollout.status.updated and rollout.spec.to_version == loaded.version
+        if brought_it and fleet.owner_of(rollout) is loaded.owner:
             return _restart(f"{message}. Rollout {rollout.name} brought that version", rollout.spec.changes)
     return _restart(message)
 

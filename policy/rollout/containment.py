@@ -2,58 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from basics import objects
-from basics.objects import Obj
-from policy import platforms
-from policy.cluster import strategy
-from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
-from policy.rollout import failures, needs, pins, standstills
+from policy.rollout import drivers, failures, needs, pins, standstills
+from policy.rollout.drivers.base import Source
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
 from policy.rollout.record import OwnerRef, Phase, Pin, Rollout, RolloutSpec
-from policy.upkeep import adoption
 from vendors import VENDORS
-from vendors.base import Role, Vendor
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """What a node takes a revision of: a DaemonSet, or a vendor's resource whose revisions are module versions."""
-
-    vendor: Vendor
-    owner: Obj
-    daemon: Daemon | None
-    current: str | None
-
-    @property
-    def obj(self) -> Obj:
-        return self.daemon.obj if self.daemon else self.owner
-
-    @cached_property
-    def uid(self) -> str:
-        return objects.uid(self.obj)
-
-    def revision_for(self, target: str | None) -> str | None:
-        """The newest revision with a rollout's target."""
-        return self.daemon.newest_with(target) if self.daemon else target
-
-    def newest_like(self, revision: str) -> str | None:
-        """Revisions that differ only cosmetically count as one."""
-        return self.revision_for(self.daemon.fingerprints.get(revision) if self.daemon else revision)
-
-    def on(self, node: NodeView) -> str | None:
-        if self.vendor.name in node.holders:  # What is asked for there is not what runs, so the record stands.
-            return None
-        if self.daemon:
-            pod = node.pod_of(self.daemon)
-            return self.newest_like(pod.revision) if pod else None
-        module = node.modules.get(self.vendor.name)
-        return module.requested or None if module and objects.uid(module.owner) == self.uid else None
+from vendors.base import Role
 
 
 class Standing(NamedTuple):
@@ -105,8 +65,9 @@ def is_off_record(fleet: Fleet, node: NodeView) -> bool:
 
 def may_have_its_module(fleet: Fleet, node: NodeView) -> bool:
     """Whether the reason for withholding a driver is gone."""
-    policy, owners = fleet.policy_of(node), {objects.uid(module.owner) for module in node.modules.values()}
-    own = (each for each in _surveys(fleet, policy.name) if each.source.uid in owners) if policy else ()
+    policy, sources = fleet.policy_of(node), {objects.uid(obj) for each in drivers.of(node) for obj in each.sources()}
+    surveys = _surveys(fleet, policy.name) if policy else ()
+    own = (each for each in surveys if each.source.label and each.source.uid in sources)
     return all(each.is_settled and not each.pin.withheld for each in own)
 
 
@@ -128,17 +89,10 @@ def _new_surveys(fleet: Fleet, name: str) -> list["_Survey"]:
 
 
 def _sources(fleet: Fleet) -> Iterator[Source]:
-    """A vendor's upgrader, or RollingUpdate, would delete a pinned pod for ever."""
-    resources = fleet.snapshot.resources
     for vendor in VENDORS.values():
-        for owner in vendor.owners(resources):
-            version = vendor.module_version(owner, resources)
-            if version and not vendor.upgrader_off_command(owner, resources):
-                yield Source(vendor, owner, None, version)
-            for daemon in needs.daemons_of(owner, fleet.snapshot):
-                is_ours = strategy.is_on_delete(daemon.obj) and not adoption.wakes_upgrader(daemon, resources)
-                if is_ours and not daemon.ignored and daemon.revisions:
-                    yield Source(vendor, owner, daemon, daemon.current)
+        for owner in vendor.owners(fleet.snapshot.resources):
+            for kind in drivers.KINDS:
+                yield from kind.pinnable(vendor, owner, fleet.snapshot)
 
 
 class _Survey:
@@ -161,7 +115,6 @@ class _Survey:
     @cached_property
     def pin(self) -> Pin:
         source, revisions = self.source, {node: each.should_run for node, each in self.standings.items()}
-        is_module = source.daemon is None
         return Pin(
             source=objects.key(source.obj),
             uid=source.uid,
@@ -169,8 +122,8 @@ class _Survey:
             joining=self._joining,
             nodes=pins.listing(revisions, self._joining),
             ahead=pins.joined(node for node, each in self.standings.items() if each.is_ahead),
-            label=source.vendor.module_label(source.owner) if is_module else "",
-            withheld=source.current or "" if is_module and self._has_failed else "",
+            label=source.label,
+            withheld=source.current or "" if source.label and self._has_failed else "",
         )
 
     @cached_property
@@ -184,8 +137,8 @@ class _Survey:
         return should_run != self.source.on(node) or self._is_left_to_the_refresh(node, should_run)
 
     def _concerns(self, node: NodeView) -> bool:
-        daemon, remembered = self.source.daemon, self.known and pins.is_listed(self.known, node)
-        return bool(remembered or daemon in node.wanted or self.source.on(node) or (daemon and node.in_flight))
+        remembered = self.known and pins.is_listed(self.known, node)
+        return bool(remembered or self.source.is_expected_on(node) or self.source.on(node))
 
     def _standing(self, node: NodeView) -> Standing:
         runs, current = self.source.on(node), self.source.current
@@ -209,8 +162,7 @@ class _Survey:
 
     def _is_left_to_the_refresh(self, node: NodeView, runs: str | None) -> bool:
         """A device manager on an idle node needs no rollout. The refresh deletes its pod, once the pin lets it."""
-        daemon = self.source.daemon
-        if daemon is None or daemon.operand.role == Role.DRIVER or not self._fleet.snapshot.settings.refresh.enabled:
+        if self.source.role == Role.DRIVER or not self._fleet.snapshot.settings.refresh.enabled:
             return False
         is_free = not (node.gpu_users or node.skipped or node.in_flight)
         return is_free and runs not in (None, self.source.current) and self.is_settled and not self._has_failed
@@ -238,9 +190,8 @@ class _Survey:
         """Whether joining nodes may have the open rollout's target."""
         if self._active is None or not is_proven(self._active):
             return False
-        standstill, daemon = self._fleet.standstill(self._active), self.source.daemon
-        suits_them = daemon is None or platforms.fits_most(daemon, self._fleet.nodes)
-        return suits_them and (not standstill or standstill.phase == Phase.WAITING)
+        standstill = self._fleet.standstill(self._active)
+        return self.source.fits_most(self._fleet.nodes) and (not standstill or standstill.phase == Phase.WAITING)
 
     @cached_property
     def _is_done(self) -> bool:
@@ -276,14 +227,9 @@ class _Survey:
 
     def _revision_of(self, rollout: Rollout) -> str:
         target = rollout.spec.targets.get(objects.key(self.source.obj))
-        return self.source.revision_for(target) or (self._newest if target is None and rollout.is_active else "")
+        return self.source.revision_for(target) or (self.source.newest if target is None and rollout.is_active else "")
 
     def _commonest_earlier_revision(self) -> str:
         running = Counter(map(self.source.on, self._fleet.governed[self._policy.name]))
         earlier = (revision for revision, _ in running.most_common() if revision and revision != self.source.current)
-        return next(earlier, self._newest)
-
-    @property
-    def _newest(self) -> str:
-        revisions = self.source.daemon.revisions if self.source.daemon else {}
-        return self.source.current or max(revisions, key=lambda each: revisions[each]["revision"])
+        return next(earlier, self.source.newest)

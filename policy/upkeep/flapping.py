@@ -71,8 +71,7 @@ def subjects(
 
 def _daemon_form(daemon: Daemon, snapshot: Snapshot) -> Form:
     keys = templates.bookkeeping_of(daemon.obj, daemon.bookkeeping_keys)
-    vendor = VENDORS.get(daemon.operand.vendor)  # One of `extraOperands` has none.
-    owner = vendor.owner_of(daemon.obj, snapshot.resources) if vendor else None
+    owner = daemon.owner(snapshot.resources)
     undo = _undo(owner) if owner and daemon.operand.role == Role.DRIVER else ""
     return Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys), undo)
 

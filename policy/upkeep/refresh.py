@@ -9,7 +9,7 @@ from policy.cluster.daemons import Change, Daemon
 from policy.cluster.nodes import NodeView, OperandPod
 from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
-from policy.rollout import pins, policies
+from policy.rollout import drivers, pins, policies
 from policy.rollout.fleet import Fleet
 from policy.upkeep import adoption, refreshable
 from vendors import VENDORS
@@ -156,9 +156,9 @@ def _out_of_reach(node: NodeView) -> str | None:
 
 def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str | None:
     """A reboot can corrupt an image that is being unpacked, and its drain replaces the operands anyway."""
-    for module in node.modules.values():
-        if module.is_outdated:
-            return f"it has yet to be drained for driver {module.target}"
+    for driver in drivers.of(node):
+        if reason := driver.keeps_operands_waiting():
+            return reason
     always = any(policy.spec.reboot == "Always" for policy in policies.selecting(node))
     if (always and node.outdated) or (node.name, node.boot_id) in reboots:
         return "a rollout has yet to reboot it"
@@ -167,8 +167,8 @@ def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str 
 
 def came_with_driver(operand: OperandPod, node: NodeView) -> bool:
     """As in an operator upgrade. They are one change, which reaches a node when a rollout takes it."""
-    drivers = (each.daemon for each in node.outdated if each.role == Role.DRIVER and each.vendor == operand.vendor)
-    driver = next(drivers, None)
+    outdated = (each.daemon for each in node.outdated if each.role == Role.DRIVER and each.vendor == operand.vendor)
+    driver = next(outdated, None)
     if driver is None or adoption.wakes_upgrader(driver, node.resources) or not policies.selecting(node):
         return False
     own, drivers_own = _changed_at(operand.daemon), _changed_at(driver)
@@ -200,8 +200,7 @@ def _suspects(node: NodeView) -> tuple[Laggard, ...]:
 def _has_settled(operand: OperandPod, node: NodeView, unsettled: Container[str]) -> bool:
     """Its own DaemonSet, those that it stands on, and its owner. Without a revision, a change shows on no pod."""
     daemons = [operand.daemon, *(d for d in node.wanted if d.operand.role in (Role.DRIVER, Role.TOOLKIT))]
-    vendor = VENDORS.get(operand.vendor)
-    owner = vendor.owner_of(operand.daemon.obj, node.resources) if vendor else None
+    owner = operand.daemon.owner(node.resources)
     owner_changing = any(alias in unsettled for alias in objects.aliases(owner or {}))
     return not owner_changing and all(d.current and d.key not in unsettled for d in daemons)
 

@@ -9,10 +9,10 @@ from basics import objects
 from basics.objects import Obj
 from policy.cluster import diff
 from policy.cluster.authors import Author
-from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
-from vendors.base import Role, Vendor
+from policy.rollout import drivers
+from policy.rollout.drivers.base import Instance
+from vendors.base import Vendor
 
 
 class Cause(StrEnum):
@@ -24,24 +24,11 @@ class Cause(StrEnum):
     IN_PLACE = "in-place"
 
 
-class Driver(NamedTuple):
-    """A driver at one moment: a DaemonSet's pod, or a module that a vendor's resource has loaded."""
-
-    source: Obj
-    pod: Pod | None
-    run: object
-    """Tells one start from the next. None while it does not run."""
-    loading: bool
-    ready: bool
-    config: Obj
-    """What it was started from. Empty while that is not known."""
-
-
 @dataclass(frozen=True)
 class Trace:
     """The driver as it last ran, and what has happened around it since."""
 
-    driver: Driver
+    driver: Instance
     boot_id: str
     needs: Mapping[str, str]
     """The node's labels that keep it there."""
@@ -54,7 +41,7 @@ class Trace:
 
 class Restart(NamedTuple):
     before: Trace
-    after: Driver
+    after: Instance
     rebooted: bool
 
 
@@ -137,29 +124,14 @@ def _changes(restart: Restart, source: Obj) -> list[diff.Change]:
     return diff.between({key: old.config[key] for key in known}, {key: config[key] for key in known})
 
 
-def _begin(driver: Driver, node: NodeView, vendor: Vendor) -> Trace:
+def _begin(driver: Instance, node: NodeView, vendor: Vendor) -> Trace:
     wanted = (*vendor.presence_labels, *objects.node_selector(driver.source))
     return Trace(driver, node.boot_id, {key: node.labels[key] for key in wanted if key in node.labels}, driver.ready)
 
 
-def _uid(driver: Driver) -> str:
+def _uid(driver: Instance) -> str:
     return driver.pod.uid if driver.pod else ""
 
 
-def _driver(node: NodeView, vendor: Vendor) -> Driver | None:
-    if module := node.modules.get(vendor.name):
-        loaded = module.ready and module.loaded_image is not None
-        config = {"image": module.loaded_image} | ({} if module.is_outdated else vendor.driver_settings(module.owner))
-        loading = node.ready and bool(module.requested) and not loaded
-        return Driver(
-            module.owner, None, (node.boot_id, module.loaded_image) if loaded else None, loading, loaded, config
-        )
-    for daemon, pod in node.operands:
-        if (daemon.operand.vendor, daemon.operand.role) == (vendor.name, Role.DRIVER) and not pod.terminating:
-            loading = pod.started is not None and not pod.ready
-            return Driver(daemon.obj, pod, pod.started, loading, pod.ready, _template(daemon, pod))
-    return None
-
-
-def _template(daemon: Daemon, pod: Pod) -> Obj:
-    return daemon.template_at(pod.revision) if pod.revision in daemon.revisions else {}
+def _driver(node: NodeView, vendor: Vendor) -> Instance | None:
+    return next(filter(None, (driver.instance(vendor) for driver in drivers.of(node))), None)

@@ -7,7 +7,7 @@ from policy.admission import holds, pinning
 from policy.cluster import diff
 from policy.cluster.nodes import NodeView
 from policy.names import Task
-from policy.rollout import fences, health, journal
+from policy.rollout import drivers, fences, health, journal
 from policy.rollout.record import Stage
 from vendors import VENDORS
 
@@ -26,8 +26,8 @@ def danger(node: NodeView) -> str | None:
 
 def race(node: NodeView) -> str | None:
     """Without admission, an operator that rewrites its DaemonSets rolls them, and could do so into a reboot."""
-    for vendor, module in node.modules.items():
-        if module.is_outdated and VENDORS[vendor].upgrader_off_command(module.owner, node.resources):
+    for driver in drivers.of(node):
+        for vendor in driver.left_to_upgraders() if driver.keeps_operands_waiting() else ():
             return f"{VENDORS[vendor].title}'s upgrader has yet to reboot it, and operands would be replaced meanwhile"
     return None
 
@@ -55,9 +55,8 @@ def unwinding_patch(node: NodeView) -> Obj | None:
     if found is None:
         return {"metadata": {"labels": {names.STAGE: None, names.WAKE: None}, "annotations": {names.JOURNAL: None}}}
     edit = journal.Edit.of(node, found)
-    for module in node.modules.values():
-        if module.label in found.labels:  # Only the current version can be loaded.
-            edit = edit.settle_label(module.label, module.target)
+    for driver in drivers.of(node):
+        edit = driver.unwound(edit)
     return edit.final_patch()
 
 

@@ -3,13 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from basics import objects
 from basics.objects import Obj
 from policy.cluster.daemons import Daemon
+from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
 from policy.model import Model
-from policy.rollout.journal import Journal
+from policy.rollout.journal import Edit, Journal
 from policy.rollout.record import Rollout
 from policy.rollout.spec import PolicySpec
 from policy.rollout.steps import Step, Write
@@ -54,6 +58,73 @@ class Drift(NamedTuple):
     sources: Sequence[Obj] = ()
 
 
+class Pending(NamedTuple):
+    source: Obj
+    """The DaemonSet or the vendor's resource that changed."""
+    target: str
+    change: str
+
+
+class Instance(NamedTuple):
+    """A driver at one moment: a DaemonSet's pod, or a module that a vendor's resource has loaded."""
+
+    source: Obj
+    pod: Pod | None
+    run: object
+    """Tells one start from the next. None while it does not run."""
+    loading: bool
+    ready: bool
+    config: Obj
+    """What it was started from. Empty while that is not known."""
+
+
+class Loaded(NamedTuple):
+    owner: Obj
+    image: str
+    version: str
+
+
+@dataclass(frozen=True, eq=False)
+class Source(ABC):
+    """What a node takes a revision of, and a policy pins."""
+
+    vendor: Vendor
+    owner: Obj
+    obj: Obj
+    current: str | None
+    newest: str
+    """The current revision, or the latest one while there is none."""
+    label: str = ""
+    """The node label that chooses the revision. Only by that can a driver be withheld."""
+    role: Role = Role.DRIVER
+
+    @cached_property
+    def uid(self) -> str:
+        return objects.uid(self.obj)
+
+    def on(self, node: NodeView) -> str | None:
+        """None while a job holds an earlier driver: what is asked for is not what runs, so the record stands."""
+        return None if self.vendor.name in node.holders else self.asked_of(node)
+
+    @abstractmethod
+    def asked_of(self, node: NodeView) -> str | None: ...
+
+    def revision_for(self, target: str | None) -> str | None:
+        """The newest revision with a rollout's target."""
+        return target
+
+    def newest_like(self, revision: str) -> str | None:
+        """Revisions that differ only cosmetically count as one."""
+        return revision
+
+    def is_expected_on(self, node: NodeView) -> bool:
+        """Whether it belongs there even at a moment when it is not `on` the node."""
+        return False
+
+    def fits_most(self, nodes: list[NodeView]) -> bool:
+        return True
+
+
 class NodeDriver(ABC):
     @staticmethod
     @abstractmethod
@@ -65,8 +136,20 @@ class NodeDriver(ABC):
     def version(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> str:
         """The same as a driver version."""
 
+    @staticmethod
+    @abstractmethod
+    def pinnable(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> Iterator[Source]:
+        """A vendor's upgrader, or RollingUpdate, would delete a pinned pod for ever."""
+
     @abstractmethod
     def running(self) -> Iterator[Driver]: ...
+
+    @abstractmethod
+    def instance(self, vendor: Vendor) -> Instance | None: ...
+
+    def loaded_without_a_pod(self) -> Loaded | None:
+        """What runs, where no pod's times tell when it started."""
+        return None
 
     @abstractmethod
     def sources(self) -> list[Obj]:
@@ -82,6 +165,18 @@ class NodeDriver(ABC):
     @abstractmethod
     def revisions(self, targets: Mapping[str, str]) -> dict[str, str | None]:
         """By the UID of their source, the revisions that meet a rollout's targets."""
+
+    @abstractmethod
+    def pending(self, *, refreshing: bool) -> Iterator[Pending]:
+        """The changes that nobody but a policy would roll out."""
+
+    @abstractmethod
+    def left_to_upgraders(self) -> set[str]:
+        """The vendors whose own upgrader has a change to roll out here."""
+
+    def keeps_operands_waiting(self) -> str | None:
+        """Why no operand should be replaced before it has been."""
+        return None
 
     def obstacle(self, rollout: Rollout, *, reboot: bool) -> str | None:
         """What keeps the node from starting."""
@@ -125,3 +220,7 @@ class NodeDriver(ABC):
     @abstractmethod
     def load(self, visit: "Visit") -> Step | None:
         """The step towards its being ready."""
+
+    def unwound(self, edit: Edit) -> Edit:
+        """What lets it load again, when a visit is given up in any stage."""
+        return edit

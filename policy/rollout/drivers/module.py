@@ -12,8 +12,8 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
 from policy.rollout import health
-from policy.rollout.drivers.base import NOT_LOADED, Drift, Driver, Need, NodeDriver
-from policy.rollout.journal import Journal
+from policy.rollout.drivers.base import NOT_LOADED, Drift, Driver, Instance, Loaded, Need, NodeDriver, Pending, Source
+from policy.rollout.journal import Edit, Journal
 from policy.rollout.record import Rollout
 from policy.rollout.spec import PolicySpec
 from policy.rollout.steps import Delete, Step, Wait, Write
@@ -22,6 +22,14 @@ from vendors.base import Module, Vendor
 
 if TYPE_CHECKING:
     from policy.rollout.visit import Visit
+
+
+class ModuleSource(Source):
+    """A vendor's resource, whose revisions are module versions."""
+
+    def asked_of(self, node: NodeView) -> str | None:
+        module = node.modules.get(self.vendor.name)
+        return module.requested or None if module and objects.uid(module.owner) == self.uid else None
 
 
 @dataclass(frozen=True)
@@ -39,10 +47,30 @@ class ModuleDriver(NodeDriver):
     def version(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> str:
         return vendor.module_version(owner, snapshot.resources) or ""
 
+    @staticmethod
+    def pinnable(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> Iterator[Source]:
+        version = ModuleDriver.version(vendor, owner, snapshot)
+        if version and not vendor.upgrader_off_command(owner, snapshot.resources):
+            yield ModuleSource(vendor, owner, owner, version, version, vendor.module_label(owner))
+
     def running(self) -> Iterator[Driver]:
         module, loaded = self.module, self.module.loaded_version
         outdated = module.is_outdated or loaded not in (None, module.target)
         yield Driver(vendor=self.vendor, version=loaded or NOT_LOADED, outdated=outdated, ready=module.is_loaded)
+
+    def instance(self, vendor: Vendor) -> Instance | None:
+        if vendor.name != self.vendor:
+            return None
+        node, module = self.node, self.module
+        loaded = module.ready and module.loaded_image is not None
+        config = {"image": module.loaded_image} | ({} if module.is_outdated else vendor.driver_settings(module.owner))
+        loading = node.ready and bool(module.requested) and not loaded
+        run = (node.boot_id, module.loaded_image) if loaded else None
+        return Instance(module.owner, None, run, loading, loaded, config)
+
+    def loaded_without_a_pod(self) -> Loaded | None:
+        module = self.module
+        return Loaded(module.owner, module.loaded_image or "", module.requested) if module.is_loaded else None
 
     def sources(self) -> list[Obj]:
         return [self.module.owner]
@@ -62,6 +90,19 @@ class ModuleDriver(NodeDriver):
 
     def revisions(self, targets: Mapping[str, str]) -> dict[str, str | None]:
         return {objects.uid(self.module.owner): targets.get(objects.key(self.module.owner))}
+
+    def pending(self, *, refreshing: bool) -> Iterator[Pending]:
+        module = self.module
+        if module.is_outdated and not self.left_to_upgraders():
+            yield Pending(module.owner, module.target, f"driver {module.requested or '(none)'} -> {module.target}")
+
+    def left_to_upgraders(self) -> set[str]:
+        vendor, module = VENDORS[self.vendor], self.module
+        is_theirs = module.is_outdated and vendor.upgrader_off_command(module.owner, self.node.resources)
+        return {self.vendor} if is_theirs else set()
+
+    def keeps_operands_waiting(self) -> str | None:
+        return f"it has yet to be drained for driver {self.module.target}" if self.module.is_outdated else None
 
     def obstacle(self, rollout: Rollout, *, reboot: bool) -> str | None:
         node, module = self.node, self.module
@@ -113,7 +154,7 @@ class ModuleDriver(NodeDriver):
     def load(self, visit: "Visit") -> Step | None:
         module = self.module
         if self.is_gone_for_good(visit.journal):
-            return Write(visit.edit.settle_label(module.label, module.target).patch())
+            return Write(self.unwound(visit.edit).patch())
         if module.is_loaded or (module.is_outdated and not visit.rebooted):
             return None
         if self.node.cordoned and not visit.journal.cordoned:
@@ -123,6 +164,11 @@ class ModuleDriver(NodeDriver):
             barred = f"{waiting}; KMM does not tolerate the taint {words.some(module.barred_by)}"
             return self._wake_up(visit) or Wait(messages.run(barred, f"kubectl describe node {self.node.name}"))
         return self._wake_up(visit) or Wait(self._with_worker(waiting))
+
+    def unwound(self, edit: Edit) -> Edit:
+        """Only the current version can be loaded."""
+        module = self.module
+        return edit.settle_label(module.label, module.target) if self.is_gone_for_good(edit.journal) else edit
 
     def _wake_up(self, visit: "Visit") -> Step | None:
         """Have a label follow the taints that bar the node, as Kubernetes' do for a while after a reboot.

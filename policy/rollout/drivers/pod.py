@@ -1,30 +1,63 @@
 """Drivers and device managers that are DaemonSets' pods, and change when the pod is replaced."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from basics import messages, objects
 from basics.objects import Obj
-from policy.cluster import templates
+from policy import platforms
+from policy.cluster import diff, strategy, templates
 from policy.cluster.daemons import REVISION_LABEL, Change, Daemon
 from policy.cluster.nodes import NodeView, OperandPod
 from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
 from policy.names import Task
 from policy.rollout import drain, health, loaded
-from policy.rollout.drivers.base import NOT_LOADED, UNKNOWN, UNMANAGED, Drift, Driver, Need, NodeDriver
+from policy.rollout.drivers.base import (
+    NOT_LOADED,
+    UNKNOWN,
+    UNMANAGED,
+    Drift,
+    Driver,
+    Instance,
+    Need,
+    NodeDriver,
+    Pending,
+    Source,
+)
 from policy.rollout.record import OwnerRef
 from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs
-from policy.upkeep import readiness
+from policy.upkeep import adoption, readiness, refreshable
 from vendors import VENDORS, nfd
-from vendors.base import Role, Vendor
+from vendors.base import Resources, Role, Vendor
 
 if TYPE_CHECKING:
     from policy.rollout.visit import Visit
 
 CLEAR_FILES_SECONDS = 120  # The task is a precaution, so the node does not wait long for it.
 MAX_DRIVER_RESTARTS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class DaemonSource(Source):
+    daemon: Daemon = field(kw_only=True)
+
+    def asked_of(self, node: NodeView) -> str | None:
+        pod = node.pod_of(self.daemon)
+        return self.newest_like(pod.revision) if pod else None
+
+    def revision_for(self, target: str | None) -> str | None:
+        return self.daemon.newest_with(target)
+
+    def newest_like(self, revision: str) -> str | None:
+        return self.revision_for(self.daemon.fingerprints.get(revision))
+
+    def is_expected_on(self, node: NodeView) -> bool:
+        return self.daemon in node.wanted or node.in_flight
+
+    def fits_most(self, nodes: list[NodeView]) -> bool:
+        return platforms.fits_most(self.daemon, nodes)
 
 
 @dataclass(frozen=True)
@@ -42,6 +75,14 @@ class PodDriver(NodeDriver):
         drivers = (each for each in daemons_of(owner, snapshot) if each.operand.role == Role.DRIVER)
         return next((vendor.driver_version(each.template) for each in drivers), "")
 
+    @staticmethod
+    def pinnable(vendor: Vendor, owner: Obj, snapshot: Snapshot) -> Iterator[Source]:
+        for daemon in daemons_of(owner, snapshot):
+            if _waits_for_us(daemon, snapshot.resources) and not daemon.ignored and daemon.revisions:
+                newest = daemon.current or max(daemon.revisions, key=lambda each: daemon.revisions[each]["revision"])
+                role = daemon.operand.role
+                yield DaemonSource(vendor, owner, daemon.obj, daemon.current, newest, role=role, daemon=daemon)
+
     def running(self) -> Iterator[Driver]:
         node = self.node
         for vendor in (each for each in node.vendors if each.name not in node.modules):
@@ -53,6 +94,14 @@ class PodDriver(NodeDriver):
                 yield Driver(vendor=vendor.name, version=NOT_LOADED, ready=False)
             else:
                 yield Driver(vendor=vendor.name, version=UNMANAGED)
+
+    def instance(self, vendor: Vendor) -> Instance | None:
+        for daemon, pod in self._drivers:
+            if daemon.operand.vendor == vendor.name and not pod.terminating:
+                loading = pod.started is not None and not pod.ready
+                template = daemon.template_at(pod.revision) if pod.revision in daemon.revisions else {}
+                return Instance(daemon.obj, pod, pod.started, loading, pod.ready, template)
+        return None
 
     def sources(self) -> list[Obj]:
         return [obj for daemon in self.node.wanted if daemon.operand.is_disruptive for obj in self._sources(daemon)]
@@ -71,13 +120,22 @@ class PodDriver(NodeDriver):
         # A pod may be up to date, and fail because a job keeps an outdated module loaded.
         held = [(each.daemon, loaded.outdated_revision(node, each)) for each in self._drivers if each.pod.restarts]
         for daemon, revision in (*held, *((daemon, pod.revision) for daemon, pod in node.outdated)):
-            vendor, is_driver = VENDORS.get(daemon.operand.vendor), daemon.operand.role == Role.DRIVER
-            if revision and vendor and (owner := vendor.owner_of(daemon.obj, node.resources)):
+            if revision and (owner := daemon.owner(node.resources)):
+                vendor, is_driver = VENDORS[daemon.operand.vendor], daemon.operand.role == Role.DRIVER
                 yield Need(vendor, owner, is_driver, daemon.fingerprints[revision], daemon, revision)
 
     def revisions(self, targets: Mapping[str, str]) -> dict[str, str | None]:
         """For other kernels' DaemonSets too: a reboot may move the node to one."""
         return {uid: each.newest_with(targets.get(each.key)) for uid, each in self.node.daemons.items()}
+
+    def pending(self, *, refreshing: bool) -> Iterator[Pending]:
+        for daemon, pod in self.node.outdated:
+            refreshed = refreshable.handles(self.node, daemon.operand.role, Change.DISRUPTIVE, enabled=refreshing)
+            if not refreshed and _waits_for_us(daemon, self.node.resources):
+                yield Pending(daemon.obj, daemon.fingerprint, diff.summary(daemon.changes_since(pod.revision)))
+
+    def left_to_upgraders(self) -> set[str]:
+        return {each.vendor for each in self.node.outdated if adoption.wakes_upgrader(each.daemon, self.node.resources)}
 
     def once_drained(self, visit: "Visit") -> Step | None:
         """A driver that a job kept from loading would back off for minutes, and then be failed for its restarts."""
@@ -154,8 +212,7 @@ class PodDriver(NodeDriver):
         return [*outdated, *(pod for pod in broken if pod not in outdated)]
 
     def _sources(self, daemon: Daemon) -> list[Obj]:
-        vendor = VENDORS.get(daemon.operand.vendor)
-        owner = vendor.owner_of(daemon.obj, self.node.resources) if vendor else None
+        owner = daemon.owner(self.node.resources)
         return [owner, daemon.obj] if owner else [daemon.obj]
 
     def _drift(self, daemon: Daemon, revision: str, since: str) -> Drift:
@@ -182,6 +239,10 @@ def daemons_of(owner: Obj, snapshot: Snapshot) -> list[Daemon]:
         for daemon in snapshot.daemons.values()
         if daemon.operand.is_disruptive and (objects.controller(daemon.obj) or {}).get("uid") == objects.uid(owner)
     ]
+
+
+def _waits_for_us(daemon: Daemon, resources: Resources) -> bool:
+    return strategy.is_on_delete(daemon.obj) and not adoption.wakes_upgrader(daemon, resources)
 
 
 def _replaced(visit: "Visit", pods: list[Pod]) -> Delete | None:
