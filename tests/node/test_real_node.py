@@ -8,7 +8,7 @@ import pytest
 
 from controller.host import pods
 from policy.settings import Settings
-from tests.support import eventually
+from tests.support import eventually, samples
 
 pytestmark = [pytest.mark.node, pytest.mark.timeout(1800)]
 
@@ -16,23 +16,6 @@ IMAGE = "localhost/gpuguard:test"
 SETTINGS = Settings(install={"image": IMAGE, "imagePullPolicy": "Never"})
 RELEASE = "gpuguard /mnt/source/charts/gpuguard --namespace gpuguard --wait --timeout 4m"
 VALIDATIONS = "/run/nvidia/validations"
-
-OPERAND = {
-    "apiVersion": "apps/v1",
-    "kind": "DaemonSet",
-    "metadata": {
-        "name": "dra",
-        "namespace": "kube-system",
-        "labels": {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"},
-    },
-    "spec": {
-        "selector": {"matchLabels": {"app": "dra"}},
-        "template": {
-            "metadata": {"labels": {"app": "dra"}},
-            "spec": {"nodeSelector": {"gpu": "true"}, "containers": [{"name": "plugin", "image": "plugin"}]},
-        },
-    },
-}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -51,7 +34,7 @@ def enforce(node, level):
 def admit(node):
     """The strategy that the operand would get, or the error."""
     path = "/apis/apps/v1/namespaces/kube-system/daemonsets?dryRun=All"
-    result = node.attempt("kubectl", "create", "--raw", path, "-f", "-", stdin=json.dumps(OPERAND))
+    result = node.attempt("kubectl", "create", "--raw", path, "-f", "-", stdin=json.dumps(samples.DRA_DAEMON_SET))
     return result.stderr if result.returncode else json.loads(result.stdout)["spec"]["updateStrategy"]["type"]
 
 
@@ -204,7 +187,7 @@ async def test_the_image_carries_a_compiler_cache_that_runs_on_the_host(node):
 
 async def test_promise_1_an_uninstall_hands_everything_back(node):
     await admission_works(node)
-    node.shell("kubectl create -f -", json.dumps(OPERAND))
+    node.shell("kubectl create -f -", json.dumps(samples.DRA_DAEMON_SET))
     strategy = "kubectl get daemonset dra -n kube-system -o jsonpath={.spec.updateStrategy.type}"
     assert node.shell(strategy) == "OnDelete"
     enforce(node, "restricted")

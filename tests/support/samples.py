@@ -15,6 +15,23 @@ GPU = f"{nfd.PREFIX}pci-10de.present"
 ROLLING = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
 ON_DELETE = {"type": "OnDelete"}
 GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+# An operand that needs no operator, and that no node runs.
+DRA_DAEMON_SET = {
+    "apiVersion": "apps/v1",
+    "kind": "DaemonSet",
+    "metadata": {
+        "name": "dra",
+        "namespace": "kube-system",
+        "labels": {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"},
+    },
+    "spec": {
+        "selector": {"matchLabels": {"app": "dra"}},
+        "template": {
+            "metadata": {"labels": {"app": "dra"}},
+            "spec": {"nodeSelector": {"gpu": "true"}, "containers": [{"name": "plugin", "image": "plugin"}]},
+        },
+    },
+}
 
 
 def cluster_policy(**driver):

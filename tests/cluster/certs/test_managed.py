@@ -13,21 +13,10 @@ from certs import issuing, managed, rotation
 from kube import errors
 from kube.resources import DAEMON_SETS, MUTATING_WEBHOOKS, SECRETS, VALIDATING_WEBHOOKS
 from policy.settings import Settings
-from tests.support import eventually
+from tests.support import eventually, samples
 from webhook import admission, app, reports
 
 NAME, SECRET = "gpuguard", "gpuguard-tls"
-OPERAND = {
-    "metadata": {
-        "name": "dra",
-        "namespace": "kube-system",
-        "labels": {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"},
-    },
-    "spec": {
-        "selector": {"matchLabels": {"app": "dra"}},
-        "template": {"metadata": {"labels": {"app": "dra"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}},
-    },
-}
 
 
 @pytest.fixture
@@ -78,7 +67,7 @@ async def serving(certificate):
 
 async def is_admitted(cluster):
     with contextlib.suppress(errors.ApiError):
-        created = await cluster.client.create(DAEMON_SETS, OPERAND, dry_run=True)
+        created = await cluster.client.create(DAEMON_SETS, samples.DRA_DAEMON_SET, dry_run=True)
         return created["spec"]["updateStrategy"]["type"] == "OnDelete"
     return False
 
