@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
 import pydantic
 import typer
 
+from basics import messages
+from cli.views import commands
 from kube import errors
 from policy import settings
 
@@ -23,16 +25,18 @@ OwnNamespace = Annotated[
     str, typer.Option("--namespace", "-n", envvar="POD_NAMESPACE", help="The namespace of gpuguard's own objects.")
 ]
 DEFAULT_NAMESPACE = "gpuguard"
+FOLLOW = messages.offer("Follow it", "gpuguard status --watch")
 
 
 def say(*lines: str, err: bool = False) -> None:
     """Print lines that may quote the cluster, without letting them control the terminal."""
     for line in lines:
-        typer.echo("".join(character if character.isprintable() else " " for character in line), err=err)
+        text = commands.aimed_within(line, messages.commands_of(line))
+        typer.echo("".join(character if character.isprintable() else " " for character in text), err=err)
 
 
 def fail(message: str, code: int = 1) -> NoReturn:
-    say(f"error: {message}", err=True)
+    say("error: " + message, err=True)
     raise typer.Exit(code)
 
 
@@ -45,10 +49,15 @@ def settings_from_environment() -> settings.Settings:
 
 
 def with_cluster(
-    work: Callable[["Client"], Awaitable[T]], kubeconfig: Path | None = None, context: str | None = None
+    work: Callable[["Client"], Awaitable[T]],
+    kubeconfig: Path | None = None,
+    context: str | None = None,
+    namespace: str | None = None,
 ) -> T:
-    """Connect, run `work`, and turn any trouble with the cluster into one line."""
+    """Connect, run `work`, and turn any trouble with the cluster into one line. Suggestions repeat the flags."""
     from kube.client import Client  # Half a second that the offline commands need not pay.
+
+    commands.TARGET.set(commands.Target(kubeconfig, context, namespace))
 
     async def connected() -> T:
         async with await Client.connect(kubeconfig, context) as client:

@@ -11,7 +11,6 @@ from cli.views import doctor as view
 from controller.cluster.context import Context
 from controller.upkeep import handover
 from kube import resources
-from kube.client import Client
 from policy.reports import doctor
 from policy.rollout.fleet import Fleet
 
@@ -24,11 +23,7 @@ def command(
     context: common.KubeContext = None,
 ) -> None:
     """Check that gpuguard really protects the cluster. Exits with 1 if there is a problem."""
-
-    async def run(client: Client) -> doctor.Checkup:
-        return await report(await installed.context(client, namespace))
-
-    checkup = common.with_cluster(run, kubeconfig, context)
+    checkup = installed.run(report, namespace, kubeconfig, context)
     output.show(checkup, functools.partial(view.draw, reminders=reminders), format_)
     raise typer.Exit(0 if checkup.healthy else 1)
 

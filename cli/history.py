@@ -6,7 +6,7 @@ from typing import Annotated
 import pydantic
 import typer
 
-from basics import objects
+from basics import messages, objects
 from cli import common, output
 from cli.output import Format
 from cli.views import history as view
@@ -43,7 +43,7 @@ async def report(client: Client, node: str = "", pod: str = "") -> History:
         excerpts = await _excerpts(client, node, pod)
         found = history.joined(excerpts, node, pod, live | await _in_flight(client))
     except errors.NotFound:
-        common.fail(f"this cluster lacks a CRD of gpuguard's. Run: {schemas.APPLY}")
+        common.fail(messages.run("this cluster lacks a CRD of gpuguard's", schemas.APPLY))
     if node and not found.visits and not await client.find(resources.NODES, node):
         common.fail(f"there is no node named {node}, nor a record of one. For a pod, write NAMESPACE/{node}")
     return found

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Annotated
 
 import pydantic
 import typer
 
-from basics import objects, words
+from basics import messages, objects, words
 from basics.objects import Obj
 from cli import common, lookups
 from controller.cluster.context import Context
@@ -23,13 +25,28 @@ Namespace = Annotated[
 _CONTROLLER = "app.kubernetes.io/name=gpuguard,app.kubernetes.io/component=controller"
 
 
+def run(
+    work: Callable[[Context], Awaitable[common.T]],
+    namespace: str | None,
+    kubeconfig: Path | None,
+    kube_context: str | None,
+    *,
+    required: bool = True,
+) -> common.T:
+    async def connected(client: Client) -> common.T:
+        return await work(await context(client, namespace, required=required))
+
+    return common.with_cluster(connected, kubeconfig, kube_context, namespace)
+
+
 async def context(client: Client, namespace: str | None, *, required: bool = True) -> Context:
     """A context whose snapshot is complete, but not watched."""
     found = await _installation(client, namespace)
     if found is None and required:
         if namespace:
             common.fail(f"gpuguard is not installed in namespace {namespace}. Leave out -n, and it is found by itself")
-        common.fail("gpuguard is not installed in this cluster. To see which that is: kubectl config current-context")
+        absent = "gpuguard is not installed in this cluster. To see which that is"
+        common.fail(messages.offer(absent, "kubectl config view --minify"))
     loaded = Context.create(client, *(found or (Settings(), namespace or common.DEFAULT_NAMESPACE)))
     await loaded.cluster.load()
     lookups.recall_crd_faults(loaded)

@@ -1,5 +1,6 @@
 """The entry point. Commands load on demand, so that a server pays only for its own imports."""
 
+import contextvars
 import gc
 import importlib.util
 import itertools
@@ -39,6 +40,10 @@ _CONNECTION_FLAGS = ("--kubeconfig", "--context", "--namespace", "-n")
 
 
 class _Root(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """The cluster that one command is aimed at is forgotten when it ends."""
+        return contextvars.copy_context().run(super().invoke, ctx)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         """Under headings, each with its whole first sentence."""
         for heading, names in itertools.groupby(COMMANDS, key=lambda name: COMMANDS[name][1]):

@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 import yaml
 from rich.console import Console
 
+from cli.views import commands
 from cli.views.page import Page
 from policy.cluster import diff
 from policy.model import Model
@@ -45,5 +46,15 @@ def show(report: Report, draw: Callable[[Page, Report], None], output: Format) -
         for line in drawn(report, draw, terminal).lines:
             terminal.print(line)
         return
-    data = diff.mask(report.model_dump(mode="json", by_alias=True))
+    data = diff.mask(_aimed(report.model_dump(mode="json", by_alias=True)))
     typer.echo(json.dumps(data, indent=2) if output == Format.JSON else yaml.safe_dump(data, sort_keys=False).rstrip())
+
+
+def _aimed(data: Any, suggested: Sequence[str] = ()) -> Any:
+    """Each `commands`, and the messages beside it."""
+    if isinstance(data, dict):
+        own = data["commands"] if isinstance(data.get("commands"), list) else ()
+        return {key: _aimed(value, own) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_aimed(each, suggested) for each in data]
+    return commands.aimed_within(data, suggested) if isinstance(data, str) else data

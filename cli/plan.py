@@ -16,7 +16,6 @@ from controller.cluster.context import Context
 from controller.cluster.watches import VENDOR_RESOURCES
 from controller.upkeep import handover
 from kube import errors, resources
-from kube.client import Client
 from policy.admission.rules import catalogue, engine
 from policy.cluster.nodes import NodeView
 from policy.reports import edits, future, plan
@@ -51,12 +50,7 @@ def command(
         documents = manifests.read_all(files or ())
     except manifests.Unreadable as error:
         common.fail(str(error), 2)
-
-    async def run(client: Client) -> plan.Plan:
-        found = await installed.context(client, namespace)
-        return await report(found, documents if files else None)
-
-    planned = common.with_cluster(run, kubeconfig, context)
+    planned = installed.run(lambda found: report(found, documents if files else None), namespace, kubeconfig, context)
     output.show(planned, lambda page, each: view.draw(page, each, everything=every_wave), format_)
     raise typer.Exit(0 if planned.allowed else 1)
 

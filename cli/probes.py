@@ -40,7 +40,7 @@ async def crds(context: Context) -> Finding:
 
 
 async def webhook(context: Context) -> Finding:
-    reinstall = helm.upgrade_gpuguard(context.namespace)
+    reinstall = helm.upgrade(context.snapshot)
     for resource, configuration in (await _configurations(context)).items():
         if configuration is None:
             message = f"the {resource} {context.settings.install.name} is missing, so writes go unguarded"
@@ -87,7 +87,7 @@ async def host_tasks(context: Context) -> Finding:
     check, namespace = "host-tasks", context.namespace
     if not context.settings.host_tasks.enabled:
         message = "host tasks are off, so no node can be rebooted and no stale readiness file is cleared"
-        return finding(check, "advice", message, helm.upgrade_gpuguard(namespace, "hostTasks.enabled=true"))
+        return finding(check, "advice", message, helm.upgrade(context.snapshot, "hostTasks.enabled=true"))
     allow = f"kubectl label namespace {namespace} {POD_SECURITY}=privileged --overwrite"
     level = objects.labels(await context.client.get(resources.NAMESPACES, namespace)).get(POD_SECURITY)
     if level not in (None, "privileged"):

@@ -5,13 +5,12 @@ from typing import Annotated
 
 import typer
 
-from basics import objects
+from basics import messages, objects
 from basics.words import counted
 from cli import common, installed, output, plan
 from cli.views import plan as view
 from controller.cluster.context import Context
 from kube import resources
-from kube.client import Client
 from policy import helm
 from policy.cluster.nodes import NodeView
 from policy.reports import phrases
@@ -35,11 +34,10 @@ def command(
     if bool(nodes) == bool(selector):
         common.fail("name the nodes, or give --selector, but not both", 2)
 
-    async def run(client: Client) -> None:
-        found = await installed.context(client, namespace)
+    async def run(found: Context) -> None:
         if not found.settings.host_tasks.enabled:
-            enable = helm.upgrade_gpuguard(found.namespace, "hostTasks.enabled=true")
-            common.fail(f"host tasks are off, so nothing can reboot. Run: {enable}")
+            enable = helm.upgrade(found.snapshot, "hostTasks.enabled=true")
+            common.fail(messages.run("host tasks are off, so nothing can reboot", enable))
         chosen = await _selected(found, selector) if selector else _named(found, nodes or [])
         by_policy = _by_policy(Fleet(found.snapshot), chosen)
         for boots in by_policy.values():
@@ -50,14 +48,14 @@ def command(
             await _show_plan(found, specs)
             return
         for spec in specs:
-            created = await client.create(
+            created = await found.client.create(
                 resources.ROLLOUTS, {"metadata": {"generateName": "reboot-"}, "spec": spec.as_json()}
             )
             count = counted(len(spec.reboots), "node")
             common.say(f"gpurollout/{objects.name(created)} created: {count} under policy {spec.policy}")
-        common.say("Follow it: gpuguard status --watch")
+        common.say(common.FOLLOW)
 
-    common.with_cluster(run, kubeconfig, context)
+    installed.run(run, namespace, kubeconfig, context)
 
 
 async def _show_plan(context: Context, specs: list[RolloutSpec]) -> None:
@@ -80,9 +78,9 @@ def _named(context: Context, names: list[str]) -> list[NodeView]:
     for name in dict.fromkeys(names):
         node = context.snapshot.node(name)
         if node is None or not node.vendors:
-            common.fail(f"there is no GPU node named {name}. Run: kubectl get nodes")
+            common.fail(messages.run(f"there is no GPU node named {name}", "kubectl get nodes"))
         if node.skipped:
-            common.fail(f"{name} is marked to be skipped. Run: {phrases.unskip_command(name, node.skip_label)}")
+            common.fail(messages.run(f"{name} is marked to be skipped", phrases.unskip_command(name, node.skip_label)))
         chosen.append(node)
     return chosen
 
@@ -92,8 +90,9 @@ def _by_policy(fleet: Fleet, nodes: list[NodeView]) -> dict[str, list[Boot]]:
     for node in nodes:
         policy = fleet.policy_of(node)
         if policy is None:
-            common.fail(f"no GPURolloutPolicy selects {node.name}; {pending.command(fleet.snapshot.resources)}")
+            common.fail(f"no GPURolloutPolicy selects {node.name}; " + pending.command(fleet.snapshot.resources))
         if policy.spec.reboot == "Never":
-            common.fail(f"policy {policy.name} has reboot: Never. Run: kubectl edit gpurolloutpolicy {policy.name}")
+            edit = f"kubectl edit gpurolloutpolicy {policy.name}"
+            common.fail(messages.run(f"policy {policy.name} has reboot: Never", edit))
         boots[policy.name].append(Boot(node=node.name, boot_id=node.boot_id))
     return boots

@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
+from basics import messages
 from cli import common, installed
+from controller.cluster.context import Context
 from controller.upkeep import uninstall
-from kube.client import Client
 
 
 def command(
@@ -26,22 +27,20 @@ def command(
 ) -> None:
     """Stop gpuguard and undo its marks on nodes and DaemonSets. `helm uninstall` runs this."""
 
-    async def run(client: Client) -> None:
-        found = await installed.context(client, namespace, required=False)
+    async def run(found: Context) -> None:
         if not node:
             return await uninstall.everything(found, common.say, force=force, timeout=timeout)
         for name in node:
             view = found.snapshot.node(name)
             if view is None or not (view.in_flight or view.fenced):
-                common.fail(f"gpuguard holds no node named {name}. Run: gpuguard status")
+                common.fail(messages.run(f"gpuguard holds no node named {name}", "gpuguard status"))
         return await uninstall.nodes(found, node, common.say, force=force, timeout=timeout)
 
     try:
-        common.with_cluster(run, kubeconfig, context)
+        installed.run(run, namespace, kubeconfig, context, required=False)
     except uninstall.Refused as refused:
         for name, reason in refused.reasons.items():
             common.say(f"{name} is left as it is: {reason}.")
-        first = next(iter(refused.reasons))
-        common.fail(
-            f"not released. Look with `gpuguard why {first}`, then run `gpuguard release --node NODE`, or add --force"
-        )
+        look = messages.command(f"gpuguard why {next(iter(refused.reasons))}")
+        release = messages.command("gpuguard release --node NODE")
+        common.fail("not released. Look with `" + look + "`, then run `" + release + "`, or add --force")

@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
-from basics import helm_releases
+from basics import helm_releases, messages
 from basics.objects import Obj
 from cli import common, installed
 from cli.views import commands
 from controller.cluster.context import Context
 from controller.rollout import undo
 from kube import resources
-from kube.client import Client
 from policy.cluster import diff
 from policy.rollout import standstills
 from policy.rollout.fleet import Fleet
@@ -36,10 +35,7 @@ def _command(action: Action) -> Action:
         kubeconfig: common.Kubeconfig = None,
         context: common.KubeContext = None,
     ) -> None:
-        async def connected(client: Client) -> None:
-            await action(await installed.context(client, namespace), name)
-
-        common.with_cluster(connected, kubeconfig, context)
+        installed.run(lambda found: action(found, name), namespace, kubeconfig, context)
 
     app.command(action.__name__.lstrip("_"), help=action.__doc__)(run)
     return action
@@ -50,15 +46,17 @@ async def _pause(context: Context, name: str | None) -> None:
     """Start no more nodes. Those whose driver is still untouched are given back. Without a name: every policy."""
     for policy in _policies(context, name):
         await context.client.patch(resources.POLICIES, policy, {"spec": {"paused": True}})
-        common.say(f"gpurolloutpolicy/{policy} paused. To go on: gpuguard rollout resume {policy}")
+        common.say(messages.offer(f"gpurolloutpolicy/{policy} paused. To go on", f"gpuguard rollout resume {policy}"))
 
 
 @_command
 async def _resume(context: Context, name: str | None) -> None:
     """Go on after a pause."""
     paused = [policy for policy in _policies(context, name) if Fleet(context.snapshot).policies[policy].spec.paused]
-    if len(paused) != 1:
-        common.fail(f"name one of: {', '.join(paused)}" if paused else "nothing is paused. Run: gpuguard status")
+    if not paused:
+        common.fail(messages.run("nothing is paused", "gpuguard status"))
+    if len(paused) > 1:
+        common.fail(f"name one of: {', '.join(paused)}")
     await context.client.patch(resources.POLICIES, paused[0], {"spec": {"paused": False}})
     common.say(f"gpurolloutpolicy/{paused[0]} resumed")
 
@@ -86,7 +84,7 @@ async def _retry(context: Context, name: str | None) -> None:
     rollout = _one(list(filter(_is_stuck, active)), name, "has anything to retry")
     spec = {"retries": rollout.spec.retries + 1, "undo": False}
     await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": spec})
-    common.say(f"gpurollout/{rollout.name} retried. Follow it: gpuguard status --watch")
+    common.say(f"gpurollout/{rollout.name} retried. " + common.FOLLOW)
 
 
 def _is_stuck(rollout: Rollout) -> bool:
@@ -105,11 +103,7 @@ def _undo_command(
     context: common.KubeContext = None,
 ) -> None:
     """Write the previous driver settings back to the vendor's resource. Only nodes that had changed are touched."""
-
-    async def connected(client: Client) -> None:
-        await _undo(await installed.context(client, namespace), name, force=force)
-
-    common.with_cluster(connected, kubeconfig, context)
+    installed.run(lambda found: _undo(found, name, force=force), namespace, kubeconfig, context)
 
 
 async def _undo(context: Context, name: str | None, *, force: bool) -> None:
@@ -122,9 +116,9 @@ async def _undo(context: Context, name: str | None, *, force: bool) -> None:
         try:
             written = await undo.write(context, rollout, force=force)
         except CannotUndo as refusal:
-            common.fail(str(refusal))
+            common.fail(refusal.args[0])  # `str` would lose its commands.
         back = f": back to {rollout.spec.from_version}" if rollout.spec.from_version else ""
-        common.say(f"gpurollout/{rollout.name} undone{back}", "Follow it: gpuguard status --watch")
+        common.say(f"gpurollout/{rollout.name} undone{back}", common.FOLLOW)
     if owner := fleet.owner_of(rollout):
         common.say("", *how_to_keep(owner, VENDORS[rollout.spec.vendor].helm_values(owner, written)))
 
@@ -138,8 +132,8 @@ def _to_undo(fleet: Fleet, name: str | None) -> Rollout:
     active = [rollout for rollout in latest if rollout.is_active]
     rollout = _one(active if active and not name else latest, name, "can be undone")
     if rollout.spec.undoes and rollout.name != name:
-        again = f"To roll out the undone change after all: gpuguard rollout undo {rollout.name}"
-        common.fail(f"{rollout.spec.undoes} is already undone. {again}")
+        again = messages.offer("To roll out the undone change after all", f"gpuguard rollout undo {rollout.name}")
+        common.fail(f"{rollout.spec.undoes} is already undone. " + again)
     return rollout
 
 
@@ -156,7 +150,7 @@ def how_to_keep(owner: Obj, values: Obj) -> list[str]:
             "Helm or GitOps would bring the change back. Make the undo at its source too.",
             "As values of the operator's chart:",
         ]
-    lines += [f"  {row}" for row in commands.wrap(command, 78)]
+    lines += [f"  {row}" for row in commands.wrap(commands.aimed(command), 78)]
     if diff.MASK in command:
         lines.append(f"First put the real secret in place of each {diff.MASK}.")
     return lines
@@ -167,16 +161,15 @@ def _policies(context: Context, name: str | None) -> list[str]:
     policy_of = {rollout.name: rollout.spec.policy for rollout in fleet.rollouts if rollout.name not in fleet.policies}
     wanted = policy_of.get(name, name) if name else None
     found = [policy for policy in fleet.policies if wanted in (None, policy)]
-    return found or common.fail(
-        f"there is no policy{f' or rollout named {name}' if name else ''}. Run: kubectl get gpuguard"
-    )
+    missing = f"there is no policy or rollout named {name}" if name else "there is no policy"
+    return found or common.fail(messages.run(missing, "kubectl get gpuguard"))
 
 
 def _one(candidates: list[Rollout], name: str | None, quality: str) -> Rollout:
     named = [rollout for rollout in candidates if rollout.name == name]  # `pool-1` may name a policy as well.
     fitting = named or [rollout for rollout in candidates if name in (None, rollout.spec.policy)]
     if not fitting:
-        common.fail(f"no rollout{f' named {name}' if name else ''} {quality}. Run: kubectl get gpurollouts")
+        common.fail(messages.run(f"no rollout{f' named {name}' if name else ''} {quality}", "kubectl get gpurollouts"))
     if len(fitting) > 1:
         common.fail(f"name one of: {', '.join(rollout.name for rollout in fitting)}")
     return fitting[0]

@@ -16,7 +16,6 @@ from cli.views import status as view
 from controller.cluster.context import Context
 from controller.upkeep import handover
 from kube import errors
-from kube.client import Client
 from policy.reports import status
 from policy.reports.notices import Notice
 from policy.rollout.fleet import Fleet
@@ -34,14 +33,13 @@ def command(
 ) -> None:
     """Show rollouts, driver versions, and what each node waits for."""
 
-    async def run(client: Client) -> None:
-        found = await installed.context(client, namespace)
+    async def run(found: Context) -> None:
         if watch:
             await _watch(found, format_)
         else:
             output.show(await report(found), view.draw, format_)
 
-    common.with_cluster(run, kubeconfig, context)
+    installed.run(run, namespace, kubeconfig, context)
 
 
 async def report(context: Context) -> status.Status:

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from basics import objects
+from basics import messages, objects
 from basics.objects import Obj
 from cli import common, installed, lookups, output
 from cli.output import Format
@@ -62,11 +62,10 @@ def command(
 ) -> None:
     """Explain why a driver restarted, is pending or is stuck."""
 
-    async def run(client: Client) -> Why:
-        found = await installed.context(client, None)
+    async def run(found: Context) -> Why:
         return await report(found, find(found.snapshot, name, namespace))
 
-    output.show(common.with_cluster(run, kubeconfig, context), view.draw, format_)
+    output.show(installed.run(run, None, kubeconfig, context), view.draw, format_)
 
 
 def find(snapshot: Snapshot, wanted: str, namespace: str | None = None) -> NodeView | Daemon:
@@ -85,13 +84,14 @@ def find(snapshot: Snapshot, wanted: str, namespace: str | None = None) -> NodeV
 def _unknown(snapshot: Snapshot, wanted: str, name: str) -> NoReturn:
     for namespace, found in look_alikes.of(snapshot).items():
         if any(objects.name(each) == name for each in found):
-            common.fail(
-                f"{namespace}/{name} is not guarded, as nothing vouches for its namespace. Run: gpuguard doctor"
-            )
+            unguarded = f"{namespace}/{name} is not guarded, as nothing vouches for its namespace"
+            common.fail(messages.run(unguarded, "gpuguard doctor"))
     names = [*snapshot.resources["Node"], *(each.name for each in snapshot.daemons.values())]
     close = [each for each in names if name and name in each] or difflib.get_close_matches(name, names)
-    hint = f"Did you mean {' or '.join(close[:3])}?" if close else "Run: gpuguard status"
-    common.fail(f"there is no node or GPU operand DaemonSet named {wanted}. {hint}")
+    unknown = f"there is no node or GPU operand DaemonSet named {wanted}"
+    if close:
+        common.fail(f"{unknown}. Did you mean {' or '.join(close[:3])}?")
+    common.fail(messages.run(unknown, "gpuguard status"))
 
 
 async def report(context: Context, subject: NodeView | Daemon) -> Why:

@@ -1,6 +1,18 @@
 """The Helm command that changes gpuguard's own settings."""
 
+import shlex
 
-def upgrade_gpuguard(namespace: str, setting: str | None = None) -> str:
-    command = f"helm upgrade gpuguard charts/gpuguard -n {namespace} --reuse-values"
-    return f"{command} --set {setting}" if setting else command
+from policy.cluster.snapshot import Snapshot
+from policy.settings import Install
+
+
+def upgrade_gpuguard(namespace: str, setting: str | None = None, install: Install | None = None) -> str:
+    """Without a version, Helm would take the newest chart, and upgrade gpuguard too."""
+    install = install or Install()
+    version = ["--version", install.version] if install.version else []
+    command = shlex.join(["helm", "upgrade", install.release, install.chart, "-n", namespace, *version])
+    return f"{command} --reuse-values --set {setting}" if setting else f"{command} --reuse-values"
+
+
+def upgrade(snapshot: Snapshot, setting: str | None = None) -> str:
+    return upgrade_gpuguard(snapshot.namespace, setting, snapshot.settings.install)

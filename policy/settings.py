@@ -102,6 +102,10 @@ class Install(Model):
 
     name: str = "gpuguard"
     """The webhook configurations and the Lease have this name; the other objects start with it."""
+    release: str = "gpuguard"
+    chart: str = "charts/gpuguard"
+    """Where Helm finds the chart, which a cluster does not record."""
+    version: str = ""
     image: str = "gpuguard"
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: tuple[str, ...] = ()

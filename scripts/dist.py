@@ -46,7 +46,11 @@ def _chart_for(repository: str, copy: Path) -> Path:
     """A chart that needs no values. Its text is edited, so that `helm show values` keeps the comments."""
     shutil.copytree(ROOT / "charts" / "gpuguard", copy)
     values = copy / "values.yaml"
-    values.write_text(re.sub(r"(?m)^  repository: .*", f'  repository: "{repository}"', values.read_text(), count=1))
+    text = values.read_text()
+    # The release workflow pushes the chart beside the image.
+    for key, value in {"  repository": repository, "chartSource": f"oci://{repository}/charts/gpuguard"}.items():
+        text = re.sub(rf"(?m)^{key}: .*", f'{key}: "{value}"', text, count=1)
+    values.write_text(text)
     return copy
 
 

@@ -9,6 +9,8 @@ image:
   pullPolicy: IfNotPresent
 # Secrets for pulling the image, each as `{name: NAME}`.
 imagePullSecrets: []
+# Where suggested `helm` commands find this chart.
+chartSource: charts/gpuguard
 
 # `audit` reports what gpuguard would do, and changes and denies nothing.
 mode: enforce

@@ -1,7 +1,10 @@
-"""Shell commands in messages: setting them apart, and wrapping them so that they can still be pasted."""
+"""Shell commands in messages: setting them apart, aiming them at the right cluster, and wrapping them for pasting."""
 
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
 from typing import NamedTuple
 
 from basics import messages
@@ -10,6 +13,28 @@ from basics import messages
 _EMPTY_LEAD = re.compile(r"(?:^|(?<=\.) )(?:Run|Next|See):$|; see$|^, (?=or$)")
 _SHELL_WORD = re.compile(r"(?:-{1,2}[a-z-]+ (?!-))?(?:'[^']*'|\S)+")  # An option stays with its value.
 _JSON_JOINT = re.compile(r'(?<=,)(?=\{?"[A-Za-z])|(?<=[:\[]\{)(?="[A-Za-z])')  # Just before a key.
+# Quoted text is matched only to be passed over. `crds`, `check` and `rules` reach no cluster.
+_PROGRAM = re.compile(
+    r"""'[^']*'|"[^"]*"|(?:^|(?<=[|&] ))(kubectl|helm|gpuguard(?! crds| check| rules))(?= (\S+))""",
+)
+
+
+class Target(NamedTuple):
+    """The flags by which the user chose a cluster, and gpuguard's namespace in it."""
+
+    kubeconfig: Path | None = None
+    context: str | None = None
+    namespace: str | None = None
+
+    def flags(self, program: str, verb: str) -> list[str]:
+        values = {"kubeconfig": self.kubeconfig, "kube-context" if program == "helm" else "context": self.context}
+        # kubectl and Helm are always told theirs. To `why` it is a DaemonSet's, and `history` has none.
+        if program == "gpuguard" and verb not in ("why", "history"):
+            values["namespace"] = self.namespace
+        return [f"--{flag}={value}" for flag, value in values.items() if value]
+
+
+TARGET = ContextVar("TARGET", default=Target())  # noqa: B039 (it is immutable)
 
 
 class Piece(NamedTuple):
@@ -22,14 +47,34 @@ def split(message: str) -> Iterator[Piece]:
 
     Only what the message carries as a command is one, whatever else its words look like.
     """
-    known = sorted(messages.commands_of(message), key=len, reverse=True)
-    pieces = re.split(rf"({'|'.join(map(re.escape, known))})(?:\.(?= ))?", message) if known else [message]
+    pieces = _cut(message, messages.commands_of(message))
     for number, text in enumerate(pieces):
         if number % 2:
             yield Piece(text, True)
         else:
+            prose = (text.removeprefix(". ") if number else text).strip(" ")
             leads_on = number + 1 < len(pieces)
-            yield Piece(_EMPTY_LEAD.sub("", text.strip(" ")) if leads_on else text.strip(" "), False)
+            yield Piece(_EMPTY_LEAD.sub("", prose) if leads_on else prose, False)
+
+
+def aimed(command: str) -> str:
+    """With the user's own flags, without which it would act on whatever cluster the shell points at."""
+
+    def with_flags(found: re.Match[str]) -> str:
+        program, verb = found.groups()
+        return shlex.join([program, *TARGET.get().flags(program, verb)]) if program else found[0]
+
+    return _PROGRAM.sub(with_flags, command)
+
+
+def aimed_within(text: str, commands: Iterable[str]) -> str:
+    pieces = _cut(text, commands)
+    return "".join(aimed(piece) if number % 2 else piece for number, piece in enumerate(pieces))
+
+
+def _cut(text: str, commands: Iterable[str]) -> list[str]:
+    known = sorted(commands, key=len, reverse=True)
+    return re.split(f"({'|'.join(map(re.escape, known))})", text) if known else [text]
 
 
 def wrap(command: str, width: int) -> Iterator[str]:

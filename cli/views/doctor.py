@@ -29,7 +29,7 @@ def draw(page: Page, checkup: Checkup, *, reminders: bool = False) -> None:
     page.gap()
     _verdict(page, Counter(finding.level for finding in shown))
     if hidden := len(checkup.findings) - len(shown):
-        page.line((f"For {counted(hidden, 'standing reminder')}: ", "dim"), ("gpuguard doctor --all", "cyan"))
+        page.hint((f"For {counted(hidden, 'standing reminder')}:", "dim"), "gpuguard doctor --all")
 
 
 def _verdict(page: Page, levels: Counter[Level]) -> None:

@@ -56,8 +56,17 @@ class Page:
 
     def command(self, command: str, *, indent: int = 0) -> None:
         """A long command is continued with backslashes, so that it can still be pasted."""
-        for number, row in enumerate(commands.wrap(clean(command), self.width - indent - 2)):
+        for number, row in enumerate(commands.wrap(clean(commands.aimed(command)), self.width - indent - 2)):
             self.lines.append(Text.assemble(" " * indent, ("  " if number else "$ ", "dim"), (row, "cyan")))
+
+    def hint(self, lead: Part, command: str) -> None:
+        """On one line, unless that would break the command."""
+        aimed = commands.aimed(command)
+        if len(Text.assemble(lead, " ", aimed)) <= self.width:
+            self.line(lead, " ", (aimed, "cyan"))
+        else:
+            self.line(lead)
+            self.command(command, indent=2)
 
     def changes(self, changes: Sequence[str], *, indent: int, limit: int | None = None) -> None:
         """Field-level differences, as `diff.Change` writes them."""

@@ -143,7 +143,7 @@ def _nodes(page: Page, status: Status, now: float) -> None:
     page.more(len(status.nodes) - sum(map(len, shown)), _EVERYTHING, indent=2)
     if troubled := next((node for node in status.nodes if node.stage in STYLES), None):
         page.gap()
-        page.line("For a node's whole story: ", (f"gpuguard why {troubled.name}", "cyan"))
+        page.hint("For a node's whole story:", f"gpuguard why {troubled.name}")
 
 
 def _grouped(nodes: Sequence[NodeState]) -> list[list[NodeState]]:

@@ -39,7 +39,7 @@ def draw(page: Page, why: Why) -> None:
         page.heading("Events")
         page.line("You may not list them.", indent=2)
     elif events := [event for event in why.events if event.reason not in _ROUTINE]:
-        _events(page, events, now)
+        _events(page, events, why.name, now)
 
 
 def _reason(page: Page, reason: Reason, now: float) -> None:
@@ -63,14 +63,15 @@ def _journal(page: Page, journal: Journal, now: float) -> None:
         page.line(f"gpuguard will put back: {'; '.join(marks)}", indent=2)
 
 
-def _events(page: Page, events: list[Event], now: float) -> None:
+def _events(page: Page, events: list[Event], subject: str, now: float) -> None:
     page.heading("Events")
     shown = events[-MAX_EVENTS:]
     if earlier := len(events) - len(shown):
         page.line((f"{earlier} earlier (-o json has them all, in full)", "dim"), indent=2)
     width = max(len(event.reason) for event in shown)
     for event in shown:
-        message = textwrap.shorten(event.message, MAX_EVENT_LENGTH, placeholder=" ...", break_on_hyphens=False)
+        note = event.message.removesuffix(f". See: gpuguard why {subject}")  # The reader is already here.
+        message = textwrap.shorten(note, MAX_EVENT_LENGTH, placeholder=" ...", break_on_hyphens=False)
         title = (event.reason.ljust(width), "yellow" if event.warning else "")
         times = f" (x{event.count})" if event.count > 1 else ""
         page.line(f"{_age(event.at, now):<7}", title, f"  {message}{times}", indent=2, hang=width + 9)

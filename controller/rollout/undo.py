@@ -2,7 +2,7 @@
 
 import json
 
-from basics import objects
+from basics import messages, objects
 from basics.objects import Kind, Obj
 from controller.cluster.context import Context
 from controller.cluster.watches import VENDOR_RESOURCES
@@ -46,7 +46,8 @@ async def write(context: Context, rollout: Rollout, *, force: bool = False) -> O
     """Return the patch made to the spec of the vendor's resource, masked."""
     reference, client = rollout.spec.owner, context.client
     if reference is None:
-        raise undo.CannotUndo(f"{rollout.name} is a reboot. To stop it: kubectl delete gpurollout {rollout.name}")
+        stop = f"kubectl delete gpurollout {rollout.name}"
+        raise undo.CannotUndo(messages.offer(f"{rollout.name} is a reboot. To stop it", stop))
     resource = VENDOR_RESOURCES[reference.kind]
     owner = await client.get(resource, reference.name, reference.namespace)
     if undo.is_written(rollout, owner):  # An earlier try got this far.

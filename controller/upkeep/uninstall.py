@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 
-from basics import objects
+from basics import messages, objects
 from basics.objects import Obj
 from controller.admission import audit
 from controller.cluster.context import Context
@@ -158,7 +158,7 @@ async def _remove_reports(context: Context, say: Say) -> None:
         await _retrying(lambda: audit.remove_reports(context.client))
     except errors.KubeError as error:
         remove = f"kubectl delete policyreports,clusterpolicyreports -A -l {audit.OURS}"
-        say(f"Any PolicyReports are left, because {error}. Run: {remove}")
+        say(messages.run(f"Any PolicyReports are left, because {error}", remove))
 
 
 async def _retrying(attempt: Callable[..., Awaitable[None]], *arguments: str) -> None:

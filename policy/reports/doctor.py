@@ -76,7 +76,7 @@ def of_fleet(fleet: Fleet, for_rules: Resources, handovers: Iterable[Handover] =
 def _mode(fleet: Fleet) -> Iterator[Finding]:
     if not fleet.snapshot.settings.enforcing:
         message = "gpuguard is in audit mode: it reports, and protects nothing"
-        yield finding("mode", "advice", message, helm.upgrade_gpuguard(fleet.snapshot.namespace, "mode=enforce"))
+        yield finding("mode", "advice", message, helm.upgrade(fleet.snapshot, "mode=enforce"))
 
 
 def _daemon_sets(fleet: Fleet) -> Iterator[Finding]:
@@ -113,7 +113,7 @@ def _not_on_delete(snapshot: Snapshot, guarded: list[Daemon]) -> Iterator[Findin
         logs = f"kubectl logs {phrases.pods_of('controller', snapshot.namespace)}"
         yield finding("daemonsets", "problem", message, logs, items=rolling)
     else:
-        enforce = helm.upgrade_gpuguard(snapshot.namespace, "mode=enforce")
+        enforce = helm.upgrade(snapshot, "mode=enforce")
         yield finding("daemonsets", "advice", message, enforce, items=rolling)
 
 
@@ -287,9 +287,7 @@ def _vendors(fleet: Fleet) -> Iterator[Finding]:
     compiles = any(daemon.operand.builds_in for daemon in snapshot.daemons.values())
     if compiles and not snapshot.settings.build_cache.enabled:
         message = "without precompiled images, the compiler cache shortens the build after a reboot"
-        found.append(
-            finding("rebuilds", "advice", message, helm.upgrade_gpuguard(snapshot.namespace, "buildCache.enabled=true"))
-        )
+        found.append(finding("rebuilds", "advice", message, helm.upgrade(snapshot, "buildCache.enabled=true")))
     for check, message in when_fine.items():
         yield from [each for each in found if each.check == check] or [finding(check, "ok", message)]
 

@@ -32,4 +32,4 @@ def once_guarded(snapshot: Snapshot) -> list[Daemon]:
 def trust_command(snapshot: Snapshot, namespace: str) -> str:
     """For one namespace, so that trusting a real installation never takes a tenant's along."""
     namespaces = json.dumps([*snapshot.settings.operand_namespaces, namespace], separators=(",", ":"))
-    return f"{helm.upgrade_gpuguard(snapshot.namespace)} --set-json {shlex.quote(f'operandNamespaces={namespaces}')}"
+    return f"{helm.upgrade(snapshot)} --set-json {shlex.quote(f'operandNamespaces={namespaces}')}"

@@ -51,7 +51,7 @@ def _unusable(fleet: "Fleet", rollout: Rollout, policy: Policy) -> Standstill | 
     if policy.problem:
         return Standstill(Phase.BLOCKED, _edit(policy, policy.problem))
     if not fleet.snapshot.settings.enforcing:
-        enforce = helm.upgrade_gpuguard(fleet.snapshot.namespace, "mode=enforce")
+        enforce = helm.upgrade(fleet.snapshot, "mode=enforce")
         return Standstill(Phase.BLOCKED, messages.run("gpuguard is in audit mode", enforce))
     return None
 

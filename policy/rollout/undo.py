@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from basics import helm_releases, objects
+from basics import helm_releases, messages, objects
 from basics.objects import Obj
 from policy import names
 from policy.cluster import diff
@@ -58,12 +58,13 @@ def objection(fleet: "Fleet", rollout: Rollout, owner: Obj) -> str | None:
     spec, force = rollout.spec, f"gpuguard rollout undo {rollout.name} --force"
     if failed := failures.of_earlier_driver(rollout, fleet.rollouts):
         earlier = f"driver {spec.from_version}" if spec.from_version else "settings"
-        return f"undoing {rollout.name} would bring back the {earlier} that failed in {failed.name}. To insist: {force}"
+        harm = f"undoing {rollout.name} would bring back the {earlier} that failed in {failed.name}"
+        return messages.offer(f"{harm}. To insist", force)
     if _has_another_operator(rollout, owner):
         operator = VENDORS[spec.vendor].operator_version(owner)
         return (
             f"the operator went from {spec.previous_operator} to {operator}, and would not make the earlier pods "
-            f"from the earlier settings. Roll it back, which spares unchanged nodes: {_roll_back(rollout, owner)}"
+            "from the earlier settings. Roll it back, which spares unchanged nodes: " + _roll_back(rollout, owner)
         )
     return None
 
@@ -85,9 +86,9 @@ def way_back(fleet: "Fleet", rollout: Rollout) -> str | None:
 def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
     """A merge patch for the owner's spec."""
     previous = rollout.spec.previous_settings
-    by_hand = f"Revert the change by hand: {VENDORS[rollout.spec.vendor].edit_command(owner)}"
+    by_hand = messages.offer("Revert the change by hand", VENDORS[rollout.spec.vendor].edit_command(owner))
     if previous is None:
-        raise CannotUndo(f"the settings before {rollout.name} are not known. {by_hand}")
+        raise CannotUndo(f"the settings before {rollout.name} are not known. " + by_hand)
     current = VENDORS[rollout.spec.vendor].driver_settings(owner)
     # The record holds no secrets, but the revision that the old pods ran does.
     templates = [
@@ -101,11 +102,11 @@ def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
         patch = diff.merge_patch(current, _unmasked(previous, "", secrets))
     except KeyError as missing:
         raise CannotUndo(
-            f"the earlier value of {missing.args[0][0]} is a secret that was not kept. {by_hand}"
+            f"the earlier value of {missing.args[0][0]} is a secret that was not kept. " + by_hand
         ) from None
     if not patch:
-        cause = f"the change came from elsewhere, such as a new operator. Run: {_roll_back(rollout, owner)}"
-        raise CannotUndo(f"{objects.kubectl_name(owner)} already has the earlier settings; {cause}")
+        cause = "the change came from elsewhere, such as a new operator. Run: " + _roll_back(rollout, owner)
+        raise CannotUndo(f"{objects.kubectl_name(owner)} already has the earlier settings; " + cause)
     return patch
 
 
@@ -115,9 +116,9 @@ def _has_another_operator(rollout: Rollout, owner: Obj) -> bool:
 
 
 def _roll_back(rollout: Rollout, owner: Obj) -> str:
-    command, release = helm_releases.roll_back(owner), rollout.spec.previous_operator
+    command, release = messages.command(helm_releases.roll_back(owner)), rollout.spec.previous_operator
     if release in VENDORS[rollout.spec.vendor].client_side_charts:
-        return f"{command}. With Helm 4, add --server-side=false, which the chart of {release} needs"
+        return command + f". With Helm 4, add --server-side=false, which the chart of {release} needs"
     return command
 
 

@@ -51,6 +51,7 @@ labels:
 {{- $pullSecrets = append $pullSecrets .name -}}
 {{- end -}}
 {{- $install := dict "name" (include "gpuguard.name" .) "image" (include "gpuguard.image" .) "imagePullPolicy" .Values.image.pullPolicy "imagePullSecrets" $pullSecrets -}}
+{{- $install = merge $install (dict "release" .Release.Name "chart" (.Values.chartSource | default "charts/gpuguard") "version" .Chart.Version) -}}
 {{- $_ := set $settings "rules" $rules -}}
 {{- set $settings "install" $install | toJson -}}
 {{- end -}}

@@ -105,10 +105,11 @@ async def test_promise_8_a_budget_that_blocks_a_rollout_is_planned_shown_and_exp
 async def test_a_missing_install_or_permission_is_one_line(cluster):
     nobody = await cluster.kubeconfig_for("nobody", "default")
 
-    missing = await cluster.cli("status")
+    missing = await cluster.cli("status", "--kubeconfig", cluster.kubeconfig)
     refused = await cluster.cli("--kubeconfig", nobody, "why", "gpu-1")
 
     assert (missing.code, missing.stdout, missing.stderr.count("\n")) == (1, "", 1)
     assert "gpuguard is not installed" in missing.stderr
+    assert f"kubectl --kubeconfig={cluster.kubeconfig} config view" in missing.stderr
     assert (refused.code, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
     assert refused.stderr.startswith("error: permission denied")

@@ -53,7 +53,7 @@ def test_rendering_is_deterministic_and_holds_no_certificate():
 
 
 def test_every_setting_is_a_value_with_the_same_default():
-    assert settings_of(render()) == Settings(install={"image": f"gpuguard:{VERSION}"}).as_json()
+    assert settings_of(render()) == Settings(install={"image": f"gpuguard:{VERSION}", "version": VERSION}).as_json()
 
 
 def test_values_reach_the_programs_as_written():
