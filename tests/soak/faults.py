@@ -133,6 +133,7 @@ async def delete_driver_pod(run, chance):
         pod = chance.choice(pods)
         name, metadata = pod["spec"]["nodeName"], pod["metadata"]
         run.referee.excuse(3, name)
+        run.restarted.add(name)
         await run.admin.delete(resources.PODS, metadata["name"], metadata["namespace"])
         await _until_it_has_a_driver(run, name, other_than=metadata["uid"])
 

@@ -29,6 +29,8 @@ class Run:
         self.scenario = scenario
         self._patience = patience
         self.labels, self.targets, self.victims = {}, {}, set()
+        self.restarted = set()
+        """The nodes whose driver pod a fault deleted."""
         self.obstacles = {}
         """By node, how to take away what a fault left there."""
         self.struck = []
@@ -104,8 +106,9 @@ class Run:
         chance = random.Random(f"{self.scenario.seed} jobs")
 
         def running():
+            at_work = {name for host in self.sim.world.hosts.values() for name in host.workloads}
             pods = filter(objects.is_ready, self.sim.pods(prefix="train"))
-            return [pod for pod in pods if objects.name(pod) in self.sim.host(pod["spec"]["nodeName"]).workloads]
+            return [pod for pod in pods if objects.name(pod) in at_work]
 
         while self.scenario.strategy == "WhenIdle":
             await self.progress(self.writes + chance.randint(1, WRITES_PER_NODE))
@@ -161,8 +164,7 @@ class Run:
         active = await self._active()
         for rollout in active:
             if rollout.get("status", {}).get("phase") == "Halted":
-                culprit = rollout["status"]["halt"]
-                assert any(name in culprit for name in self.victims), f"halted for no reason: {culprit}"
+                verdict.assert_halted_by_a_fault(self, rollout["status"]["halt"])
                 retry = {"spec": {"retries": rollout["status"]["retries"] + 1}}
                 await self.admin.patch(resources.ROLLOUTS, rollout["metadata"]["name"], retry)
         assert not active, [rollout.get("status", {}).get("message") for rollout in active]

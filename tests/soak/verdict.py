@@ -29,13 +29,21 @@ def assert_explained(run, rollout):
         return
     assert re.search(r"(kubectl|gpuguard) \w+", message), f"no command is named: {said}"
     if phase == "Halted":
-        assert named[0] in run.victims, f"nothing happened to that node: {said}"
+        assert_halted_by_a_fault(run, message)
         return
     assert phase == "Blocked", said
     if budget := re.search(r"maxUnavailable of (\d+)", message):
         assert sum(_is_out(run.sim, name) for name in run.sim.world.hosts) >= int(budget[1]), f"there is room: {said}"
     assert named[0] in run.obstacles or _stage(run.sim, named[0]) == "Failed", f"that node is no obstacle: {said}"
     assert _is_so(run.sim, named[0], message), f"that is not so: {said}"
+
+
+def assert_halted_by_a_fault(run, halt):
+    """A deleted driver pod is a reason only on a soaking canary. A node in flight has to get over it."""
+    named = re.search(_NODE, halt)
+    assert named, f"no node is named: {halt}"
+    is_restarted_canary = named[0] in run.restarted and halt.startswith(f"canary {named[0]} did not stay healthy")
+    assert named[0] in run.victims or is_restarted_canary, f"nothing happened to that node: {halt}"
 
 
 def _is_so(sim, name, message):
