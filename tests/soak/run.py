@@ -76,11 +76,11 @@ class Run:
         for vendor, version in versions.items():
             await getattr(self.sim, vendor).set_driver(version=version)
 
-    async def progress(self, writes):
+    async def progress(self, writes, quiet=QUIET_SECONDS):
         """Wait until the controllers have written to nodes this often, or have stopped doing so."""
         since = time.monotonic()
         await self.sim.until(
-            lambda: self.writes >= writes or time.monotonic() > max(since, self._wrote_at) + QUIET_SECONDS, 600
+            lambda: self.writes >= writes or time.monotonic() > max(since, self._wrote_at) + quiet, 600
         )
 
     async def _build_fleet(self):
@@ -111,7 +111,7 @@ class Run:
             return [pod for pod in pods if objects.name(pod) in at_work]
 
         while self.scenario.strategy == "WhenIdle":
-            await self.progress(self.writes + chance.randint(1, WRITES_PER_NODE))
+            await self.progress(self.writes + chance.randint(1, WRITES_PER_NODE), quiet=1)
             if pods := running():
                 self.sim.finish(chance.choice(pods))
 
