@@ -1,5 +1,6 @@
 """Durations as Kubernetes writes them: `90s`, `10m`, `1h30m`; and `2d`."""
 
+import functools
 import re
 from typing import Annotated
 
@@ -9,6 +10,7 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _PART = r"([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|[dhms])"
 
 
+@functools.lru_cache(maxsize=256)
 def seconds(text: str) -> float:
     if not re.fullmatch(f"(?:{_PART}){{1,5}}", text):
         raise ValueError("write a duration with its unit, such as 90s, 10m or 1h30m")

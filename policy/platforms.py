@@ -22,8 +22,11 @@ def fits(daemon: Daemon, node: NodeView) -> bool:
 
 def misfit(node: NodeView, vendor: str) -> Daemon | None:
     """The vendor's DaemonSet that would give the node a driver for another OS release."""
-    coming = (each.daemon for each in node.outdated if each.vendor == vendor)
-    return next((daemon for daemon in coming if not fits(daemon, node)), None)
+    return node.derived(_misfits).get(vendor)
+
+
+def _misfits(node: NodeView) -> dict[str, Daemon]:
+    return {each.vendor: each.daemon for each in reversed(node.outdated) if not fits(each.daemon, node)}
 
 
 def described(daemon: Daemon, node: NodeView) -> str:

@@ -36,8 +36,13 @@ class Told(Model):
 
 
 def _commands_in(values: Iterable[Any]) -> tuple[str, ...]:
-    texts = (text for value in values for text in (value if _is_texts(value) else (value,)))
-    return tuple(dict.fromkeys(command for text in texts for command in messages.commands_of(text)))
+    found: list[str] = []
+    for value in values:  # A pass reads thousands of slots, so this is a plain loop.
+        if isinstance(value, messages.Message):
+            found += value.commands
+        elif isinstance(value, tuple) and _is_texts(value):
+            found += _commands_in(value)
+    return tuple(dict.fromkeys(found))
 
 
 def _is_texts(value: Any) -> bool:

@@ -71,7 +71,9 @@ class History:
             self._keep(self._settled(ended, node))
         await self._flush()
         earlier = before.status.evicted - before.status.evicted_in_flight
-        return after.with_status(evicted=earlier + self._toll(slots), evicted_in_flight=self._toll(kept))
+        of_kept = self._toll(kept)
+        of_slots = of_kept if kept == slots.keys() else self._toll(slots)
+        return after.with_status(evicted=earlier + of_slots, evicted_in_flight=of_kept)
 
     async def evict(
         self, rollout: Rollout, slot: Slot, node: NodeView, pods: Sequence[Pod]

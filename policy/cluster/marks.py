@@ -80,6 +80,8 @@ def _bars_pods(taint: Obj) -> bool:
 
 def keys_like(pattern: str, keys: Collection[str]) -> list[str]:
     """A final `*` stands for any ending."""
-    if pattern.endswith("*"):
-        return [key for key in keys if key.startswith(pattern[:-1])]
-    return [pattern] if pattern in keys else []
+    prefix = pattern.removesuffix("*")
+    if prefix == pattern:
+        return [pattern] if pattern in keys else []
+    is_possible = prefix in "".join(keys)  # Far quicker than trying each of a node's hundred labels.
+    return [key for key in keys if key.startswith(prefix)] if is_possible else []

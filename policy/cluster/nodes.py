@@ -4,8 +4,9 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
+
+from propcache import cached_property  # The standard one takes a lock in Python 3.11: a tenth of a cold pass.
 
 from basics import objects, words
 from basics.objects import Obj
@@ -71,7 +72,7 @@ class NodeView:
     def ready(self) -> bool:
         return objects.is_ready(self.obj)
 
-    @property
+    @cached_property
     def cordoned(self) -> bool:
         return bool(objects.dig(self.obj, "spec", "unschedulable"))
 
@@ -104,7 +105,7 @@ class NodeView:
         """What fences it, where a cordon would unload its driver."""
         return next((vendor.taint for vendor in self.vendors if not vendor.cordons), None)
 
-    @property
+    @cached_property
     def skipped(self) -> bool:
         return self.skip_label is not None
 
@@ -119,7 +120,7 @@ class NodeView:
         """Who else has the node out of service."""
         return tuple(marks.on(self.obj, self.neighbours.marks, self.resources.get("DaemonSet", {}).values()))
 
-    @property
+    @cached_property
     def taken(self) -> str | None:
         return str(self.marks[0]) if self.marks else None
 

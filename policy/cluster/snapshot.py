@@ -66,6 +66,7 @@ class Snapshot:
         self._views: dict[str, NodeView] = {}
         self._gpu_nodes: list[NodeView] | None = None
         self._daemons: dict[str, Daemon] | None = None
+        self._updates = 0
 
     @classmethod
     def of(cls, items: Iterable[Obj], settings: Settings | None = None, namespace: str = "gpuguard") -> Self:
@@ -73,6 +74,11 @@ class Snapshot:
         for item in items:
             snapshot.put(item)
         return snapshot
+
+    @property
+    def version(self) -> object:
+        """Equal for as long as nothing in it has changed."""
+        return self._updates, dict(self.unsettled), dict(self.crd_faults)
 
     @property
     def daemons(self) -> Mapping[str, Daemon]:
@@ -149,6 +155,7 @@ class Snapshot:
     def update(self, old: Obj | Pod | None, new: Obj | Pod | None) -> Changes:
         """Take in one change to a trimmed object, in time that does not grow with the cluster."""
         item = new or old
+        self._updates += 1
         if isinstance(item, Pod):
             if isinstance(old, Pod):
                 self._pods[old.node].pop(old.key, None)
@@ -218,6 +225,7 @@ class Snapshot:
 
     def _drop_view(self, name: str) -> NodeView | None:
         self._gpu_nodes = None
+        self._updates += 1
         return self._views.pop(name, None)
 
     def _touch(self, kind: str, nodes: set[str]) -> Changes:

@@ -68,7 +68,7 @@ class Budget:
         """
         for limit, names in self._asked(nodes).items():
             for counted in (self._out[limit], self._taken[limit]):
-                more = sum(name not in counted for name in names)
+                more = len(names.difference(counted))
                 if more and len(counted) + more > self._allowed[limit]:
                     return limit, len(names)
         return None

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import NamedTuple
+
+from propcache import cached_property
 
 from basics import messages, objects, words
 from basics.objects import Obj
@@ -17,8 +19,7 @@ from vendors.base import Role, Vendor
 _EDIT_POLICY = "in the policy (kubectl edit gpurolloutpolicy)"
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """What a drain needs to know of the cluster around the node."""
 
     own_namespace: str = ""
@@ -41,6 +42,15 @@ class NodeDrain:
     """Whether GPU pods are left to end by themselves."""
     now: float = 0
     """Without it, no mark against disruption counts as run out."""
+
+    def shared(self) -> "NodeDrain":
+        """Every pass asks about every node, and an equal drain from an earlier one has the answers already."""
+        earlier = self.node.derived(_earlier)
+        for each in earlier:
+            if each == self:
+                return each
+        earlier.append(self)
+        return self
 
     @cached_property
     def gpu_users(self) -> list[Pod]:
@@ -221,6 +231,10 @@ class NodeDrain:
                     f"{daemon.name} would not come back past the taint {taint}; tolerate it, or wait for its owner",
                     f"kubectl describe node {self.node.name}",
                 )
+
+
+def _earlier(node: NodeView) -> list[NodeDrain]:
+    return []
 
 
 def repelling_taint(daemon: Daemon, node: NodeView, vendors: Iterable[Vendor]) -> str | None:

@@ -108,15 +108,14 @@ class _Worth:
 
     def rank(self, unit: Sequence[NodeView]) -> tuple[float, str] | None:
         """Lowest first. None if the unit is better left open."""
-        ranks = [self._rank(node) for node in unit if self._waits_for(node)]
+        ranks = [self._rank(node, pods) for node in unit if (pods := self._waits_for(node))]
         return max(filter(None, ranks)) if ranks and all(ranks) else None
 
     def _waits_for(self, node: NodeView) -> list[Pod]:
         node_drain = self._fleet.drain_of(self._rollout, node)
         return node_drain.kept if node_drain.spares_jobs else node_drain.awaited
 
-    def _rank(self, node: NodeView) -> tuple[float, str] | None:
-        pods = self._waits_for(node)
+    def _rank(self, node: NodeView, pods: Sequence[Pod]) -> tuple[float, str] | None:
         if node.outage or _keeps_an_operand_off(node):
             return None
         left = max(self._time_left(node, pod) for pod in pods)

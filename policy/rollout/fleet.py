@@ -41,6 +41,7 @@ class Fleet:
         self._unsaved, self._unhindered = unsaved, unhindered
         self._carried = carried.of(snapshot)
         self._drains: tuple[Rollout | None, dict[NodeView, drain.NodeDrain]] = (None, {})
+        self._standstills: dict[str, tuple[Rollout, object, Standstill | None]] = {}
         self._derived: dict[object, Any] = {}
 
     def derived(self, work_out: Callable[..., T], *names: str) -> T:
@@ -157,18 +158,9 @@ class Fleet:
         return known[node]
 
     def _drain(self, rollout: Rollout, node: NodeView) -> drain.NodeDrain:
-        reboot, rules = self.reboots(rollout, node), self.spec_of(rollout).drain
-        spares_jobs = rollout.spares_jobs(self.spec_of(rollout).strategy)
-        node_drain = drain.NodeDrain(
-            node, self.vendors(rollout, node, reboot), reboot, rules, self.site(node), None, spares_jobs
-        )
-        # Every pass asks about every pending node, and an equal drain already knows its blockers.
-        earlier = node.derived(_drains)
-        for each in earlier:
-            if each == node_drain:
-                return each
-        earlier.append(node_drain)
-        return node_drain
+        policy, reboot = self.spec_of(rollout), self.reboots(rollout, node)
+        vendors, spares_jobs = self.vendors(rollout, node, reboot), rollout.spares_jobs(policy.strategy)
+        return drain.NodeDrain(node, vendors, reboot, policy.drain, self.site(node), None, spares_jobs).shared()
 
     @cached_property
     def jobs(self) -> Mapping[str, list[NodeView]]:
@@ -180,11 +172,14 @@ class Fleet:
         return drain.Site(self.snapshot.namespace, len(self.snapshot.resources["Node"]) == 1, spanning)
 
     def standstill(self, rollout: Rollout) -> Standstill | None:
-        return None if self._unhindered else standstills.of(self, rollout)
+        """Every node in flight asks, and each must learn of a change that came while the others were moved."""
+        if self._unhindered:
+            return None
+        about, version, found = self._standstills.get(rollout.name, (None, None, None))
+        if about is not rollout or version != self.snapshot.version:
+            found = standstills.of(self, rollout)
+            self._standstills[rollout.name] = (rollout, self.snapshot.version, found)
+        return found
 
     def orders(self, node: NodeView, now: float, awake_since: float) -> Orders:
         return orders.of(self, node, now, awake_since)
-
-
-def _drains(node: NodeView) -> list[drain.NodeDrain]:
-    return []

@@ -112,11 +112,15 @@ class Unusable(Exception):
 
 def read(node: NodeView, *, any_size: bool = False) -> Journal | None:
     """`any_size` is for undoing one that an earlier gpuguard overfilled."""
+    if not node.in_flight:
+        return None
+    return _parsed(node, any_size=True) if any_size else node.derived(_parsed)
+
+
+def _parsed(node: NodeView, *, any_size: bool = False) -> Journal:
     text = objects.annotations(node.obj).get(names.JOURNAL)
     if text is None:
-        if names.STAGE in node.labels:
-            raise Unusable(f"it has the label {names.STAGE} but no journal")
-        return None
+        raise Unusable(f"it has the label {names.STAGE} but no journal")
     if len(text) > MAX_BYTES and not any_size:
         raise Unusable(f"its journal is over {MAX_BYTES} bytes")
     try:

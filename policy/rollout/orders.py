@@ -1,6 +1,6 @@
 """A node's orders: the slots that rollouts hold there, taken together. One that stands still has no say in them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ from policy import durations, platforms
 from policy.cluster.nodes import NodeView
 from policy.rollout import drivers, journal, sharing, windows
 from policy.rollout.record import Phase, Rollout, Slot, Stage
+from policy.rollout.standstills import Standstill
 from policy.rollout.steps import Orders
 
 if TYPE_CHECKING:
@@ -22,8 +23,10 @@ def of(fleet: "Fleet", node: NodeView, now: float, awake_since: float) -> Orders
     if not held:
         return Orders(awake_since=awake_since)
     held.sort(key=lambda each: each[0].spec.type == "Reboot")
-    reasons = {rollout.name: _reason_to_stay_out(fleet, rollout, node) for rollout, _ in held}
-    working = [(rollout, slot) for rollout, slot in held if not reasons[rollout.name]] or held[:1]
+    standing = {rollout.name: found for rollout, _ in held if (found := fleet.standstill(rollout))}
+    reasons = {name: standstill.reason for name, standstill in standing.items()}
+    reasons |= {each.name: why for each, _ in held if each.name not in standing and (why := _unfit(fleet, each, node))}
+    working = [(rollout, slot) for rollout, slot in held if rollout.name not in reasons] or held[:1]
     first, *along = (rollout for rollout, _ in working)
     policy = fleet.spec_of(first)
     orders = Orders(
@@ -32,12 +35,13 @@ def of(fleet: "Fleet", node: NodeView, now: float, awake_since: float) -> Orders
         slot=_as_one([slot for _, slot in held], [slot for _, slot in working]),
         policy=policy,
         site=fleet.site(node),
-        standstill=reasons[first.name],
+        standstill=reasons.get(first.name),
         window_closed=not windows.is_open(policy.windows, now),
         host_tasks=fleet.snapshot.settings.host_tasks.enabled,
         awake_since=awake_since,
     )
-    reason, until = _undecided(fleet, node, orders, now) or _stranded(fleet, node, orders) or (None, 0)
+    undecided = _undecided(fleet, node, orders, standing.values(), now)
+    reason, until = undecided or _stranded(fleet, node, orders) or (None, 0)
     return replace(orders, standstill=orders.standstill or reason, undecided_until=until) if reason else orders
 
 
@@ -51,9 +55,8 @@ def _as_one(held: Sequence[Slot], working: Sequence[Slot]) -> Slot:
     return latest.but(stage=stage, reboot=any(slot.reboot and slot.boot_id == latest.boot_id for slot in working))
 
 
-def _reason_to_stay_out(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str | None:
-    if standstill := fleet.standstill(rollout):
-        return standstill.reason
+def _unfit(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str | None:
+    """Why a rollout that can move has to stay out of this visit."""
     has_stopped_operands = (found := journal.peek(node)) and found.stopped
     if not has_stopped_operands and (reason := _unwanted(fleet, rollout, node)):
         return reason
@@ -73,10 +76,11 @@ def _unwanted(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str | None:
     return None if was_held or fleet.has_work_on(rollout, node) else "it no longer needs the change"
 
 
-def _undecided(fleet: "Fleet", node: NodeView, orders: Orders, now: float) -> tuple[str, float] | None:
+def _undecided(
+    fleet: "Fleet", node: NodeView, orders: Orders, standstills: Iterable[Standstill], now: float
+) -> tuple[str, float] | None:
     """A short wait, and its end, where going on or giving the node back would have it drained twice."""
     settle = durations.seconds(fleet.snapshot.settings.flapping.settle) + SETTLE_MARGIN_SECONDS
-    standstills = filter(None, (fleet.standstill(rollout) for rollout, _ in fleet.visitors[node.name]))
     waiting = next((each for each in standstills if each.phase == Phase.WAITING), None)
     if waiting and now < orders.awake_since + settle:
         return waiting.reason, orders.awake_since + settle

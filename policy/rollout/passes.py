@@ -80,13 +80,15 @@ class Pass(ABC):
         return await self.follow_up(fleet, rollout, choice)
 
     async def _choose(self, rollout: Rollout) -> tuple[Fleet, Choice]:
-        """Choose, ask about what was chosen, and choose again until nothing is left to ask."""
+        """Choose, and ask about what was chosen until nothing is left to ask. Any news means choosing again."""
         asked: set[str] = set()
+        snapshot = self.records.snapshot
         while True:
-            fleet = self.fleet(rollout)
-            choice = schedule.choose(fleet, rollout, self.findings(rollout), self.records.clock())
-            if not await self.ask_about(fleet, rollout, choice, asked):
-                return fleet, choice
+            fleet, version, findings = self.fleet(rollout), snapshot.version, self.findings(rollout)
+            choice = schedule.choose(fleet, rollout, findings, self.records.clock())
+            while (version, findings) == (snapshot.version, self.findings(rollout)):
+                if not await self.ask_about(fleet, rollout, choice, asked):
+                    return fleet, choice
 
     @abstractmethod
     async def move_nodes(self) -> Report:

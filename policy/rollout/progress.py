@@ -110,7 +110,7 @@ class _Ledger:
 
 
 def _new_slot(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> Slot:
-    earlier = journal.peek(node)
+    earlier, timestamp = journal.peek(node), objects.timestamp(now)
     return Slot(
         node=node.name,
         uid=node.uid,
@@ -118,8 +118,8 @@ def _new_slot(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> Slo
         reboot=fleet.reboots(rollout, node),
         boot_id=node.boot_id,
         gpus=withheld.installed(node, fleet.slots[node.name][1] if node.name in fleet.slots else None),
-        started_at=objects.timestamp(now),
-        since=objects.timestamp(now),
+        started_at=timestamp,
+        since=timestamp,
     )
 
 

@@ -278,7 +278,7 @@ class Rollout:
     def of(cls, obj: Obj) -> Self:
         return cls(obj, RolloutSpec.model_validate(obj["spec"]), RolloutStatus.model_validate(obj.get("status", {})))
 
-    @property
+    @cached_property
     def name(self) -> str:
         return objects.name(self.obj)
 

@@ -62,17 +62,19 @@ def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[
         idle = (node for node in choice.pending if node.name not in choice.blocked and node.name not in choice.waiting)
         until_isolated += (node for node in idle if node.fenced)
     starting = {*choice.start, *until_isolated}
-    open_to = (node for node in choice.pending if may_be_fenced(fleet, rollout, node))
+    open_to = fenceable(fleet, rollout, choice.pending)
     to_come = [node for node in open_to if node.name not in choice.blocked and node not in starting]
     units = domains.units(to_come, domains.together_keys(fleet.spec_of(rollout)))
     standing = {*others, *(node.name for node in until_isolated)}
     return [*until_isolated, *fences.chosen(fleet, rollout, units, standing, now)]
 
 
-def may_be_fenced(fleet: Fleet, rollout: Rollout, node: NodeView) -> bool:
+def fenceable(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView]) -> Sequence[NodeView]:
     """A standstill that passes by itself, as after each change of leader, keeps the fences that are up."""
     standstill = fleet.standstill(rollout)
-    return standstill is None or (standstill.phase == Phase.WAITING and node.fenced)
+    if standstill is None:
+        return nodes
+    return [node for node in nodes if node.fenced and standstill.phase == Phase.WAITING]
 
 
 def gates_of(fleet: Fleet, rollout: Rollout) -> Gates | None:

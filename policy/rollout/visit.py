@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
 from operator import attrgetter
+
+from propcache import cached_property
 
 from policy import durations
 from policy.cluster.nodes import NodeView
@@ -134,7 +135,7 @@ class Visit:
         whole = drain.NodeDrain(
             self.node, journal.involved, self.wants_reboot, rules, orders.site, isolated_at, spares_jobs
         )
-        return whole.at(self.now)
+        return whole.shared().at(self.now)
 
     @cached_property
     def edit(self) -> Edit:

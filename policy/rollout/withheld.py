@@ -3,7 +3,7 @@
 from policy.cluster.nodes import NodeView
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout, Slot
-from policy.rollout.schedule import may_be_fenced
+from policy.rollout.schedule import fenceable
 
 
 def gpus(fleet: Fleet, rollout: Rollout) -> int:
@@ -19,7 +19,7 @@ def fenced(fleet: Fleet, rollout: Rollout) -> list[NodeView]:
 
 def strays(fleet: Fleet) -> list[NodeView]:
     """Fenced, though no rollout that can move has work there. A running controller lifts these at once."""
-    wanted = {node for each in fleet.active for node in fleet.pending(each) if may_be_fenced(fleet, each, node)}
+    wanted = {node for each in fleet.active for node in fenceable(fleet, each, fleet.pending(each))}
     return [node for node in fleet.nodes if node.fenced and node not in wanted and node.name not in fleet.slots]
 
 

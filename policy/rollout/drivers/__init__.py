@@ -9,4 +9,8 @@ KINDS: tuple[type[NodeDriver], ...] = (ModuleDriver, PodDriver)
 
 
 def of(node: NodeView) -> list[NodeDriver]:
+    return node.derived(_of)
+
+
+def _of(node: NodeView) -> list[NodeDriver]:
     return [*(ModuleDriver(node, vendor, module) for vendor, module in node.modules.items()), PodDriver(node)]
