@@ -1,6 +1,6 @@
-"""What a rule is. Each vendor lists its own; `policy.rules` decides what follows from breaking one."""
+"""What a rule is. Each vendor lists its own; `policy.admission.rules` decides what follows from breaking one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -96,6 +96,10 @@ def rule(
     name: str, action: Action, *kinds: Kind, finds: str, consequence: str, fix: str, on_change: bool = False
 ) -> Callable[[Check], Rule]:
     return lambda check: Rule(name, action, kinds, finds, consequence, fix, check, on_change)
+
+
+def defined_in(module: Mapping[str, object]) -> tuple[Rule, ...]:
+    return tuple(each for each in module.values() if isinstance(each, Rule))
 
 
 def at(field: Field, *, fix: str = "", consequence: str = "", value_matters: bool = True) -> Violation:

@@ -7,7 +7,7 @@ from basics.fields import Field
 from vendors.amd import config
 from vendors.amd.names import DEVICE_CONFIG
 from vendors.amd.rules import fleet
-from vendors.rules import Subject, Violation, at, rule
+from vendors.rules import Subject, Violation, at, defined_in, rule
 
 _CORRUPTION = "a node can reboot while it unpacks an operand's image, which then fails with `exec format error`"
 
@@ -158,11 +158,4 @@ def driver_nodes_dropped(subject: Subject) -> Iterator[Violation]:
         yield at(new["selector"])
 
 
-RULES = (
-    driver_and_operands_changed,
-    operands_changed_mid_upgrade,
-    version_changed_mid_rollout,
-    version_changed_mid_upgrade,
-    driver_reloaded_everywhere,
-    driver_nodes_dropped,
-)
+RULES = defined_in(globals())

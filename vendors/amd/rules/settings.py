@@ -7,7 +7,7 @@ from basics.fields import Field
 from vendors.amd import config
 from vendors.amd.names import DEVICE_CONFIG, UPGRADE_TAINT
 from vendors.amd.rules import fleet
-from vendors.rules import Subject, Violation, at, rule
+from vendors.rules import Subject, Violation, at, defined_in, rule
 
 _DEFAULT_BUDGET = "25%"
 _MINIMAL_POLICY = {"enable": True, "maxParallelUpgrades": 1, "maxUnavailableNodes": "25%", "rebootRequired": True}
@@ -188,16 +188,4 @@ def blacklist_without_labeller(subject: Subject) -> Iterator[Violation]:
         yield at(blacklist)
 
 
-RULES = (
-    operand_tolerates_upgrade,
-    max_unavailable_zero,
-    max_unavailable_invalid,
-    whole_fleet_at_once,
-    dra_and_device_plugin,
-    eviction_never_times_out,
-    disruption_budgets_bypassed,
-    grace_period_zero,
-    reboot_skipped,
-    upgrader_with_dra,
-    blacklist_without_labeller,
-)
+RULES = defined_in(globals())

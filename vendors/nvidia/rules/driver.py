@@ -7,7 +7,7 @@ from basics import fields, syntax
 from basics.fields import Field
 from vendors.nvidia.names import CLUSTER_POLICY, GPU_CLUSTER, NVIDIA_DRIVER
 from vendors.nvidia.rules import running
-from vendors.rules import Subject, Violation, at, rule
+from vendors.rules import Subject, Violation, at, defined_in, rule
 
 _FIRST_GO_MANAGER = (0, 9)
 
@@ -105,4 +105,4 @@ def update_strategy_ignored(subject: Subject) -> Iterator[Violation]:
         yield at(strategy)
 
 
-RULES = (precompiled_switched, driver_disabled, drain_timeout_invalid, auto_drain_can_fail, update_strategy_ignored)
+RULES = defined_in(globals())

@@ -9,7 +9,7 @@ from vendors import nfd
 from vendors.nvidia import names
 from vendors.nvidia.names import CLUSTER_POLICY, NVIDIA_DRIVER
 from vendors.nvidia.rules import running
-from vendors.rules import Subject, Violation, at, rule
+from vendors.rules import Subject, Violation, at, defined_in, rule
 
 _ALL_AT_ONCE = "on all nodes at once, under running jobs and past any upgrade policy"
 _KEEP_OR_EMPTY = "keep the old value, or move GPU workloads off every node and accept the risk"
@@ -142,4 +142,4 @@ def _moved_nodes(subject: Subject, before: Obj, selector: Mapping[str, str]) -> 
             yield name
 
 
-RULES = (driver_crd_switched, driver_toolkit_switched, workload_switched, driver_nodes_moved)
+RULES = defined_in(globals())

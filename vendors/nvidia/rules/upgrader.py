@@ -6,7 +6,7 @@ from basics import fields, objects, syntax
 from basics.fields import Field
 from basics.objects import Obj
 from vendors.nvidia.names import CLUSTER_POLICY, DRIVER_OWNER, NVIDIA_DRIVER
-from vendors.rules import Subject, Upgrader, Violation, at, rule
+from vendors.rules import Subject, Upgrader, Violation, at, defined_in, rule
 
 KINDS = (CLUSTER_POLICY, NVIDIA_DRIVER)
 _DEFAULT_BUDGET = "25%"
@@ -214,16 +214,4 @@ def upgrade_policy_ignored(subject: Subject) -> Iterator[Violation]:
         yield at(subject.spec["sandboxWorkloads"]["enabled"])
 
 
-RULES = (
-    pod_deletion_missing,
-    max_unavailable_zero,
-    max_unavailable_invalid,
-    whole_fleet_at_once,
-    wait_selector_invalid,
-    drain_selector_invalid,
-    wait_never_times_out,
-    eviction_never_times_out,
-    drain_can_fail,
-    eviction_loses_data,
-    upgrade_policy_ignored,
-)
+RULES = defined_in(globals())
