@@ -18,14 +18,14 @@ _CHART_LABEL = re.compile(r"(?P<name>.+?)-(?P<version>v?\d+\.\d+\.\d+.*)")
 def change(obj: Obj, spec: Obj, values: Obj) -> str:
     """`spec` is a merge patch, and `values` are the same in the words of the object's chart."""
     if release := flux_object(obj, "helm", "helmrelease"):
-        return flux_patch(release, {"values": values})
+        return objects.kubectl_patch(release, {"spec": {"values": values}})
     return upgrade(obj, values) or objects.patch_command(obj, spec)
 
 
 def edit(obj: Obj, values: Obj | None = None) -> str:
     """For a change that takes judgement. `values` are what the chart needs to pass any change on."""
     if release := flux_object(obj, "helm", "helmrelease"):
-        return shlex.join(["kubectl", "edit", *release])
+        return f"kubectl edit {release}"
     if not is_owned(obj):
         return f"kubectl edit {objects.kubectl_name(obj)}"
     name, namespace = _release(obj)
@@ -49,16 +49,11 @@ def is_owned(obj: Obj) -> bool:
     return all(_release(obj))
 
 
-def flux_object(obj: Obj, controller: str, kind: str) -> list[str]:
+def flux_object(obj: Obj, controller: str, kind: str) -> str | None:
     """The Flux object that applies this one, as kubectl's arguments."""
     labels, group = objects.labels(obj), f"{controller}.toolkit.fluxcd.io"
     name, namespace = labels.get(f"{group}/name"), labels.get(f"{group}/namespace")
-    return [kind, name, "-n", namespace] if name and namespace else []
-
-
-def flux_patch(target: list[str], spec: Obj) -> str:
-    patch = json.dumps({"spec": spec}, separators=(",", ":"))
-    return shlex.join(["kubectl", "patch", *target, "--type", "merge", "-p", patch])
+    return shlex.join([kind, name, "-n", namespace]) if name and namespace else None
 
 
 def _upgrade(obj: Obj) -> list[str]:

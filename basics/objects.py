@@ -154,5 +154,9 @@ def kubectl_name(obj: Obj) -> str:
 
 
 def patch_command(obj: Obj, spec: Obj) -> str:
-    patch = json.dumps({"spec": spec}, separators=(",", ":"))
-    return f"kubectl patch {kubectl_name(obj)} --type merge -p {shlex.quote(patch)}"
+    return kubectl_patch(kubectl_name(obj), {"spec": spec})
+
+
+def kubectl_patch(target: str, patch: Obj | list[Obj]) -> str:
+    kind, text = "json" if isinstance(patch, list) else "merge", json.dumps(patch, separators=(",", ":"))
+    return f"kubectl patch {target} --type {kind} -p {shlex.quote(text)}"

@@ -28,8 +28,7 @@ class Amd(Vendor):
 
     def is_assigned(self, node: Obj, owner: Obj) -> bool:
         # A DeviceConfig may select nodes by any label; its own version label follows on those it does.
-        label = names.VERSION.format(namespace=objects.namespace(owner), name=objects.name(owner))
-        return label in objects.labels(node)
+        return self.module_label(owner) in objects.labels(node)
 
     def is_served(self, node: Obj, owner: Obj) -> bool:
         reported = objects.name(node) in objects.dig(owner, "status", "nodeModuleStatus", default={})

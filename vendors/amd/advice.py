@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from basics import fields, objects
 from basics.objects import Obj
-from vendors.advice import Advice, Advisor, Forecast, Host
+from vendors.advice import Advice, Advisor, Host
 from vendors.amd import Amd, config, forecast, kmm, names
 from vendors.base import Resources
 
@@ -18,6 +18,9 @@ class AmdAdvisor(Advisor):
         "webhook-outage": "AMD's operands stay protected while the webhook is down",
         "image-sync": "no AMD driver change reboots a node",
     }
+    from_values = staticmethod(forecast.from_values)
+    values_caveat = staticmethod(forecast.values_caveat)
+    forecast = staticmethod(forecast.of)
 
     def advice(self, hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
         owners = list(_VENDOR.owners(resources))
@@ -28,15 +31,6 @@ class AmdAdvisor(Advisor):
         for owner in owners:
             yield from _webhook_outage(owner, resources)
         yield from _image_sync(owners)
-
-    def forecast(self, old: Obj, new: Obj, resources: Resources) -> Forecast:
-        return forecast.of(old, new, resources)
-
-    def from_values(self, values: Obj, owner: Obj) -> Obj:
-        return forecast.from_values(values, owner)
-
-    def values_caveat(self, values: Obj) -> str | None:
-        return forecast.values_caveat(values)
 
 
 def _orphaned_taints(idle: list[Obj]) -> Iterator[Advice]:

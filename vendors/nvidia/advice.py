@@ -1,6 +1,5 @@
 """What to look at on a fleet that the NVIDIA operator runs."""
 
-import json
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from basics import helm_releases, objects, words
 from basics.objects import Obj
 from vendors import nfd
-from vendors.advice import Advice, Advisor, Forecast, Host
+from vendors.advice import Advice, Advisor, Host
 from vendors.base import Resources
 from vendors.nvidia import Nvidia, forecast, installers, names, operands
 
@@ -24,28 +23,18 @@ class NvidiaAdvisor(Advisor):
         installers.CHECK: "neither Helm nor Flux manages an NVIDIA driver that a policy rolls out",
         "rebuilds": "no NVIDIA driver is compiled at boot",
     }
+    installer_wait = staticmethod(installers.waiting)
+    from_values = staticmethod(forecast.from_values)
+    forecast = staticmethod(forecast.of)
 
     def advice(self, hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
+        drivers = {objects.uid(driver): driver for host in hosts if host.governed for driver in host.drivers}
+        owned = [(owner, driver) for driver in drivers.values() if (owner := _VENDOR.owner_of(driver, resources))]
         yield from _orphaned_pauses(hosts)
-        yield from _manager_evictions(hosts, resources)
-        yield from _installer_waits(hosts, resources)
+        yield from _manager_evictions(owned, resources)
+        yield from dict.fromkeys(filter(None, (installers.waiting(owner) for owner, _ in owned)))
         yield from _rebuilds(hosts)
         yield from _unserved_kernels(hosts, resources)
-
-    def forecast(self, old: Obj, new: Obj, resources: Resources) -> Forecast:
-        return forecast.of(old, new, resources)
-
-    def from_values(self, values: Obj, owner: Obj) -> Obj:
-        return forecast.from_values(values, owner)
-
-    def installer_wait(self, owner: Obj) -> Advice | None:
-        return installers.waiting(owner)
-
-
-def _installer_waits(hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
-    drivers = {objects.uid(driver): driver for host in hosts if host.governed for driver in host.drivers}
-    owners = filter(None, (_VENDOR.owner_of(driver, resources) for driver in drivers.values()))
-    yield from dict.fromkeys(filter(None, map(installers.waiting, owners)))
 
 
 def _orphaned_pauses(hosts: Sequence[Host]) -> Iterator[Advice]:
@@ -69,12 +58,11 @@ def _unpaused_labels(node: Obj) -> Iterator[str]:
             yield f"{key}={earlier or 'true'}"
 
 
-def _manager_evictions(hosts: Sequence[Host], resources: Resources) -> Iterator[Advice]:
-    drivers = {objects.uid(driver): driver for host in hosts if host.governed for driver in host.drivers}
+def _manager_evictions(owned: list[tuple[Obj, Obj]], resources: Resources) -> Iterator[Advice]:
     commands, evicting = [], set()
-    for driver in drivers.values():
-        owner, variables = _VENDOR.owner_of(driver, resources), _evicting_variables(driver)
-        if owner and variables and not _VENDOR.upgrader_off_command(owner, resources):
+    for owner, driver in owned:
+        variables = _evicting_variables(driver)
+        if variables and not _VENDOR.upgrader_off_command(owner, resources):
             commands.append(_switching_off(variables, owner, driver))
             evicting.update(variables)
     if commands:
@@ -113,8 +101,7 @@ def _switching_off(variables: list[str], owner: Obj, driver: Obj) -> str:
     for name, entry in zip(variables, entries, strict=True):
         operation, place = ("replace", str(present.index(name))) if name in present else ("add", "-")
         operations.append({"op": operation, "path": f"/spec/{'/'.join(path)}/env/{place}", "value": entry})
-    patch = json.dumps(operations, separators=(",", ":"))
-    return f"kubectl patch {objects.kubectl_name(owner)} --type json -p {shlex.quote(patch)}"
+    return objects.kubectl_patch(objects.kubectl_name(owner), operations)
 
 
 def _manager_path(owner: Obj, driver: Obj) -> list[str]:

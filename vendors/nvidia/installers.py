@@ -13,12 +13,11 @@ def waiting(owner: Obj) -> Advice | None:
     """The cluster does not record Helm's flags, so this is advice whether or not the installer waits."""
     if release := helm_releases.flux_object(owner, "helm", "helmrelease"):
         remedy = "Flux then fails the HelmRelease, and may roll it back in mid-rollout. Turn its wait off, in Git too"
-        commands = [
-            helm_releases.flux_patch(release, {"upgrade": {"disableWait": True}, "rollback": {"disableWait": True}})
-        ]
+        no_wait = {"disableWait": True}
+        commands = [objects.kubectl_patch(release, {"spec": {"upgrade": no_wait, "rollback": no_wait}})]
     elif kustomization := helm_releases.flux_object(owner, "kustomize", "kustomization"):
         remedy = "A Flux Kustomization that waits then fails, and holds up its dependents. Turn that off, in Git too"
-        commands = [helm_releases.flux_patch(kustomization, {"wait": False})]
+        commands = [objects.kubectl_patch(kustomization, {"spec": {"wait": False}})]
     elif "meta.helm.sh/release-name" in objects.annotations(owner):
         remedy = (
             "Helm 4's --wait then fails, and --rollback-on-failure reverts the driver in mid-rollout. "
