@@ -4,6 +4,8 @@ The forms are `module`, `module:name`, `module:Class.member` and `module:functio
 """
 
 OLD_NAMES = {
+    "cli.build_cache_task": "cli.node_task",
+    "cli.build_cache_task:command": "cli.node_task:keep_build_cache",
     "cli.judging": "cli.reading.judging",
     "cli.manifests": "cli.reading.manifests",
     "cli.trees": "cli.reading.trees",

@@ -49,10 +49,8 @@ def command(
     if [*names, old, config].count(manifests.STDIN) > 1:
         common.fail("standard input can be read only once; name a file for the rest", 2)
     settings = rules.settings_from(config, rule)
-    try:
+    with common.failing_on(manifests.Unreadable, code=2):
         before = None if old is None else manifests.read_all([old])
-    except manifests.Unreadable as error:
-        common.fail(str(error), 2)
     documents, errors = _read_each(names)
     outcome = judging.judge(documents, before, settings)
     outcome.errors, outcome.strict = errors, strict

@@ -1,8 +1,9 @@
 """What the commands share: kubectl's flags, the settings, and errors as one line."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
 
@@ -38,6 +39,14 @@ def say(*lines: str, err: bool = False) -> None:
 def fail(message: str, code: int = 1) -> NoReturn:
     say("error: " + message, err=True)
     raise typer.Exit(code)
+
+
+@contextlib.contextmanager
+def failing_on(*expected: type[Exception], code: int = 1) -> Iterator[None]:
+    try:
+        yield
+    except expected as error:
+        fail(str(error), code)
 
 
 def settings_from_environment() -> settings.Settings:

@@ -75,10 +75,10 @@ def build(arguments: list[str], *, as_plugin: bool = False) -> typer.Typer:
     app.callback()(_root)
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
         module = importlib.import_module(COMMANDS[name][0])
-        if hasattr(module, "command"):
-            app.command(name)(module.command)
-        else:
+        if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(module.command)
     return app
 
 

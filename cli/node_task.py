@@ -1,5 +1,6 @@
 """`gpuguard node-task`: what the controller's short-lived pods run on a node."""
 
+import contextlib
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +8,8 @@ from typing import Annotated
 import pydantic
 import typer
 
-from cli import build_cache_task, common
-from controller.host import files, machine, pods, reboot
+from cli import common
+from controller.host import build_cache, files, machine, pods, reboot
 from policy.names import Task
 from policy.rollout.last_check import LastCheck
 
@@ -46,19 +47,15 @@ def reboot_host(
     except pydantic.ValidationError as invalid:
         common.fail(f"--gpu-users is invalid: {invalid.errors()[0]['msg']}", 2)
     host = machine.Machine(host_root)
-    try:
+    with common.failing_on(machine.HostError):
         common.with_cluster(lambda client: reboot.run(client, host, node, boot_id, pod_uid, typer.echo, check))
-    except machine.HostError as error:
-        common.fail(str(error))
 
 
 @app.command(Task.CHECK_REBOOT)
 def check_reboot(host_root: HostRoot) -> None:
     """Check that the init system can be reached, without asking it to do anything."""
-    try:
+    with common.failing_on(machine.HostError):
         machine.Machine(host_root).check()
-    except machine.HostError as error:
-        common.fail(str(error))
     typer.echo("this host can be rebooted")
 
 
@@ -73,11 +70,26 @@ def clear_files(
     """Remove readiness files that their writers left behind."""
     if stale_name and before is None:
         common.fail("--stale-name needs --before", 2)
-    try:
+    with common.failing_on(machine.HostError):
         removed = files.clear(host_root, directory, name or (), stale_name or (), before)
-    except machine.HostError as error:
-        common.fail(str(error))
     typer.echo(f"removed {', '.join(removed) or 'nothing'} from {directory}")
 
 
-app.command("build-cache")(build_cache_task.command)
+@app.command("build-cache")
+def keep_build_cache(
+    directory: Annotated[Path, typer.Option(help="The host's cache directory, as mounted here.")],
+    max_size_mi: Annotated[int, typer.Option(min=1, help="The cache's size limit, in MiB.")] = 512,
+    remove: Annotated[bool, typer.Option("--remove", help="Delete the kit and the cache instead.")] = False,
+    ccache: Annotated[Path, typer.Option(help="The directory with ccache and its libraries.")] = Path("/opt/ccache"),
+    report: Annotated[Path, typer.Option(help="The pod's termination message file.")] = Path("/dev/termination-log"),
+) -> None:
+    """Install the compiler cache kit on this node, and report hits and misses since the last run."""
+    with common.failing_on(build_cache.Refused, OSError):
+        if remove:
+            build_cache.remove(directory)
+            typer.echo("removed the compiler cache")
+            return
+        message = build_cache.install(directory, ccache, max_size_mi).model_dump_json(by_alias=True)
+    typer.echo(message)
+    with contextlib.suppress(FileNotFoundError), report.open("r+") as file:  # Only in a pod does it exist.
+        file.write(message)

@@ -46,7 +46,10 @@ def show(report: Report, draw: Callable[[Page, Report], None], output: Format) -
         for line in drawn(report, draw, terminal).lines:
             terminal.print(line)
         return
-    data = diff.mask(_aimed(report.model_dump(mode="json", by_alias=True)))
+    dump(diff.mask(_aimed(report.model_dump(mode="json", by_alias=True))), output)
+
+
+def dump(data: Any, output: Format) -> None:
     typer.echo(json.dumps(data, indent=2) if output == Format.JSON else yaml.safe_dump(data, sort_keys=False).rstrip())
 
 

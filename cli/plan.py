@@ -46,10 +46,8 @@ def command(
 
     Exits with 1 if admission would deny one of the files, and 2 if one is unreadable.
     """
-    try:
+    with common.failing_on(manifests.Unreadable, code=2):
         documents = manifests.read_all(files or ())
-    except manifests.Unreadable as error:
-        common.fail(str(error), 2)
     planned = installed.run(lambda found: report(found, documents if files else None), namespace, kubeconfig, context)
     output.show(planned, lambda page, each: view.draw(page, each, everything=every_wave), format_)
     raise typer.Exit(0 if planned.allowed else 1)

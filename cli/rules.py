@@ -1,17 +1,15 @@
 """gpuguard rules, and the options that give rules their actions."""
 
-import json
 from typing import Annotated, get_args
 
 import pydantic
 import typer
-import yaml
 from rich.console import Console
 from rich.text import Text
 
 from basics.objects import Obj
 from cli import common, findings
-from cli.output import Format, console
+from cli.output import Format, console, dump
 from cli.reading import manifests
 from policy.admission.rules import catalogue
 from policy.settings import Settings
@@ -34,10 +32,8 @@ def command(
     _refuse_unknown(names or [])
     settings = settings_from(config, None)
     rules = [_described(catalogue.RULES[name], settings) for name in names or catalogue.RULES]
-    if output == Format.JSON:
-        typer.echo(json.dumps({"rules": rules}, indent=2))
-    elif output == Format.YAML:
-        typer.echo(yaml.safe_dump({"rules": rules}, sort_keys=False), nl=False)
+    if output != Format.TEXT:
+        dump({"rules": rules}, output)
     elif names:
         _explain(console(), rules)
     else:
@@ -57,10 +53,8 @@ def settings_from(config: str | None, overrides: list[str] | None) -> Settings:
 
 
 def _read_settings(file: str) -> Settings:
-    try:
+    with common.failing_on(manifests.Unreadable, code=2):
         documents = manifests.read(file)
-    except manifests.Unreadable as error:
-        common.fail(str(error), 2)
     if not documents:
         return Settings()
     values = documents[0].obj

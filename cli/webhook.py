@@ -60,7 +60,5 @@ def command(
                 certificate = managed.ManagedCertificate(client, namespace, settings.install.name, tls_host or ())
             await server.serve(listener, certificate, client, settings, namespace, delay)
 
-    try:
+    with common.failing_on(serving.CertificateError, errors.KubeError):
         uvloop.run(run())
-    except (serving.CertificateError, errors.KubeError) as error:
-        common.fail(str(error))

@@ -32,7 +32,7 @@ _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]{1,16}|0[oO][0-7]{1,22}|0[bB][01]{
 _OCTAL = re.compile(r"[-+]?0[0-7]{1,22}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[{}\[\]]|[^\s,:{}\[\]"]+')
-_JSON_SPACE = re.compile(r"[ \t\n]*")
+_NOT_SPACE = re.compile(r"[^ \t\n]")
 
 
 class Refused(Exception):
@@ -88,8 +88,8 @@ def of_json(text: str, budget: Budget | None = None) -> list[Tree]:
     """One value or, as jq prints them, several in a row. YAML's parser refuses some JSON, such as a long key."""
     _measure_json(text, budget or Budget())
     decoder, position = json.JSONDecoder(parse_int=float), 0
-    while (position := _skip_space(text, position)) < len(text):
-        position = decoder.raw_decode(text, position)[1]
+    while value := _NOT_SPACE.search(text, position):
+        position = decoder.raw_decode(text, value.start())[1]
     return list(_json_members(_json_tokens(text)))
 
 
@@ -206,11 +206,6 @@ def _json_members(tokens: Iterator[tuple[str, int]]) -> Iterator[Tree]:
             yield (_mapping if token == "{" else sequence)(list(_json_members(tokens)), line)
         else:
             yield Tree(json.loads(token) if token[0] == '"' else _resolved(token), line)
-
-
-def _skip_space(text: str, position: int) -> int:
-    space = _JSON_SPACE.match(text, position)
-    return space.end() if space else position
 
 
 def _resolved(text: str) -> Any:

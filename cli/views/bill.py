@@ -23,7 +23,9 @@ def time(seconds: int | None, at_most: int | None) -> str:
     return f"unknown, at most {durations.describe(math.ceil(at_most / step) * step)}"
 
 
-def deadline(page: Page, at: float, risk: str, now: float) -> None:
+def deadline(page: Page, timestamp: str, risk: str, now: float) -> None:
+    if not (at := objects.seconds(timestamp)):
+        return
     when = f"in {durations.describe(at - now)}" if at > now else phrases.ago(at, now)
     page.line(f"Deadline {objects.timestamp(at)}, {when}", indent=2)
     if risk:

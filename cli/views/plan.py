@@ -87,21 +87,16 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool, now: float) 
         time = bill.time(rollout.bills[0].seconds, rollout.bills[0].seconds_at_most)
         time = time.capitalize() if rollout.bills[0].seconds is not None else f"Time {time}"
         page.line(f"{time}, at {each} a node, {source}", indent=2)
-    if at := objects.seconds(rollout.deadline):
-        bill.deadline(page, at, rollout.deadline_risk, now)
+    bill.deadline(page, rollout.deadline, rollout.deadline_risk, now)
     if rollout.hold:
         page.message(rollout.hold, ("Held: ", "yellow"), indent=2, hang=2)
     page.gap()
     bill.table(page, rollout.bills)
     _waves(page, rollout, everything)
     if rollout.waiting:
-        page.gap()
-        page.line((f"Waiting for jobs of unknown length: {counted(len(rollout.waiting), 'node')}", "yellow"), indent=2)
-        _blocked(page, rollout.waiting, everything)
+        _blocked(page, "Waiting for jobs of unknown length", rollout.waiting, everything)
     if rollout.blocked:
-        page.gap()
-        page.line((f"Blocked, and passed over: {counted(len(rollout.blocked), 'node')}", "yellow"), indent=2)
-        _blocked(page, rollout.blocked, everything)
+        _blocked(page, "Blocked, and passed over", rollout.blocked, everything)
 
 
 def _waves(page: Page, rollout: PlannedRollout, everything: bool) -> None:
@@ -164,7 +159,9 @@ def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
     return "; ".join(parts)
 
 
-def _blocked(page: Page, blocked: tuple[Blocked, ...], everything: bool) -> None:
+def _blocked(page: Page, title: str, blocked: tuple[Blocked, ...], everything: bool) -> None:
+    page.gap()
+    page.line((f"{title}: {counted(len(blocked), 'node')}", "yellow"), indent=2)
     groups: dict[str, list[Blocked]] = defaultdict(list)
     for each in blocked:
         reason = each.message if len(blocked) <= MAX_BLOCKED else phrases.gist(each.message, each.name)

@@ -62,7 +62,7 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
     if not rollout.phase.is_final:
         states = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count > 0)
         page.line(states, f"; {rollout.fenced:,} fenced" if rollout.fenced else "", indent=2)
-        _deadline(page, rollout, now)
+        bill.deadline(page, rollout.deadline, rollout.deadline_risk, now)
     if rollout.cost != Cost():
         cost = rollout.cost
         lost, withheld = bill.hours(cost.gpu_hours_lost), bill.hours(cost.gpu_hours_withheld)
@@ -73,11 +73,6 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
         page.changes(rollout.changes, indent=2, limit=MAX_CHANGES)
     if rollout.phase not in (Phase.PROGRESSING, Phase.COMPLETE):
         page.message(_without_repeats(rollout.message, nodes), indent=2)
-
-
-def _deadline(page: Page, rollout: RolloutSummary, now: float) -> None:
-    if at := objects.seconds(rollout.deadline):
-        bill.deadline(page, at, rollout.deadline_risk, now)
 
 
 def _without_repeats(message: str, nodes: Sequence[NodeState]) -> str:

@@ -8,21 +8,20 @@ import shutil
 import subprocess
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from cli import build_cache_task
+from cli import main
 from controller.host import build_cache
 
 
 @pytest.fixture
 def run(directory, bundle):
-    app = typer.Typer()
-    app.command()(build_cache_task.command)
+    command = ["node-task", "build-cache"]
+    app = main.build(command)
 
     def run(*arguments):
         paths = ["--directory", directory, "--ccache", bundle, "--report", directory.with_name("termination-log")]
-        return CliRunner().invoke(app, [str(argument) for argument in (*paths, *arguments)])
+        return CliRunner().invoke(app, [str(argument) for argument in (*command, *paths, *arguments)])
 
     return run
 
