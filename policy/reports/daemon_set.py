@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from basics import messages, objects
+from basics import objects
 from basics.words import counted, some
 from policy.cluster import strategy
 from policy.cluster.daemons import Change, Daemon
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.reports import phrases, reasons
-from policy.reports.reasons import Evidence, Reason, Why
+from policy.reports.reasons import Evidence, Reason, Why, with_command
 from policy.rollout.fleet import Fleet
 from policy.upkeep import adoption, pending
 from vendors import VENDORS
@@ -48,13 +48,10 @@ def _standing(fleet: Fleet, daemon: Daemon, evidence: Evidence) -> Iterator[Reas
         yield Reason(topic="Controller", message=evidence.controller_trouble)
     if daemon.ignored:
         command = phrases.opt_in_command(daemon.obj)
-        yield Reason(
-            topic="Unprotected",
-            message=messages.offer("it opts out, so gpuguard leaves it alone. To end that", command),
-        )
+        yield with_command("Unprotected", "it opts out, so gpuguard leaves it alone", command, "To end that")
     elif not strategy.is_on_delete(daemon.obj):
-        message = messages.run("it is on RollingUpdate, so any change restarts its pods at once", "gpuguard doctor")
-        yield Reason(topic="Unprotected", message=message)
+        message = "it is on RollingUpdate, so any change restarts its pods at once"
+        yield with_command("Unprotected", message, "gpuguard doctor")
     for obj in reasons.sources(fleet, daemon):
         if flap := fleet.snapshot.unsettled.get(objects.identity(obj)):
             yield Reason(topic="Flapping", message=flap.partition(". See who writes it")[0])
@@ -69,7 +66,7 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
     for rollout in fleet.active:
         if daemon.key in rollout.spec.targets and outdated:
             message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
-            yield Reason(topic="Queued", message=messages.run(message, "gpuguard status"))
+            yield with_command("Queued", message, "gpuguard status")
     on = fleet.snapshot.settings.refresh.enabled
     waiting = ((node, each) for node in outdated for each in pending.on(node, refreshing=on))
     if stranded := [node.name for node, each in waiting if each.source is daemon.obj]:
@@ -78,22 +75,18 @@ def _who_rolls(fleet: Fleet, daemon: Daemon, outdated: list[NodeView]) -> Iterat
     for label in sorted({node.skip_label for node in outdated if node.skip_label}):
         skipped = [node.name for node in outdated if node.skip_label == label]
         command = phrases.unskip_command(skipped[0], label)
-        yield Reason(topic="Skipped", message=messages.run(f"{label} keeps it from {some(skipped)}", command))
+        yield with_command("Skipped", f"{label} keeps it from {some(skipped)}", command)
     ungoverned = [node for node in outdated if not fleet.policy_of(node)]
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
         yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
     if outdated and not daemon.operand.is_disruptive:
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
-        yield Reason(
-            topic="Operands", message=messages.offer(f"{how}. If one stays", f"gpuguard why {outdated[0].name}")
-        )
+        yield with_command("Operands", how, f"gpuguard why {outdated[0].name}", "If one stays")
 
 
 def _unready(pods: list[tuple[NodeView, Pod]]) -> Iterator[Reason]:
     if nodes := [node.name for node, pod in pods if not pod.ready and not node.in_flight]:
-        yield Reason(
-            topic="Unavailable", message=messages.run(f"not ready on {some(nodes)}", f"gpuguard why {nodes[0]}")
-        )
+        yield with_command("Unavailable", f"not ready on {some(nodes)}", f"gpuguard why {nodes[0]}")
 
 
 def _changes(fleet: Fleet, daemon: Daemon, behind: dict[str, list[NodeView]], evidence: Evidence) -> Iterator[Reason]:

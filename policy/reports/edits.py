@@ -14,7 +14,6 @@ from policy.rollout.in_memory import NEWEST
 from vendors import ADVISORS, VENDORS
 from vendors.base import Resources
 
-"""The creation time of what a plan makes up, so that it sorts after all that exists."""
 MISSHAPEN = (TypeError, AttributeError, KeyError)
 """What reading an edit raises when it has a shape that the API server's schema would refuse."""
 UNFORESEEN = (

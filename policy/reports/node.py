@@ -12,7 +12,7 @@ from policy.cluster import selectors
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.reports import drivers, phrases, reasons, restart, status, waits
-from policy.reports.reasons import Evidence, Reason, Why
+from policy.reports.reasons import Evidence, Reason, Why, with_command
 from policy.rollout import containment, deadlines, drain, journal, obstacles, schedule, standstills, withheld
 from policy.rollout.drivers import of as drivers_of
 from policy.rollout.fleet import Fleet
@@ -79,20 +79,19 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
         yield _in_flight(fleet, state, rollout, now)
         return
     if node.outage:
-        yield Reason(topic="Unavailable", message=messages.run(node.outage, f"kubectl describe node {node.name}"))
+        yield with_command("Unavailable", node.outage, f"kubectl describe node {node.name}")
     if node.fenced:
         yield _fence(fleet, node, now)
     if rollout:
         yield _awaiting_turn(fleet, rollout, node, evidence, now)
     elif node.skipped and fleet.needs(node):
         command = phrases.unskip_command(node.name, node.skip_label)
-        yield Reason(topic="Skipped", message=messages.run(f"its label {node.skip_label} keeps rollouts away", command))
+        yield with_command("Skipped", f"its label {node.skip_label} keeps rollouts away", command)
     elif any(pending.on(node, refreshing=fleet.snapshot.settings.refresh.enabled)):
         message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
         yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(node.resources))
     elif fleet.needs(node) and fleet.policy_of(node):
-        message = messages.run("a rollout opens once the change has settled", "gpuguard status --watch")
-        yield Reason(topic="Queued", message=message)
+        yield with_command("Queued", "a rollout opens once the change has settled", "gpuguard status --watch")
     elif fleet.needs(node):
         yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
 
@@ -107,9 +106,8 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
     if not age:  # Its journal is unusable.
         return Reason(topic="Failed", message=state.message)
     standstill = fleet.standstill(rollout) if rollout else None
-    if (
-        rollout and standstill and standstill.phase != Phase.HALTED
-    ):  # Such as the approval of the revert that is to repair it.
+    if rollout and standstill and standstill.phase != Phase.HALTED:
+        # Such as the approval of the revert that is to repair it.
         waits = f"It stays isolated while {rollout.name} waits: " + standstill.reason
         return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". " + waits)
     ways = standstills.ways_on(fleet, rollout) if rollout else messages.command(f"gpuguard release --node {state.name}")
@@ -135,10 +133,7 @@ def _fence(fleet: Fleet, node: NodeView, now: float) -> Reason:
     age, free = durations.describe(now - (node.fenced_since or now)), counted(withheld.free(node), "free GPU")
     fact = f"gpuguard has kept new work off it for {age}, with {mark}, which withholds {free}"
     if node in withheld.strays(fleet):
-        return Reason(
-            topic="Fenced",
-            message=messages.run(f"{fact}. No rollout wants that any more", f"gpuguard release --node {node.name}"),
-        )
+        return with_command("Fenced", f"{fact}. No rollout wants that any more", f"gpuguard release --node {node.name}")
     return Reason(topic="Fenced", message=f"{fact}. Its turn comes as its jobs end")
 
 
@@ -200,11 +195,9 @@ def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     for each in containment.ahead(fleet, policy.name) if policy else ():
         if each.node is node:
             cause = "the pin was off or the webhook down, or there was no earlier driver to give"
-            yield Reason(
-                topic="Ahead", message=messages.run(f"no rollout took it, but {each.story}: {cause}", "gpuguard status")
-            )
+            yield with_command("Ahead", f"no rollout took it, but {each.story}: {cause}", "gpuguard status")
     if pinning.is_withheld(node):
-        yield Reason(topic="Pending", message=messages.run(phrases.WITHHELD, "gpuguard status"))
+        yield with_command("Pending", phrases.WITHHELD, "gpuguard status")
 
 
 def _outdated(node: NodeView, evidence: Evidence) -> Iterator[Reason]:
@@ -228,14 +221,12 @@ def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     step = refresh.step(node, fleet.snapshot.unsettled, enabled=fleet.snapshot.settings.refresh.enabled)
     if outdated := [each.daemon.name for each in step.outdated if each.role != Role.DRIVER]:
         state = f"They wait, because {step.wait}" if step.wait else "They are replaced in turn, with no drain"
-        message = messages.offer(
-            f"outdated pods of {', '.join(outdated)}. {state}. For the diff", f"gpuguard why {outdated[0]}"
-        )
-        yield Reason(topic="Operands", message=message)
+        message = f"outdated pods of {', '.join(outdated)}. {state}"
+        yield with_command("Operands", message, f"gpuguard why {outdated[0]}", "For the diff")
     for daemon, pod, _ in step.laggards if node.ready else ():
         if pod:
             state = f"pod {pod.name} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
             command = f"kubectl describe pod -n {pod.namespace} {pod.name}"
         else:
             state, command = f"{daemon.name} has no pod here", f"kubectl describe {objects.kubectl_name(daemon.obj)}"
-        yield Reason(topic="Operands", message=messages.run(state, command))
+        yield with_command("Operands", state, command)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from basics import objects
+from basics import messages, objects
 from basics.objects import Obj
 from policy.cluster.authors import Author
 from policy.cluster.daemons import Daemon
@@ -84,6 +84,10 @@ class Evidence:
     @property
     def history(self) -> tuple[Event, ...] | None:
         return None if self.events is None else tuple(in_order(self.events))
+
+
+def with_command(topic: Topic, text: str, command: str, lead: str = "Run") -> Reason:
+    return Reason(topic=topic, message=messages.offer(text + f". {lead}", command))
 
 
 def sources(fleet: Fleet, daemon: Daemon) -> list[Obj]:

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from basics import objects
+from basics import objects, words
 from basics.objects import Obj
 from policy.admission.rules import catalogue, engine
 from policy.admission.rules.verdicts import Finding, Verdict
@@ -12,7 +12,6 @@ MANAGED_BY = "app.kubernetes.io/managed-by"
 SOURCE = "gpuguard"
 
 _OUTCOMES = ("pass", "fail", "warn", "error", "skip")
-_MAX_NAME = 253
 
 
 def of(obj: Obj, verdict: Verdict, settings: Settings) -> Obj:
@@ -60,4 +59,4 @@ def _result(finding: Finding) -> Obj:
 
 def _name(obj: Obj) -> str:
     name = f"{SOURCE}-{obj['kind'].lower()}-{objects.name(obj)}"
-    return name if len(name) <= _MAX_NAME else f"{SOURCE}-{hashlib.sha256(name.encode()).hexdigest()}"
+    return name if len(name) <= words.MAX_NAME else f"{SOURCE}-{hashlib.sha256(name.encode()).hexdigest()}"

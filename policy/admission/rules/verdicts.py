@@ -94,7 +94,7 @@ class Verdict:
         texts = [*self.notices, *(finding.warning for finding in self.findings if finding.action == "warn")]
         if len(texts) > MAX_WARNINGS:
             texts[MAX_WARNINGS - 1 :] = [f"and {len(texts) - MAX_WARNINGS + 1} more, which `gpuguard check` lists"]
-        return [_cut(text, WARNING_LENGTH) for text in texts]
+        return [words.clipped(text, WARNING_LENGTH) for text in texts]
 
     def _how_to_accept(self, denied: list[Finding]) -> str:
         rules = dict.fromkeys((*self.accepted, *(finding.rule for finding in denied)))
@@ -110,13 +110,9 @@ def shown(value: Any, path: fields.Path) -> str:
     if value is None:
         return "unset"
     masked = diff.mask(value, str(path[-1]) if path else "")
-    return _cut(printable(json.dumps(masked, ensure_ascii=False, default=str)), diff.MAX_VALUE_LENGTH)
+    return words.clipped(printable(json.dumps(masked, ensure_ascii=False, default=str)), diff.MAX_VALUE_LENGTH)
 
 
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that they cannot act on a terminal or a header."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _cut(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 3]}..."
