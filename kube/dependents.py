@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from basics import objects
 from basics.objects import Kind, Obj
-from basics.objects import key as key_of
 from kube import errors
 from kube.cache import Store
 from kube.client import Client
@@ -100,7 +100,8 @@ class Dependents(Store[T]):
 
     async def _list(self, namespace: str, wanted: Container[str]) -> dict[str, T | None]:
         pages = self._client.pages(self.resource, namespace, labels=self._labels)
-        return {key: self._read(obj) async for page in pages for obj in page["items"] if (key := key_of(obj)) in wanted}
+        listed = (obj async for page in pages for obj in page["items"])
+        return {key: self._read(obj) async for obj in listed if (key := objects.key(obj)) in wanted}
 
 
 def _entry(obj: Obj) -> _Entry:

@@ -6,8 +6,7 @@ Silence proves little on a busy machine, so this works out what Kubernetes' own 
 import collections
 from collections.abc import Iterator
 
-from basics.objects import Obj
-from basics.objects import key as key_of
+from basics.objects import Obj, key
 from sandbox.sim import objects
 from sandbox.sim.world import World
 
@@ -37,8 +36,8 @@ def pending(world: World, *, ready: bool) -> Iterator[str]:
 async def is_current(world: World) -> bool:
     """Whether the simulators have seen every write, the caller's own last one included."""
     for resource, mirror in list(world.mirrors.items()):
-        listed = {key_of(obj): obj["metadata"]["resourceVersion"] for obj in await world.onlooker.list(resource)}
-        if listed != {key: obj["metadata"]["resourceVersion"] for key, obj in mirror.items.items()}:
+        listed = {key(obj): obj["metadata"]["resourceVersion"] for obj in await world.onlooker.list(resource)}
+        if listed != {named: obj["metadata"]["resourceVersion"] for named, obj in mirror.items.items()}:
             return False
     return True
 

@@ -2,8 +2,7 @@
 
 import collections
 
-from basics.objects import Obj
-from basics.objects import key as key_of
+from basics.objects import Obj, key
 from kube.client import Client
 from kube.resources import DAEMON_SETS
 from sandbox.sim import crds, objects
@@ -52,7 +51,7 @@ class Operator:
 
     def _on_node_modules(self, node_modules: Obj) -> None:
         entry: Obj = next(iter(objects.dig(node_modules, "status.modules", [])), {})
-        status = {key: objects.dig(entry, f"config.{key}") for key in ("containerImage", "kernelVersion")}
+        status = {field: objects.dig(entry, f"config.{field}") for field in ("containerImage", "kernelVersion")}
         self.report(objects.name(node_modules), **status, lastTransitionTime=entry.get("lastTransitionTime"))
 
     async def _label(self, name: str) -> None:
@@ -67,9 +66,9 @@ class Operator:
         if objects.dig(spec, "driver.enable") and names.VERSION not in objects.labels(host.node):
             await self._world.relabel(self._client, host.node, {names.VERSION: spec["driver"]["version"]})
 
-    async def _reconcile(self, key: str) -> None:
+    async def _reconcile(self, named: str) -> None:
         await self._world.stages.run("amd-operator")
-        if not (config := self.configs.items.get(key)):
+        if not (config := self.configs.items.get(named)):
             return
         self._passes.delay = PASS_DELAY_SECONDS * (1 + len(self._systems) / 50)  # The status lists every node.
         if objects.dig(config, "spec.driver.enable"):
@@ -86,7 +85,7 @@ class Operator:
 
     async def _apply(self, mirror: Mirror, wanted: Obj) -> None:
         """The whole spec is written on every pass, which undoes any edit that admission does not repeat."""
-        if key_of(wanted) in mirror.items:
+        if key(wanted) in mirror.items:
             patch = [{"op": "replace", "path": "/spec", "value": wanted["spec"]}]
             mirror.observe(await self._client.patch(mirror.resource, objects.name(wanted), patch, names.NAMESPACE))
         else:

@@ -3,8 +3,7 @@
 import collections
 import contextlib
 
-from basics.objects import Obj
-from basics.objects import key as key_of
+from basics.objects import Obj, key
 from kube import errors
 from kube.client import Client
 from kube.resources import DAEMON_SETS
@@ -57,13 +56,13 @@ class Operator:
             # The real one asks whichever GPU node its cache lists first, and fails the pass if that has no answer.
             self._world.log.append(Fact("reconcile-failed", min(self._undescribed), objects.name(owner)))
             return
-        wanted = {key_of(daemon_set): daemon_set for daemon_set in self._wanted(owner)}
-        for key, live in list(self._world.daemon_sets.items.items()):
+        wanted = {key(daemon_set): daemon_set for daemon_set in self._wanted(owner)}
+        for named, live in list(self._world.daemon_sets.items.items()):
             if objects.owner(live).get("uid") == owner["metadata"]["uid"]:
-                await self._clean(owner, live, is_wanted=key in wanted)
-        for key, daemon_set in wanted.items():
-            await self._apply(owner, daemon_set, self._world.daemon_sets.items.get(key))
-        state = "ready" if all(_is_ready(self._world.daemon_sets.items.get(key)) for key in wanted) else "notReady"
+                await self._clean(owner, live, is_wanted=named in wanted)
+        for named, daemon_set in wanted.items():
+            await self._apply(owner, daemon_set, self._world.daemon_sets.items.get(named))
+        state = "ready" if all(_is_ready(self._world.daemon_sets.items.get(named)) for named in wanted) else "notReady"
         if objects.dig(owner, "status.state") != state:
             patch = {"status": {"state": state}}
             mirror.observe(await self._client.patch(mirror.resource, objects.name(owner), patch, subresource="status"))
@@ -132,7 +131,7 @@ def _pool_of(node: Obj | None) -> Pool | None:
     if labels.get(labeller.PRESENT) != "true" or nfd.OS_ID not in labels:
         return None
     keys = (nfd.OS_ID, nfd.OS_VERSION, nfd.KERNEL, nfd.RHCOS, manifests.DRIVER_OWNER)
-    return Pool(*(labels.get(key, "") for key in keys))
+    return Pool(*(labels.get(label, "") for label in keys))
 
 
 def _is_undescribed(node: Obj | None) -> bool:
