@@ -74,4 +74,4 @@ def _without(parent: Obj, field: str, pattern: Obj) -> Obj:
     if len(kept) == len(items):
         return parent
     # The API server stores no empty lists.
-    return parent | {field: kept} if kept else {key: value for key, value in parent.items() if key != field}
+    return parent | {field: kept} if kept else objects.without(parent, field)

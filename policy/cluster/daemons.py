@@ -52,6 +52,10 @@ class Daemon:
         return objects.name(self.obj)
 
     @property
+    def namespace(self) -> str:
+        return objects.namespace(self.obj)
+
+    @property
     def template(self) -> Obj:
         template: Obj = self.obj["spec"]["template"]
         return template
@@ -94,7 +98,7 @@ class Daemon:
     def owns(self, pod: Pod) -> bool:
         """Any pod can name any owner, but only one of its own namespace counts."""
         is_named = pod.owner is not None and pod.owner.uid == objects.uid(self.obj)
-        return is_named and pod.namespace == objects.namespace(self.obj)
+        return is_named and pod.namespace == self.namespace
 
     def is_met_by(self, pod: Pod) -> bool:
         """Whether the pod is known to be as good as a new one."""
@@ -118,14 +122,14 @@ class Daemon:
 
     def changes_since(self, revision: str) -> list[diff.Change]:
         """The real differences from a revision to the template, images first."""
-        changes = diff.between(self._essence(self.template_at(revision)), self._essence(self.template))
+        changes = diff.between(self.essence(self.template_at(revision)), self.essence(self.template))
         return sorted(changes, key=lambda change: not change.path.endswith(".image"))
 
-    def _essence(self, template: Obj) -> Obj:
+    def essence(self, template: Obj) -> Obj:
         return templates.essence(template, templates.bookkeeping_of(self.obj, self.bookkeeping_keys))
 
     def _fingerprint(self, template: Obj) -> str:
-        return hashlib.sha256(orjson.dumps(self._essence(template), option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]
+        return hashlib.sha256(orjson.dumps(self.essence(template), option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]
 
 
 def _exact(template: Obj) -> tuple[Obj, Obj]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from basics import words
 from basics.objects import Obj
 from vendors import VENDORS
 
@@ -111,4 +112,4 @@ def _shown(value: Any) -> str:
         return "(none)"
     plain = isinstance(value, str) and value and value.isprintable()
     text = value if plain else json.dumps(value, separators=(",", ":"))
-    return text if len(text) <= MAX_VALUE_LENGTH else f"{text[: MAX_VALUE_LENGTH - 3]}..."
+    return words.clipped(text, MAX_VALUE_LENGTH)

@@ -7,7 +7,7 @@ from policy import names
 from policy.cluster.pods import Pod
 from policy.names import Task
 from policy.rollout.fleet import Fleet
-from policy.rollout.steps import logs
+from policy.rollout.steps import describe, logs
 from vendors.base import Module
 
 _OPENSHIFT_REGISTRY = "image-registry.openshift-image-registry.svc:5000"
@@ -21,7 +21,7 @@ def why_unproven(fleet: Fleet, module: Module) -> str:
     pods = builds(fleet, module)
     if building := next((pod for pod in pods if not pod.finished), None):
         if building.trouble:
-            return messages.run(f"the build of image {module.image} is in {building.trouble}", _describe(building))
+            return messages.run(f"the build of image {module.image} is in {building.trouble}", describe(building))
         return _under_way(messages.see(f"pod {building.key} is building image {module.image}", logs(building)))
     unknown = f"image {module.image} is not known to exist yet"
     probe = fleet.derived(_probe, module.image or "")
@@ -31,7 +31,7 @@ def why_unproven(fleet: Fleet, module: Module) -> str:
         return _under_way(reason) if probe and not (probe.trouble or probe.finished) else reason
     if failed := next((pod for pod in pods if pod.phase == "Failed"), None):
         return messages.see(f"{unknown}, and a build has failed", logs(failed))
-    return messages.see(f"{unknown}, because its pull fails", _describe(probe)) + _way_to_credentials(fleet, module)
+    return messages.see(f"{unknown}, because its pull fails", describe(probe)) + _way_to_credentials(fleet, module)
 
 
 def builds(fleet: Fleet, module: Module) -> list[Pod]:
@@ -68,7 +68,3 @@ def _way_to_credentials(fleet: Fleet, module: Module) -> str:
 
 def _under_way(reason: str) -> UnderWay:
     return UnderWay(reason, messages.commands_of(reason))
-
-
-def _describe(pod: Pod) -> str:
-    return f"kubectl describe pod -n {pod.namespace} {pod.name}"

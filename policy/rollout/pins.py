@@ -4,7 +4,6 @@ OnDelete holds back only the pods that exist, so admission asks this for each ne
 """
 
 import functools
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -12,7 +11,7 @@ from basics import objects
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
 from policy.rollout import journal, policies
-from policy.rollout.record import Pin
+from policy.rollout.record import Pin, digest
 
 
 def token(node: NodeView) -> str:
@@ -78,7 +77,7 @@ def keeps_back(node: NodeView, daemon: Daemon) -> bool:
 
 
 def _token(node: NodeView) -> str:
-    return hashlib.sha256(node.uid.encode()).hexdigest()[:12]
+    return digest(node.uid)
 
 
 @functools.lru_cache(maxsize=64)

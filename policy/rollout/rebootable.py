@@ -13,7 +13,7 @@ from policy.cluster.pods import Pod
 from policy.names import Task
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from policy.rollout.steps import logs
+from policy.rollout.steps import describe, logs
 
 MAX_FAILURES = 3  # One may be that host's own. After this many, the image is at fault.
 
@@ -49,8 +49,7 @@ def awaited(fleet: Fleet, rollout: Rollout) -> str | None:
     for pod in every_check(fleet):
         node, is_running = fleet.snapshot.node(pod.node), pod.terminating or not (pod.finished or pod.trouble)
         if is_running and node and node.ready and node in fleet.pending(rollout):
-            describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
-            return messages.see(f"checking that {pod.node} can be rebooted", describe)
+            return messages.see(f"checking that {pod.node} can be rebooted", describe(pod))
     return None
 
 

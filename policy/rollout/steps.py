@@ -87,7 +87,11 @@ def logs(pod: Pod) -> str:
     return f"kubectl logs -n {pod.namespace} {pod.name}"
 
 
+def describe(pod: Pod) -> str:
+    return f"kubectl describe pod -n {pod.namespace} {pod.name}"
+
+
 def task_awaited(what: str, pod: Pod) -> Wait:
-    look = logs(pod) if pod.ran else f"kubectl describe pod -n {pod.namespace} {pod.name}"
+    look = logs(pod) if pod.ran else describe(pod)
     state = (pod.trouble or pod.phase) if pod.bound else "not scheduled"
     return Wait(messages.see(f"{what} is {state}", look))

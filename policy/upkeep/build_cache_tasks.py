@@ -1,4 +1,4 @@
-"""When a node needs a visit from the compiler cache's task, and what its record says afterwards."""
+"""When a node needs the compiler cache's task, and what its record says afterwards."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Record(Model):
     hits: int | None = None
     misses: int | None = None
     error: str | None = None
-    """Why the visit failed. The fields above then say what it was for."""
+    """Why the task failed. The fields above then say what it was for."""
     failed_at: float | None = None
 
 
@@ -60,16 +60,11 @@ def needed(node: NodeView, settings: BuildCache, kit: str) -> Due | None:
 
 
 def _building_driver(node: NodeView) -> OperandPod | None:
-    return next(
-        (
-            OperandPod(daemon, pod)
-            for daemon, pod in node.operands
-            if daemon.operand.builds_in
-            and not (daemon.ignored or pod.terminating)
-            and build_cache.qualifies(daemon.template, daemon.operand)
-        ),
-        None,
-    )
+    for daemon, pod in node.operands:
+        is_ours = daemon.operand.builds_in and not (daemon.ignored or pod.terminating)
+        if is_ours and build_cache.qualifies(daemon.template, daemon.operand):
+            return OperandPod(daemon, pod)
+    return None
 
 
 def _finished_start(driver: OperandPod, settings: BuildCache) -> str:

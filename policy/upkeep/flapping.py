@@ -9,7 +9,7 @@ from typing import NamedTuple
 from basics import objects
 from basics.objects import Obj
 from policy import durations, names
-from policy.cluster import diff, templates
+from policy.cluster import diff
 from policy.cluster.daemons import Daemon
 from policy.cluster.snapshot import Snapshot
 from policy.settings import Flapping
@@ -70,10 +70,9 @@ def subjects(
 
 
 def _daemon_form(daemon: Daemon, snapshot: Snapshot) -> Form:
-    keys = templates.bookkeeping_of(daemon.obj, daemon.bookkeeping_keys)
     owner = daemon.owner(snapshot.resources)
     undo = _undo(owner) if owner and daemon.operand.role == Role.DRIVER else ""
-    return Form(objects.uid(daemon.obj), templates.essence(daemon.template, keys), undo)
+    return Form(objects.uid(daemon.obj), daemon.essence(daemon.template), undo)
 
 
 def _owner_form(owner: Obj, vendor: Vendor) -> Form:

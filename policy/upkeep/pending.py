@@ -11,8 +11,6 @@ from policy.rollout import drivers, policies
 from policy.rollout.drivers.base import Pending
 from vendors.base import Resources
 
-__all__ = ["Pending", "command", "on"]
-
 
 def on(node: NodeView, *, refreshing: bool = True) -> Iterator[Pending]:
     """`refreshing` is the setting `refresh.enabled`."""

@@ -13,7 +13,7 @@ from policy.cluster.nodes import NodeView, OperandPod
 from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
 from policy.names import Task
-from policy.rollout import drain, health, loaded
+from policy.rollout import drain, health, pins
 from policy.rollout.drivers.base import (
     NOT_LOADED,
     UNKNOWN,
@@ -110,7 +110,7 @@ class PodDriver(NodeDriver):
         for pod in self.node.orphans.values():
             yield Drift(f"driver pod {pod.key} has lost its DaemonSet, so nothing would recreate it")
         for driver in self._drivers:
-            if held := loaded.outdated_revision(self.node, driver):
+            if held := _held_revision(self.node, driver):
                 yield self._drift(driver.daemon, held, "the module was loaded")
         for daemon, pod in self.node.outdated:
             yield self._drift(daemon, pod.revision, f"pod {pod.name} was made")
@@ -118,7 +118,7 @@ class PodDriver(NodeDriver):
     def needs(self) -> Iterator[Need]:
         node = self.node
         # A pod may be up to date, and fail because a job keeps an outdated module loaded.
-        held = [(each.daemon, loaded.outdated_revision(node, each)) for each in self._drivers if each.pod.restarts]
+        held = [(each.daemon, _held_revision(node, each)) for each in self._drivers if each.pod.restarts]
         for daemon, revision in (*held, *((daemon, pod.revision) for daemon, pod in node.outdated)):
             if revision and (owner := daemon.owner(node.resources)):
                 vendor, is_driver = VENDORS[daemon.operand.vendor], daemon.operand.role == Role.DRIVER
@@ -220,9 +220,9 @@ class PodDriver(NodeDriver):
         return Drift(f"{daemon.name} has changed since {since}", changes, self._sources(daemon))
 
     def _described(self, vendor: Vendor, driver: OperandPod) -> Driver:
-        daemon, revision = driver.daemon, loaded.revision(self.node, driver)
+        daemon, revision = driver.daemon, _loaded_revision(self.node, driver)
         version = vendor.driver_version(daemon.template_at(revision)) if revision in daemon.fingerprints else UNKNOWN
-        outdated = driver.change == Change.DISRUPTIVE or loaded.outdated_revision(self.node, driver) is not None
+        outdated = driver.change == Change.DISRUPTIVE or _held_revision(self.node, driver) is not None
         return Driver(vendor=vendor.name, version=version, outdated=outdated, ready=driver.pod.ready)
 
     def _version_of_orphan(self, vendor: Vendor, pod: Pod) -> str:
@@ -252,3 +252,23 @@ def _replaced(visit: "Visit", pods: list[Pod]) -> Delete | None:
 
 def _all_logs(pod: Pod) -> str:
     return f"{logs(pod)} --all-containers"
+
+
+def _loaded_revision(node: NodeView, driver: OperandPod) -> str:
+    """The pod's own, unless a job keeps the module of an earlier one loaded."""
+    daemon, pod = driver
+    holders = node.holders.get(driver.vendor)
+    if not holders:
+        return pod.revision
+    since = min(holder.started or holder.created for holder in holders)
+    possible = {hash_: each["revision"] for hash_, each in daemon.revisions.items() if objects.created(each) <= since}
+    recorded = (pins.recorded(pin, node) for pin in pins.of_policy(node) if pin.uid == objects.uid(daemon.obj))
+    guesses = (*recorded, pod.revision, *sorted(possible, key=possible.__getitem__, reverse=True))
+    return next((guess for guess in guesses if guess in possible), pod.revision)
+
+
+def _held_revision(node: NodeView, driver: OperandPod) -> str | None:
+    """The revision of a module that a job holds, if the DaemonSet now asks for another."""
+    daemon, held = driver.daemon, _loaded_revision(node, driver)
+    is_known = held != driver.pod.revision and daemon.current and not daemon.ignored
+    return held if is_known and held not in daemon.up_to_date else None
