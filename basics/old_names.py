@@ -27,6 +27,7 @@ OLD_NAMES = {
     "controller.rollout.flights": "controller.rollout.visits",
     "controller.rollout.flights:Flights": "controller.rollout.visits:Visits",
     "controller.rollout.records:Records.succeed": "controller.rollout.records:Records.open_and_close",
+    "controller.rollout.taints": "controller.rollout.waiting",
     "controller.scope": "controller.cluster.scope",
     "kube.cache:key_of": "basics.objects:key",
     "kube.resources:Obj": "basics.objects:Obj",

@@ -3,7 +3,7 @@
 from prometheus_client import Counter, Gauge
 
 from basics import objects
-from controller.cluster import faults
+from controller.cluster import faults, scope
 from controller.cluster.context import Context
 from policy import durations, names
 from policy.admission import holds
@@ -28,10 +28,8 @@ class LabelHolds:
         if not self._context.settings.enforcing:
             return None
         now = self._context.clock()
-        wanted = changes.nodes | {name for name, due in self._due.items() if due is not None and due <= now}
-        if changes.everything:
-            wanted |= {*self._due, *self._context.snapshot.resources["Node"]}
-        for name in sorted(wanted):
+        fallen_due = {name for name, due in self._due.items() if due is not None and due <= now}
+        for name in sorted(fallen_due.union(scope.nodes(self._context.snapshot, changes, self._due))):
             with self._context.cluster.faults.contained(name):
                 await self._settle(name)
                 continue

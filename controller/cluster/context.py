@@ -13,6 +13,7 @@ from kube.client import Client
 from kube.events import Recorder
 from policy.cluster import stand_ins, trim
 from policy.cluster.nodes import NodeView
+from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
 from policy.settings import Settings
 
@@ -53,12 +54,9 @@ class Context:
         With an older etcd, a `linearizable` list of one node's pods scans every pod in the cluster. Otherwise the
         API server answers from its own cache, which may be a moment behind.
         """
-        obj = await self.client.find(resources.NODES, name)
-        if obj is None:
-            return None
-        self.cluster.observe(obj)
-        cached = self.snapshot.node(name)
-        if cached is None:
+        obj = await self.reread(resources.NODES, name)
+        cached = self.snapshot.node(name) if obj else None
+        if obj is None or cached is None:
             return None
         if not with_pods:
             return replace(cached, obj=obj)
@@ -72,7 +70,7 @@ class Context:
         listed = await self.client.list(resources.PODS, fields=f"spec.nodeName={name}", cached=not linearizable)
         bound = [stand_ins.pod_or_gpu_user(self.cluster.observe(pod)) for pod in listed]
         wanted += [(resources.RESOURCE_CLAIMS, claim, pod.namespace) for pod in bound for claim in pod.claims]
-        await asyncio.gather(*(self._refresh(*target) for target in wanted))
+        await asyncio.gather(*(self.reread(*target) for target in wanted))
         unbound = [pod for pod in cached.pods if not pod.bound and all(pod.uid != other.uid for other in bound)]
         present = tuple(sorted([*bound, *unbound], key=lambda pod: pod.key))
         known = self.snapshot
@@ -82,8 +80,16 @@ class Context:
         """Merge-patch a node from `fresh_node`. Conflict means that it has changed since."""
         version = {"resourceVersion": node.obj["metadata"]["resourceVersion"]}
         checked = patch | {"metadata": patch.get("metadata", {}) | version}
-        return trim.trimmed(self.cluster.observe(await self.client.patch(resources.NODES, node.name, checked)))
+        return trim.trimmed(await self.patch(resources.NODES, node.name, checked))
 
-    async def _refresh(self, resource: Kind, name: str, namespace: str) -> None:
-        if obj := await self.client.find(resource, name, namespace):
-            self.cluster.observe(obj)
+    async def patch(self, resource: Kind, name: str, patch: Obj, namespace: str | None = None) -> Obj:
+        """The next decision sees the result."""
+        return self.cluster.observe(await self.client.patch(resource, name, patch, namespace))
+
+    async def reread(self, resource: Kind, name: str, namespace: str | None = None) -> Obj | None:
+        obj = await self.client.find(resource, name, namespace)
+        return self.cluster.observe(obj) if obj else None
+
+    async def delete_pod(self, pod: Pod) -> bool:
+        """This very pod, and no successor of the same name. False if it was gone."""
+        return await self.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)

@@ -3,7 +3,7 @@
 from controller import tasks
 from controller.cluster.context import Context
 from controller.rollout import pods
-from kube import errors, resources
+from kube import errors
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.names import Task
@@ -45,7 +45,7 @@ async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollo
 async def end_probes(context: Context, fleet: Fleet, wanted: set[str]) -> None:
     for pod in [pod for node in fleet.nodes for pod in node.tasks]:
         if pod.task == Task.PROBE_IMAGE and pod.name not in wanted and not pod.terminating:
-            await context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)
+            await context.delete_pod(pod)
 
 
 async def _start(context: Context, rollout: Rollout, node: NodeView, name: str) -> None:

@@ -1,17 +1,26 @@
-"""Notes the reboots that nodes' annotations ask for, and removes the requests that have been answered."""
+"""What comes before a reboot: noting the requests in nodes' annotations, and checking that hosts can be rebooted."""
 
+import contextlib
 import logging
+from collections.abc import Iterable
 
+from controller import tasks
 from controller.cluster.context import Context
+from controller.host import pods
 from kube import errors
-from policy.rollout import reboot_requests
+from policy.cluster.nodes import NodeView
+from policy.names import Task
+from policy.rollout import reboot_requests, rebootable
+from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
 
 log = logging.getLogger(__name__)
 
 MAX_PER_PASS = 100  # A whole fleet may ask at once, and must not hold up the nodes in flight. Each write wakes a pass.
 
 
-async def note(context: Context) -> None:
+async def note_requests(context: Context) -> None:
+    """This also removes those that have been answered."""
     nodes = context.snapshot.gpu_nodes() if context.settings.enforcing else []
     written = 0
     for name in [node.name for node in nodes if node.derived(reboot_requests.next_note)]:
@@ -26,3 +35,18 @@ async def note(context: Context) -> None:
             log.log(logging.DEBUG if isinstance(error, errors.Conflict) else logging.WARNING, "%s: %s", name, error)
         if written == MAX_PER_PASS:
             return
+
+
+async def start_checks(context: Context, fleet: Fleet, rollout: Rollout, starting: Iterable[NodeView]) -> bool:
+    """Whether the rollout now has to wait for one."""
+    unproven = rebootable.to_check(fleet, starting)
+    for node in unproven:
+        pod = pods.check_reboot(context.settings, context.namespace, node.name)
+        with contextlib.suppress(errors.Forbidden):  # The dry run of the reboot's own pod reports that.
+            await tasks.start(context, pod, tasks.name(Task.CHECK_REBOOT, node), node)
+    return bool(unproven and rebootable.awaited(Fleet(context.snapshot), rollout))
+
+
+async def end_checks(context: Context, fleet: Fleet) -> None:
+    for pod in rebootable.spent(fleet):
+        await context.delete_pod(pod)

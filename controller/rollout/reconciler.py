@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 
 from controller.cluster.context import Context
-from controller.rollout import ahead, gates, images, metrics, reboot_checks, reboot_requests, taints, undo, waiting
+from controller.rollout import ahead, gates, images, metrics, reboots, undo, waiting
 from controller.rollout.history import History
 from controller.rollout.preflight import Preflight
 from controller.rollout.records import Records
@@ -48,7 +48,7 @@ class Rollouts(Pass):
         return None if wake_at is None else max(wake_at - self._context.clock(), 0)
 
     async def note_requests(self) -> None:
-        await reboot_requests.note(self._context)
+        await reboots.note_requests(self._context)
 
     async def catch_up(self) -> None:
         await self._history.catch_up(self.fleet())
@@ -74,7 +74,7 @@ class Rollouts(Pass):
     async def ask_about(self, fleet: Fleet, rollout: Rollout, choice: Choice, asked: set[str]) -> bool:
         unchecked = [node for node in choice.start if node.name not in asked]
         if not unchecked:
-            return await reboot_checks.start(self._context, fleet, rollout, choice.start)
+            return await reboots.start_checks(self._context, fleet, rollout, choice.start)
         if not asked and not await self._gatekeeper.is_open(fleet, rollout):
             return True
         if not await self._preflight.passes(fleet, rollout, unchecked):
@@ -96,10 +96,10 @@ class Rollouts(Pass):
 
     async def tidy(self, fleet: Fleet, steered: Collection[str]) -> None:
         context = self._context
-        await taints.taint_only(context, fleet, steered)
+        await waiting.taint_only(context, fleet, steered)
         self._more_notices = await self._notices.post(fleet)
         await images.end_probes(context, fleet, self._probes)
-        await reboot_checks.tidy(context, fleet)
+        await reboots.end_checks(context, fleet)
         await ahead.end_withholding(context, fleet)
         ahead.report(context, fleet)
         await self.records.tidy(fleet)

@@ -1,10 +1,11 @@
-"""Keeps fences on just the nodes that should have one, and tells pods of their deadline."""
+"""Keeps fences and the steering taint on just the nodes that should have them, and tells pods of their deadline."""
 
 import contextlib
 import itertools
 import logging
 from collections.abc import Container
 
+from basics import objects
 from controller.cluster.context import Context
 from kube import errors, resources
 from policy import names
@@ -32,6 +33,18 @@ async def fence_only(context: Context, fleet: Fleet, wanted: Container[str]) -> 
                 context.events.emit(node.obj, "Fenced", note)
 
 
+async def taint_only(context: Context, fleet: Fleet, wanted: Container[str]) -> None:
+    for cached in fleet.nodes:
+        if cached.has_taint(names.STEERING_TAINT) == (cached.name in wanted):
+            continue
+        if node := await context.fresh_node(cached.name, with_pods=False):
+            taints = [taint for taint in objects.taints(node.obj) if taint["key"] != names.STEERING_TAINT["key"]]
+            if node.name in wanted:
+                taints.append(names.STEERING_TAINT)
+            with contextlib.suppress(errors.NotFound):
+                await context.patch_node(node, {"spec": {"taints": taints or None}})
+
+
 class Notices:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -57,9 +70,7 @@ class Notices:
         metadata = {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid}
         patch = {"metadata": {"uid": pod.uid, "annotations": {names.EVICTION_NOTICE: at or None}}}
         try:
-            self._context.cluster.observe(
-                await self._context.client.patch(resources.PODS, pod.name, patch, pod.namespace)
-            )
+            await self._context.patch(resources.PODS, pod.name, patch, pod.namespace)
         except errors.ApiError as error:  # One team's admission policy must not stop the pass.
             log.warning("cannot annotate pod %s: %s", pod.key, error)
         self._written[pod.uid] = at

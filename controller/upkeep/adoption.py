@@ -62,7 +62,7 @@ class Adoption:
 
     async def _tolerate(self, daemon: Daemon) -> None:
         client, observe = self._context.client, self._context.cluster.observe
-        obj = observe(await client.get(resources.DAEMON_SETS, daemon.name, objects.namespace(daemon.obj)))
+        obj = observe(await client.get(resources.DAEMON_SETS, daemon.name, daemon.namespace))
         for kind in VENDORS[daemon.operand.vendor].owner_kinds:  # Its upgrader may have been switched on just now.
             if self._context.snapshot.resources[kind.kind]:
                 for owner in await client.list(VENDOR_RESOURCES[kind.kind]):
@@ -82,10 +82,7 @@ class Adoption:
         return adoption.tolerations_to_add(daemon, snapshot.resources, snapshot.unsettled) if daemon else []
 
     async def _patch(self, daemon: Daemon, patch: Obj) -> Obj:
-        written = await self._context.client.patch(
-            resources.DAEMON_SETS, daemon.name, patch, objects.namespace(daemon.obj)
-        )
-        return self._context.cluster.observe(written)
+        return await self._context.patch(resources.DAEMON_SETS, daemon.name, patch, daemon.namespace)
 
     async def _adopt(self, operand: OperandPod) -> None:
         context, name, namespace = self._context, operand.pod.name, operand.pod.namespace
@@ -94,7 +91,7 @@ class Adoption:
         if not (pod and daemon and (patch := adoption.pod_patch(pod, daemon))):
             return
         try:
-            context.cluster.observe(await context.client.patch(resources.PODS, name, patch, namespace))
+            await context.patch(resources.PODS, name, patch, namespace)
         except errors.ApiError as error:
             if error.code not in (400, 403, 422):
                 raise

@@ -17,7 +17,7 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Changes
 from policy.names import Task
-from policy.upkeep import build_cache_tasks as visits
+from policy.upkeep import build_cache_tasks as cache_tasks
 from policy.upkeep.build_cache_tasks import Record
 
 NODES_AT_ONCE = 5
@@ -38,7 +38,7 @@ class BuildCache:
         self._context = context
         self._settings = context.settings.build_cache
         self._kit = kit.version(context.settings.install.image, self._settings.path, self._settings.max_size_mi)
-        self._visiting: set[str] = set()
+        self._running: set[str] = set()
         self._due: dict[str, float] = {}
 
     async def reconcile(self, changes: Changes) -> float | None:
@@ -48,45 +48,39 @@ class BuildCache:
         for name in scope.nodes(self._context.snapshot, changes):
             with contained(name):
                 self._review(name)
-        for name in sorted(self._visiting):
+        for name in sorted(self._running):
             with contained(name):
                 await self._finish(name)
                 self._review(name)
         now = self._context.clock()
         for name in [name for name, not_before in self._due.items() if not_before <= now]:
-            if len(self._visiting) >= NODES_AT_ONCE:
+            if len(self._running) >= NODES_AT_ONCE:
                 break
             with contained(name):
                 await self._start(name)
                 self._review(name)
-        return POLL_SECONDS if self._visiting or self._due else None
+        return POLL_SECONDS if self._running or self._due else None
 
     def _review(self, name: str) -> None:
         node = self._context.snapshot.node(name)
-        task = self._task_on(node) if node else None
+        task = _task_on(node)
         # A dead node never confirms a deletion, and must not keep its slot.
-        scope.include(self._visiting, name, task is not None and not task.terminating)
-        if node and not task and (visit := visits.needed(node, self._settings, self._kit)):
-            self._due[name] = visit.not_before
+        scope.include(self._running, name, task is not None and not task.terminating)
+        if node and not task and (due := cache_tasks.needed(node, self._settings, self._kit)):
+            self._due[name] = due.not_before
         else:
             self._due.pop(name, None)
 
-    def _task_on(self, node: NodeView) -> Pod | None:
-        return next(
-            (pod for pod in node.tasks if pod.task == Task.BUILD_CACHE and pod.namespace == self._context.namespace),
-            None,
-        )
-
     async def _start(self, name: str) -> None:
         node = await self._context.fresh_node(name, with_pods=False)
-        visit = visits.needed(node, self._settings, self._kit) if node else None
-        if node is None or visit is None or visit.not_before > self._context.clock():
+        due = cache_tasks.needed(node, self._settings, self._kit) if node else None
+        if node is None or due is None or due.not_before > self._context.clock():
             return
         try:
-            await tasks.start(self._context, self._task_pod(node, visit.goal), tasks.name(Task.BUILD_CACHE, node), node)
+            await tasks.start(self._context, self._task_pod(node, due.goal), tasks.name(Task.BUILD_CACHE, node), node)
         except errors.Forbidden as error:  # By Pod Security or a quota, which a quick retry would not change.
             namespace = self._context.namespace
-            await self._fail(node, visit.goal, str(error), f"kubectl describe namespace {namespace}")
+            await self._fail(node, due.goal, str(error), f"kubectl describe namespace {namespace}")
 
     def _task_pod(self, node: NodeView, goal: Record) -> Obj:
         path = self._settings.path
@@ -105,17 +99,17 @@ class BuildCache:
 
     async def _finish(self, name: str) -> None:
         node = self._context.snapshot.node(name)
-        task = self._task_on(node) if node else None
+        task = _task_on(node)
         if not (node and task) or not (task.finished or self._context.clock() - task.created > TIMEOUT_SECONDS):
             return
         pod = await self._context.client.find(resources.PODS, task.name, task.namespace)
         if pod is None or objects.is_deleting(pod) or objects.uid(pod) != task.uid:
             return
         await self._take_result(node, task, pod)
-        await self._context.client.delete(resources.PODS, task.name, task.namespace, uid=task.uid)
+        await self._context.delete_pod(task)
 
     async def _take_result(self, node: NodeView, task: Pod, pod: Obj) -> None:
-        goal, message = visits.record_of(pod) or Record(), _last_words(pod)
+        goal, message = cache_tasks.record_of(pod) or Record(), _last_words(pod)
         if task.phase != "Succeeded":
             stuck = f"it did not finish in {TIMEOUT_SECONDS // 60} minutes ({task.trouble or task.phase})"
             cause = (message or "it gave no reason") if task.finished else stuck
@@ -131,7 +125,7 @@ class BuildCache:
                 await self._fail(node, goal, "its report is unreadable", f"kubectl describe node {node.name}")
 
     async def _succeed(self, node: NodeView, goal: Record, report: kit.Report) -> None:
-        before = visits.record_of(node.obj) or Record()
+        before = cache_tasks.record_of(node.obj) or Record()
         if not await self._write(node, goal.model_copy(update={"hits": report.hits, "misses": report.misses})):
             return
         _HITS.inc(report.hits)
@@ -157,17 +151,21 @@ class BuildCache:
         FAILURES.inc()
         note = (
             f"The compiler cache task failed: {cause}. The driver is unaffected. "
-            f"The next try is in {visits.RETRY_SECONDS // 60} minutes. See: {command}"
+            f"The next try is in {cache_tasks.RETRY_SECONDS // 60} minutes. See: {command}"
         )
         self._context.events.emit(node.obj, "BuildCacheFailed", note, warning=True)
 
     async def _write(self, node: NodeView, record: Record | None) -> bool:
         """False if the node says so already: an earlier pass got this far, and has counted and reported."""
-        if visits.record_of(node.obj) == record:
+        if cache_tasks.record_of(node.obj) == record:
             return False
         patch = {"metadata": {"uid": node.uid, "annotations": {names.BUILD_CACHE: _text(record) if record else None}}}
-        self._context.cluster.observe(await self._context.client.patch(resources.NODES, node.name, patch))
+        await self._context.patch(resources.NODES, node.name, patch)
         return True
+
+
+def _task_on(node: NodeView | None) -> Pod | None:
+    return next((pod for pod in node.tasks if pod.task == Task.BUILD_CACHE), None) if node else None
 
 
 def _text(record: Record) -> str:

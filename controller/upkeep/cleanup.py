@@ -77,12 +77,10 @@ class Cleanup:
         return due
 
     async def _remove(self, daemon: Daemon) -> None:
-        context, uid, namespace = self._context, objects.uid(daemon.obj), objects.namespace(daemon.obj)
-        obj = await context.client.find(resources.DAEMON_SETS, daemon.name, namespace)
-        current = context.snapshot.daemons.get(objects.uid(context.cluster.observe(obj))) if obj else None
-        if not (obj and current and objects.uid(obj) == uid and cleanup.is_candidate(current)) or (
-            await self._is_needed(current)
-        ):
+        context, uid, namespace = self._context, objects.uid(daemon.obj), daemon.namespace
+        obj = await context.reread(resources.DAEMON_SETS, daemon.name, namespace)
+        current = context.snapshot.daemons.get(uid) if obj and objects.uid(obj) == uid else None
+        if not (obj and current and cleanup.is_candidate(current)) or await self._is_needed(current):
             self._unneeded_since[uid] = context.clock()
             return
         cause = f"no node has matched it or run kernel {daemon.operand.kernel} for {self._settings.grace}"
@@ -104,7 +102,7 @@ class Cleanup:
     async def _is_needed(self, daemon: Daemon) -> bool:
         """By complete lists from the API server. An error in any page ends the pass."""
         client, snapshot = self._context.client, self._context.snapshot
-        async for page in client.pages(resources.PODS, objects.namespace(daemon.obj)):
+        async for page in client.pages(resources.PODS, daemon.namespace):
             if any((objects.controller(pod) or {}).get("uid") == objects.uid(daemon.obj) for pod in page["items"]):
                 return True
         async for page in client.pages(resources.NODES):

@@ -92,17 +92,14 @@ class Flapping:
         self._unsettled[key] = reason = history.reason(self._settings)
         self._context.cluster.observe_unsettled(self._unsettled)
         if history.flap:
-            self._context.events.emit(obj, "Flapping", _note(obj, reason), warning=True)
+            note = f"{reason[0].upper()}{reason[1:]}. See who writes it: {flapping.writers_command(obj)}"
+            self._context.events.emit(obj, "Flapping", note, warning=True)
 
     async def _recall(self) -> None:
         """Take up the flapping that an earlier leader saw."""
         for daemon in list(self._context.snapshot.daemons.values()):
             if flap := flapping.past_flap(daemon):
-                obj = await self._context.client.find(resources.DAEMON_SETS, daemon.name, objects.namespace(daemon.obj))
+                obj = await self._context.client.find(resources.DAEMON_SETS, daemon.name, daemon.namespace)
                 author = authors.last(obj) if obj else None
                 if author and self._context.clock() - author.at < durations.seconds(self._settings.window):
                     self._keep(daemon.obj, replace(self._histories[daemon.key], flap=flap))
-
-
-def _note(obj: Obj, reason: str) -> str:
-    return f"{reason[0].upper()}{reason[1:]}. See who writes it: {flapping.writers_command(obj)}"

@@ -6,6 +6,7 @@ from basics import objects
 from controller.cluster import scope
 from controller.cluster.context import Context
 from policy.cluster.snapshot import POLICY, Changes
+from policy.rollout.drivers import base
 from policy.upkeep import pending
 
 PENDING = Gauge("gpuguard_pending_nodes", "Nodes with a disruptive change that neither we nor the vendor will roll.")
@@ -23,7 +24,7 @@ class Pending:
         specs = [policy.get("spec") for policy in snapshot.resources[POLICY].values()]
         if specs != self._specs:
             self._specs, changes = specs, Changes(nodes=changes.nodes, everything=True)
-        found: dict[tuple[str, str], pending.Pending] = {}
+        found: dict[tuple[str, str], base.Pending] = {}
         for name in scope.nodes(snapshot, changes, self._nodes):
             with self._context.cluster.faults.contained(name):
                 node = snapshot.node(name)

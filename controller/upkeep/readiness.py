@@ -115,7 +115,7 @@ class Readiness:
 
     async def _end(self, node: NodeView | None, key: tuple[str, str]) -> None:
         for pod in self._tasks(node) if node else ():
-            deleted = await self._context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)
+            deleted = await self._context.delete_pod(pod)
             if node and deleted and pod.phase == "Failed":
                 note = f"The task that clears readiness files failed. See: gpuguard why {node.name}"
                 self._context.events.emit(node.obj, "ClearingFailed", note, warning=True)

@@ -25,7 +25,7 @@ for _reason in ("OperandReplaced", "OperandDrained", "OperandRestarted"):
 async def delete(context: Context, node: NodeView, operand: OperandPod, reason: str, cause: str) -> None:
     """Delete an operand's pod, and say why."""
     pod = operand.pod
-    if await context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid):
+    if await context.delete_pod(pod):
         REPLACED.labels(reason).inc()
         follow = f"kubectl get pods -n {pod.namespace} --field-selector spec.nodeName={node.name}"
         context.events.emit(node.obj, reason, f"Deleted pod {pod.key}: {cause}. Follow it: {follow}")
@@ -120,8 +120,7 @@ class Refresh:
     async def _replace(self, name: str) -> None:
         context, planned = self._context, self._due[name]
         for daemon, _ in planned.replace:
-            if obj := await context.client.find(resources.DAEMON_SETS, daemon.name, objects.namespace(daemon.obj)):
-                context.cluster.observe(obj)
+            await context.reread(resources.DAEMON_SETS, daemon.name, daemon.namespace)
         node = await context.fresh_node(name)
         step = refresh.step(node, context.snapshot.unsettled, self._reboots) if node else Step()
         if node is None or _outline(step) != _outline(planned):
