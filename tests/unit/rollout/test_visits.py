@@ -10,7 +10,7 @@ from basics import objects
 from cli.views import plan as view
 from policy import names
 from policy.reports import replay
-from policy.rollout import reboot_requests
+from policy.rollout import journal, reboot_requests
 from policy.rollout.fleet import Fleet
 from policy.upkeep import flapping
 from tests.support import builders
@@ -78,6 +78,10 @@ class Site:
             model.finish(model.jobs["job-n0"])
 
         model.tick = tick
+
+    def halt(self, name):
+        record = self.model.snapshot.resources["GPURollout"][name]
+        self.model.snapshot.put(builders.patched(record, {"status": {"halt": "it failed elsewhere"}}))
 
     def record(self, name):
         return next(each for each in Fleet(self.model.snapshot).rollouts if each.name == name).status
@@ -199,14 +203,63 @@ def test_promise_9_a_driver_that_halts_during_a_shared_drain_is_left_out_of_it(v
     site.request()
     site.begin_drain()
 
-    record = site.model.snapshot.resources["GPURollout"]["default-1"]
-    site.model.snapshot.put(builders.patched(record, {"status": {"halt": "it failed elsewhere"}}))
+    site.halt("default-1")
     if vendor == "nvidia":  # Its replacement must not get the halted driver either.
         site.model.reconcile()
         site.model.remove(site.hosts[0], objects.name(site.model.driver_of(site.hosts[0])))
     site.run(30)
 
     assert (site.outcome, stage_of(site.hosts[0])) == ([outcome], None)
+
+
+def test_a_node_whose_module_halts_in_a_shared_drain_is_given_back_for_the_reboots_own_reason():
+    """Were the halted rollout still to have a say, the outcome would be the same, but for the halt."""
+    site, reasons = Site("amd", size=1), set()
+    site.change()
+    site.request()
+    site.begin_drain()
+
+    def note_reason():
+        if found := journal.peek(site.model.snapshot.node("n0")):
+            reasons.add(found.reason)
+
+    site.model.on_write = note_reason
+    site.halt("default-1")
+    site.run(3)
+
+    assert reasons == {"after a reboot, driver 580 would not load again. Roll out 595 first"}
+
+
+@pytest.mark.parametrize("vendor", [*VENDORS, "both"])
+def test_promise_3_under_when_idle_rollouts_share_one_fence_and_one_visit_and_evict_nothing(vendor):
+    site = Site(vendor, size=2, strategy="WhenIdle")
+    site.change()
+    site.request()
+    site.run(5)
+    assert (site.drains, [node.name for node in site.model.snapshot.nodes() if node.fenced]) == ([], ["n0"])
+
+    for job in site.model.jobs.values():
+        site.model.finish(job)
+    site.run()
+
+    site.assert_done_in_one_visit()
+    assert site.model.evictions == 0
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize(("first", "second"), [("change", "request"), ("request", "change")])
+def test_under_when_idle_later_work_shares_the_drain_that_a_deadline_forces(vendor, first, second):
+    site = Site(vendor, size=1, strategy="WhenIdle", deadline="20m")
+    getattr(site, first)()
+    site.run(10)
+    getattr(site, second)()
+    site.run(9)
+    assert site.drains == []
+
+    site.run()
+
+    assert (site.outcome, site.model.evictions) == ([(1, 1, "595")], 1)
+    assert not objects.annotations(site.hosts[0].obj)
 
 
 def test_a_reboot_of_a_soaking_canary_does_not_count_against_it():
