@@ -9,6 +9,7 @@ STAGE = "gpuguard.io/stage"
 WAKE = "gpuguard.io/wake"
 JOURNAL = "gpuguard.io/journal"
 SKIP = "gpuguard.io/skip"
+DESPITE_CORDON = "gpuguard.io/despite-cordon"  # Lets rollouts start a node that someone else has cordoned.
 REBOOT_REQUESTED = "gpuguard.io/reboot-requested"
 REBOOT_SEEN = "gpuguard.io/reboot-seen"  # The boot in which that request was seen, and a digest of its text.
 HELD_LABELS = "gpuguard.io/held-labels"

@@ -64,6 +64,8 @@ class Module:
     """Whether the loader has taken on a version for this node, loaded or not."""
     barred_by: tuple[str, ...] = ()
     """The keys of the taints under which the loader passes the node over."""
+    tolerates_cordon: bool = False
+    """Whether the loader leaves it loaded on a cordoned node."""
     worker: str = ""
     """The name of the pod that loads and unloads it, in the owner's namespace."""
     build_labels: Mapping[str, str] = field(default_factory=dict)

@@ -35,10 +35,9 @@ def early_validators(node: NodeView, noted: Collection[str] | None = None) -> li
 
 
 def cordoned_out(node: NodeView) -> str:
-    harm = "it is cordoned, which keeps its kernel module from loading"
-    if node.taken:
-        return messages.run(f"{node.taken}, and {harm}", f"kubectl describe node {node.name}")
-    return messages.run(harm, f"kubectl uncordon {node.name}")
+    owner = f" by {node.cordon_kept_for}" if node.cordon_kept_for else ""
+    harm = f"it is cordoned{owner}, which keeps its kernel module from loading"
+    return messages.run(harm, f"kubectl describe node {node.name}")
 
 
 def trouble(node: NodeView, vendors: Sequence[Vendor], known_fault: str = "") -> str | None:

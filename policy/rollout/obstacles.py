@@ -3,7 +3,7 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import drivers, hooks, images, journal, rebootable, sharing
+from policy.rollout import cordoned, drivers, hooks, images, journal, rebootable, sharing
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -20,6 +20,8 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return messages.run("it is not ready", describe)
     if activity := node.taken or node.activity:
         return messages.run(activity, describe)
+    if reason := cordoned.obstacle(node):
+        return reason
     if daemon := platforms.misfit(node, rollout.spec.vendor):
         odd = fleet.derived(_odd_ones, objects.uid(daemon.obj))
         cause = f". Unlike most nodes, {words.some(odd)} has its own OS release, and one image cannot serve all"

@@ -10,7 +10,7 @@ from basics import messages, objects, words
 from basics.objects import Obj
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.rollout import policies
+from policy.rollout import cordoned, policies
 from policy.rollout.record import digest
 
 MAX_REASON = 200
@@ -44,6 +44,8 @@ def next_note(node: NodeView) -> Note | None:
     noted = _annotated({names.REBOOT_SEEN: _sighting(node)})
     if hindrance := unanswerable(node):
         return Note(noted, "RebootRequested", f"Cannot stage {asked}: " + hindrance, warning=True)
+    if reason := cordoned.obstacle(node):
+        return Note(noted, "RebootRequested", f"Putting off {asked}: " + reason, warning=True)
     return Note(noted, "RebootRequested", messages.run(f"Staging {asked}", "gpuguard status"))
 
 

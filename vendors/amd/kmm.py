@@ -8,6 +8,8 @@ from basics.objects import Obj
 from vendors.amd import names
 from vendors.base import Module, Resources
 
+_CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+
 
 def version(config: Obj, resources: Resources) -> str | None:
     driver = objects.dig(config, "spec", "driver", default={})
@@ -24,7 +26,7 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
     if label not in labels or not target:
         return None
     report = resources.get(names.NODE_MODULES.kind, {}).get(objects.name(node))
-    entry = _entry(report, "status", identity)
+    entry, configured = _entry(report, "status", identity), _entry(report, "spec", identity)
     declared = _declared(config, resources)
     info = objects.dig(node, "status", "nodeInfo", default={})
     kernel = info.get("kernelVersion", "").removesuffix("+")
@@ -40,8 +42,10 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
         ready=ready,
         loaded_image=objects.dig(entry, "config", "containerImage") if this_boot else None,
         unloaded=not ready and entry is None,
-        is_configured=_entry(report, "spec", identity) is not None,
+        is_configured=configured is not None,
         barred_by=_untolerated(node, declared.get("tolerations", [])),
+        # A node's entry keeps the tolerations that the Module had while their versions still matched.
+        tolerates_cordon=_tolerates_cordon(declared) and _tolerates_cordon(configured or declared),
         worker=names.WORKER.format(node=objects.name(node), name=identity["name"]),
         build_labels={names.BUILT_MODULE: identity["name"], names.BUILT_KERNEL: _normalised(kernel)},
     )
@@ -66,6 +70,10 @@ def _entry(report: Obj | None, part: str, identity: dict[str, str]) -> Obj | Non
 def _untolerated(node: Obj, tolerations: list[Obj]) -> tuple[str, ...]:
     barring = (taint for taint in objects.taints(node) if taint["effect"] != "PreferNoSchedule")
     return tuple({taint["key"]: None for taint in barring if not objects.tolerates(tolerations, taint)})
+
+
+def _tolerates_cordon(spec: Obj) -> bool:
+    return objects.tolerates(spec.get("tolerations", ()), _CORDON)
 
 
 def _image(loader: Obj, kernel: str, identity: dict[str, str]) -> str | None:

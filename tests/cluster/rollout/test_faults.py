@@ -44,7 +44,7 @@ async def test_promise_8_a_dead_webhook_and_a_cordon_on_amd_are_named_for_as_lon
     await sim.nvidia.set_driver(version=NEW)
     await driving.rollout(cluster, "Blocked", says='failed calling webhook "policy.example.com"')
     await sim.amd.set_driver(version=AMD_NEW)
-    await driving.rollout(cluster, "Blocked", "default-2", says="Run: kubectl uncordon amd-1")
+    await driving.rollout(cluster, "Blocked", "default-2", says="from loading. Run: kubectl describe node amd-1")
     assert driving.drivers(sim, ["gpu-1", "gpu-2", "gpu-3"]) == [OLD, NEW, NEW]
 
     await driving.edit_policy(cluster, maxUnavailable=1)  # No node is chosen now, and the refusal expires.

@@ -12,7 +12,8 @@ async def test_promise_3_a_driver_change_rolls_through_the_fleet_and_leaves_no_m
     await sim.install_nvidia(OLD, operands=["gfd"])
     await sim.run_jobs(nodes[:2], empty_dir="memory")
     bystanders = await sim.run_jobs(nodes, name="web", gpus=0)
-    own_choices = {"metadata": {"labels": {"nvidia.com/gpu.deploy.gpu-feature-discovery": "false"}}}
+    labels = {"nvidia.com/gpu.deploy.gpu-feature-discovery": "false", "gpuguard.io/despite-cordon": "true"}
+    own_choices = {"metadata": {"labels": labels}}
     await cluster.client.patch(resources.NODES, "gpu-2", own_choices | {"spec": {"unschedulable": True}})
     await cluster.install()
     await driving.policy(cluster, maxUnavailable=2)

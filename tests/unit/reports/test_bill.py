@@ -106,7 +106,10 @@ def test_a_fence_on_a_half_empty_node_is_on_the_bill():
 
 def test_a_node_that_is_out_anyway_waits_in_its_visit():
     model = busy(limited(4), drain=WAIT, maxUnavailable=3)
-    model.patch(model.hosts["n0"], {"spec": {"unschedulable": True}})
+    model.patch(
+        model.hosts["n0"],
+        {"metadata": {"labels": {"gpuguard.io/despite-cordon": "true"}}, "spec": {"unschedulable": True}},
+    )
     model.finish(model.jobs["job-n1"])
 
     own = plan_of(model).bills[0]

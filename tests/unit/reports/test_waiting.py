@@ -87,7 +87,9 @@ def test_a_time_that_depends_on_a_job_of_unknown_length_is_unknown_with_its_boun
 def test_a_node_that_waits_in_its_visit_makes_the_time_unknown_too():
     model, hosts = rolling(2, drain=WAIT | {"onTimeout": "Evict"}, maxUnavailable=2)
     run(model, hosts[:1])
-    model.patch(hosts[0], {"spec": {"unschedulable": True}})
+    model.patch(
+        hosts[0], {"metadata": {"labels": {"gpuguard.io/despite-cordon": "true"}}, "spec": {"unschedulable": True}}
+    )
     pass_time(model, 5)
 
     assert "1/2 done, time left unknown, at most 4h" in prose(view.draw, report(model))

@@ -126,4 +126,4 @@ def test_a_cordon_that_unloads_the_new_module_is_named_as_the_cause():
 
     fleet, node = Fleet(model.snapshot), model.snapshot.node("n1")
     wait = stages.decide(fleet, node, fleet.orders(node, model.now, 0), model.now)
-    assert wait.reason == "it is cordoned, which keeps its kernel module from loading. Run: kubectl uncordon n1"
+    assert wait.reason == "it is cordoned, which keeps its kernel module from loading. Run: kubectl describe node n1"

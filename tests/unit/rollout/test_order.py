@@ -54,7 +54,9 @@ def test_a_domain_larger_than_the_budget_is_named_and_never_split():
 def test_cordoned_nodes_need_no_room_but_are_not_all_taken_at_once():
     model, hosts = fleet(4)
     for host in hosts[:3]:
-        model.patch(host, {"spec": {"unschedulable": True}})
+        model.patch(
+            host, {"metadata": {"labels": {"gpuguard.io/despite-cordon": "true"}}, "spec": {"unschedulable": True}}
+        )
 
     assert waves(model) == [{"n0"}, {"n1"}, {"n2"}]
     assert all(host.obj["spec"]["unschedulable"] for host in hosts[:3])

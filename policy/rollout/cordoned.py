@@ -1,0 +1,27 @@
+"""What a rollout makes of a cordon that is not its own."""
+
+from basics import messages
+from policy import names
+from policy.cluster import cordons
+from policy.cluster.nodes import NodeView
+from policy.rollout import health
+
+
+def by_another(node: NodeView) -> str | None:
+    """Set if someone may be at work on the node. A driver manager's cordon is no such sign: it may need our repair."""
+    if not node.cordoned or node.labels.get(names.DESPITE_CORDON) == "true":
+        return None
+    if owners := cordons.others(node.obj):
+        return f"it is cordoned by {owners[0]}"
+    is_ours = node.in_flight or (node.fenced and node.fence_taint is None)
+    return None if is_ours or cordons.is_driver_managers(node.obj) else "it is cordoned"
+
+
+def obstacle(node: NodeView) -> str | None:
+    """A node that failed in our hands is still ours to repair."""
+    if node.in_flight or not (reason := by_another(node)):
+        return None
+    if not all(module.tolerates_cordon for module in node.modules.values()):
+        return health.cordoned_out(node)
+    consent = f"kubectl label --overwrite node {node.name} {names.DESPITE_CORDON}=true"
+    return messages.offer(f"{reason}. If whoever did that wants it worked on meanwhile, run", consent)
