@@ -14,7 +14,7 @@ from kube import resources
 from policy import helm
 from policy.cluster.nodes import NodeView
 from policy.reports import phrases
-from policy.rollout import capacity, in_memory
+from policy.rollout import capacity, cordoned, in_memory
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Boot, RolloutSpec
 from policy.upkeep import pending
@@ -53,6 +53,9 @@ def command(
             )
             count = counted(len(spec.reboots), "node")
             common.say(f"gpurollout/{objects.name(created)} created: {count} under policy {spec.policy}")
+        for node in chosen:
+            if reason := cordoned.obstacle(node):
+                common.say(f"{node.name} has to wait: " + reason)
         common.say(common.FOLLOW)
 
     installed.run(run, namespace, kubeconfig, context)

@@ -28,6 +28,10 @@ def others(node: Obj) -> list[str]:
     return [writer for writer in writers if writer != _OURS and writer not in _DRIVER_MANAGERS]
 
 
+def is_ours(node: Obj) -> bool:
+    return _OURS in _writers(node)
+
+
 def is_driver_managers(node: Obj) -> bool:
     """Older managers write through kubectl, like a person, so admission notes their cordons."""
     is_noted = BY_DRIVER_MANAGER in objects.annotations(node)

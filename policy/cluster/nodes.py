@@ -105,6 +105,16 @@ class NodeView:
         """What fences it, where a cordon would unload its driver."""
         return next((vendor.taint for vendor in self.vendors if not vendor.cordons), None)
 
+    @property
+    def cordoned_by_fence(self) -> bool:
+        return self.fenced and self.cordoned and (self.fence_taint is None or cordons.is_ours(self.obj))
+
+    @property
+    def tolerates_cordon(self) -> bool:
+        """Whether its drivers stay loaded under one."""
+        known = (self.modules.get(vendor.name) for vendor in self.vendors if not vendor.cordons)
+        return all(module is None or module.tolerates_cordon for module in known)
+
     @cached_property
     def skipped(self) -> bool:
         return self.skip_label is not None
@@ -315,7 +325,7 @@ class NodeView:
             return self.taken
         if self.cordoned and self.cordon_kept_for:
             return f"it is cordoned by {self.cordon_kept_for}"
-        if self.cordoned and not (self.fenced and self.fence_taint is None):
+        if self.cordoned and not self.cordoned_by_fence:
             return "it is cordoned"
         if self.activity and self.holders:
             return f"{self.activity}, and {self.driver_trouble}"

@@ -9,13 +9,13 @@ from basics.objects import Obj
 from basics.words import counted
 from policy import helm, platforms
 from policy.admission.rules import catalogue, engine
-from policy.cluster import strategy, templates
+from policy.cluster import pods, strategy, templates
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import Snapshot
 from policy.model import Model
 from policy.reports import look_alikes, phrases
-from policy.rollout import withheld
+from policy.rollout import cordoned, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.upkeep import pending
@@ -59,7 +59,7 @@ def of_fleet(fleet: Fleet, for_rules: Resources, handovers: Iterable[Handover] =
         "daemonsets": (_daemon_sets(fleet), f"{counted(len(fleet.snapshot.daemons), 'operand DaemonSet')} on OnDelete"),
         "drivers": ((*_mixed_os(fleet), *_lost_drivers(fleet)), "no driver is missing, orphaned or for another OS"),
         "upgraders": (
-            (*_upgraders(fleet), *_kured(fleet), *_taken(fleet)),
+            (*_upgraders(fleet), *_kured(fleet), *_taken(fleet), *_undrainable(fleet)),
             "no node has two upgraders, and none runs kured",
         ),
         "rollouts": (
@@ -168,8 +168,19 @@ def _taken(fleet: Fleet) -> Iterator[Finding]:
     for node in fleet.nodes:
         if node.taken:
             nodes[node.marks[0].owner].append(node.name)
+        elif cordoned.obstacle(node):
+            nodes[node.cordon_kept_for or "whoever cordoned them"].append(node.name)
     for owner, these in nodes.items():
         message = f"{owner} has these out of service. They count against budgets, and rollouts wait for them"
+        yield finding("upgraders", "advice", message, f"gpuguard why {these[0]}", items=these)
+
+
+def _undrainable(fleet: Fleet) -> Iterator[Finding]:
+    if these := [node.name for node in fleet.nodes if not node.tolerates_cordon and cordoned.hides_jobs(node)]:
+        message = (
+            "Slurm drains only a cordoned node, and a cordon would unload the driver of these, so each waits for a gap "
+            f"between jobs. Before the next driver change, add {pods.CORDON['key']} to driver.tolerations"
+        )
         yield finding("upgraders", "advice", message, f"gpuguard why {these[0]}", items=these)
 
 

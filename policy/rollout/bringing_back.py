@@ -69,7 +69,7 @@ def _checked(visit: Visit) -> Step | None:
     """The step towards knowing that the GPUs work."""
     if visit.orders.slot and (step := _validated_afresh(visit)):
         return step
-    has_lost_a_module = not all(module.ready for module in visit.node.modules.values())
+    has_lost_a_module = not all(module.ready or module.tolerates_cordon for module in visit.node.modules.values())
     if has_lost_a_module and visit.node.cordoned and not visit.journal.cordoned:
         return Wait(health.cordoned_out(visit.node))
     if trouble := health.trouble(visit.node, visit.journal.involved, visit.journal.fault) or visit.node.activity:

@@ -1,8 +1,8 @@
-"""What a rollout makes of a cordon that is not its own."""
+"""What a rollout makes of someone else's cordon, and when it adds its own to a taint."""
 
 from basics import messages
 from policy import names
-from policy.cluster import cordons
+from policy.cluster import cordons, leavers
 from policy.cluster.nodes import NodeView
 from policy.rollout import health
 
@@ -13,7 +13,7 @@ def by_another(node: NodeView) -> str | None:
         return None
     if owners := cordons.others(node.obj):
         return f"it is cordoned by {owners[0]}"
-    is_ours = node.in_flight or (node.fenced and node.fence_taint is None)
+    is_ours = node.in_flight or node.cordoned_by_fence
     return None if is_ours or cordons.is_driver_managers(node.obj) else "it is cordoned"
 
 
@@ -21,7 +21,17 @@ def obstacle(node: NodeView) -> str | None:
     """A node that failed in our hands is still ours to repair."""
     if node.in_flight or not (reason := by_another(node)):
         return None
-    if not all(module.tolerates_cordon for module in node.modules.values()):
+    if not node.tolerates_cordon:
         return health.cordoned_out(node)
     consent = f"kubectl label --overwrite node {node.name} {names.DESPITE_CORDON}=true"
     return messages.offer(f"{reason}. If whoever did that wants it worked on meanwhile, run", consent)
+
+
+def hides_jobs(node: NodeView) -> bool:
+    """Whether a pod here goes on starting jobs of its own until the node is cordoned."""
+    return any(leavers.turn(pod.labels) == leavers.Turn.AFTER_ITS_JOBS for pod in node.workloads)
+
+
+def is_needed(node: NodeView) -> bool:
+    """Whether keeping new work off the node takes a cordon, and one would do no harm."""
+    return node.fence_taint is None or (node.tolerates_cordon and hides_jobs(node))

@@ -11,7 +11,7 @@ from basics.objects import Obj
 from policy import durations, names
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
-from policy.rollout import drain, spec
+from policy.rollout import cordoned, drain, spec
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -85,8 +85,11 @@ def patch(node: NodeView, wanted: bool, now: float) -> Obj | None:
         others = [taint for taint in objects.taints(node.obj) if taint["key"] != node.fence_taint["key"]]
         if node.has_taint(node.fence_taint) != wanted:
             change["taints"] = [*others, node.fence_taint] if wanted else others or None
-    elif node.cordoned != wanted and (wanted or not node.cordon_kept_for):
-        change["unschedulable"] = wanted or None
+    wants_cordon = wanted and cordoned.is_needed(node)
+    if wants_cordon and not node.cordoned:
+        change["unschedulable"] = True
+    elif node.cordoned_by_fence and not (wants_cordon or node.cordon_kept_for):
+        change["unschedulable"] = None
     if wanted == node.fenced and not change:
         return None
     since = objects.timestamp(node.fenced_since or now) if wanted else None

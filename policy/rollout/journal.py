@@ -236,8 +236,8 @@ class Edit:
             return self
         edit = replace(self, annotations={**self.annotations, names.FENCED: None}).note(waiting_since=node.fenced_since)
         if node.fence_taint:
-            return edit.note(taints=tuple({*self.journal.taints, node.fence_taint["key"]}))
-        return edit.note(cordoned=True)
+            edit = edit.note(taints=tuple({*self.journal.taints, node.fence_taint["key"]}))
+        return edit.note(cordoned=True) if node.cordoned_by_fence or not node.fence_taint else edit
 
     def shield(self) -> Self:
         present = objects.annotations(self.node.obj)

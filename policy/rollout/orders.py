@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from policy import durations, platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import drivers, journal, sharing, windows
+from policy.rollout import cordoned, drivers, journal, sharing, windows
 from policy.rollout.record import Phase, Rollout, Slot, Stage
 from policy.rollout.standstills import Standstill
 from policy.rollout.steps import Orders
@@ -67,8 +67,8 @@ def _unfit(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str | None:
 def _unwanted(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str | None:
     if node.skipped:
         return f"it has the label {node.skip_label}"
-    if node.taken:
-        return node.taken
+    if reason := node.taken or cordoned.by_another(node):
+        return reason
     if not fleet.policies[rollout.spec.policy].selects(node):
         return "the policy no longer selects it"
     # A need that came from a job's hold on the old module ends with the eviction. The rest is still to do.

@@ -6,7 +6,7 @@ from policy.cluster.daemons import Daemon
 from policy.cluster.leavers import Turn
 from policy.cluster.pods import Pod
 from policy.names import Task
-from policy.rollout import drain, hooks, steps
+from policy.rollout import cordoned, drain, hooks, steps
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write, logs
 from policy.rollout.visit import Visit
@@ -52,6 +52,8 @@ def evict(visit: Visit) -> Step:
         return visit.give_back("the maintenance window closed")
     if node_drain.blockers:
         return visit.give_back(node_drain.blockers[0])
+    if not visit.node.cordoned and cordoned.hides_jobs(visit.node) and visit.node.tolerates_cordon:
+        return Write(visit.edit.cordon().note(cordoned=True).patch())
     if visit.journal.evicting_since is None:
         return (
             _await_jobs(visit) or _await_hidden_jobs(visit) or Write(visit.edit.note(evicting_since=visit.now).patch())

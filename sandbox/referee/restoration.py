@@ -97,7 +97,9 @@ def _unfenced(node: Version) -> Marks:
     """A fence is gpuguard's own, and goes with the visit that takes it over."""
     marks, taint = _marks(node), f"taint {UPGRADE_TAINT}:NoSchedule"
     if FENCED in node.annotations:
-        marks.pop(taint if taint in marks else _CORDON, None)
+        is_tainted = marks.pop(taint, None) is not None
+        if not is_tainted or node.obj.get(CORDONED_BY) == ["gpuguard"]:
+            marks.pop(_CORDON, None)
     return marks
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from basics.objects import Obj
-from kube.resources import DAEMON_SETS, DISRUPTION_BUDGETS, NODES
+from kube.resources import DAEMON_SETS, DISRUPTION_BUDGETS, NODES, PODS
 from sandbox.sim import dra, jobs, objects
 from sandbox.sim.host import Host
 from sandbox.sim.world import World
 
 COMPUTE_DOMAIN = "resource.nvidia.com/computeDomain"
+SLURM_BUSY = "nodeset.slinky.slurm.net/pod-protect"
 
 
 async def guard_until_cordoned(world: World, host: Host, labels: Mapping[str, str]) -> None:
@@ -22,6 +23,31 @@ async def guard_until_cordoned(world: World, host: Host, labels: Mapping[str, st
         await world.user.delete(DISRUPTION_BUDGETS, name, jobs.NAMESPACE)
 
     world.activity.spawn(lift())
+
+
+async def run_slurm_worker(world: World, host: Host) -> None:
+    """As Slinky, with a queue that never empties: its budget guards the worker until a cordon has drained it.
+
+    Nothing else drains it. On an uncordoned node the operator even takes its own `pod-cordon` annotation off again.
+    """
+    name, busy = f"slurmd-{host.name}", {SLURM_BUSY: "true"}
+    owner = {"apiVersion": "slinky.slurm.net/v1beta1", "kind": "NodeSet", "name": "gpu", "uid": "gpu"}
+    metadata = {"name": name, "namespace": jobs.NAMESPACE}
+    labels = {"app.kubernetes.io/name": "slurmd", **busy}
+    spec = jobs.pod_spec(resource=host.resource, gpus=8, claim=None, empty_dir=None)
+    spec["nodeSelector"] = {"kubernetes.io/hostname": host.name}
+    budget = {"minAvailable": 100, "selector": {"matchLabels": busy}}
+    await world.user.ensure_namespace(jobs.NAMESPACE)
+    await world.user.ensure(DISRUPTION_BUDGETS, {"metadata": metadata | {"name": "slurm"}, "spec": budget})
+    metadata_of_pod = metadata | {"labels": labels, "ownerReferences": [owner | {"controller": True}]}
+    await world.user.create(PODS, {"metadata": metadata_of_pod, "spec": spec})
+
+    async def drain() -> None:
+        await host.until(lambda: host.node["spec"].get("unschedulable"))
+        await world.stages.run("slurm-job", host.name, name)
+        await world.user.patch(PODS, name, {"metadata": {"labels": {SLURM_BUSY: None}}}, jobs.NAMESPACE)
+
+    world.activity.spawn(drain())
 
 
 async def quarantine(world: World, host: Host) -> None:

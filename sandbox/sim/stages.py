@@ -22,6 +22,7 @@ Stage = Literal[
     "nvidia-lease",
     "amd-operator",
     "amd-upgrade",
+    "slurm-job",
 ]
 
 

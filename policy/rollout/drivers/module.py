@@ -106,7 +106,8 @@ class ModuleDriver(NodeDriver):
 
     def obstacle(self, rollout: Rollout, *, reboot: bool) -> str | None:
         node, module = self.node, self.module
-        if node.cordoned and not module.ready and (reboot or self.vendor == rollout.spec.vendor):
+        cannot_load = node.cordoned and not (module.ready or module.tolerates_cordon)
+        if cannot_load and (reboot or self.vendor == rollout.spec.vendor):
             return health.cordoned_out(node)
         if self._is_changed_by(rollout) and module.image is None:
             missing = f"the operator has no image of {module.target} for kernel {node.kernel}"
@@ -157,7 +158,7 @@ class ModuleDriver(NodeDriver):
             return Write(self.unwound(visit.edit).patch())
         if module.is_loaded or (module.is_outdated and not visit.rebooted):
             return None
-        if self.node.cordoned and not visit.journal.cordoned:
+        if self.node.cordoned and not (visit.journal.cordoned or module.tolerates_cordon):
             return Wait(health.cordoned_out(self.node))
         waiting = f"waiting for driver {module.requested} to load"
         if module.barred_by:

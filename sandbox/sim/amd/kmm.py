@@ -66,7 +66,7 @@ class Kmm:
         if await self._has_stuck_worker(host):
             return
         wanted = self._entry(host, "spec")
-        if wanted and _is_barred(host.node, objects.dig(self._modules.items.get(names.KEY), "spec.tolerations", [])):
+        if wanted and _is_barred(host.node, wanted["tolerations"]):
             await self._mark(host, ready=False)  # That is a change of labels, and so leads to an unload.
             return
         if host.driver and self._entry(host, "status").get("config") != wanted.get("config"):
@@ -110,7 +110,8 @@ class Kmm:
             "kernelVersion": host.kernel,
             "modprobe": container["modprobe"],
         }
-        return {"name": names.CONFIG, "namespace": names.NAMESPACE, "serviceAccountName": "kmm", "config": config}
+        identity = {"name": names.CONFIG, "namespace": names.NAMESPACE, "serviceAccountName": "kmm"}
+        return identity | {"config": config, "tolerations": module["spec"].get("tolerations", [])}
 
     async def _build(self, key: str) -> None:
         """One image at a time. The pod of a build that succeeded is removed."""

@@ -1,11 +1,14 @@
 """Rollouts on nodes that other programs share."""
 
+import pytest
+
 from sandbox.sim import neighbours
 from sandbox.sim.nvidia.install import DRA_CHART
 from tests.support import driving
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
 
 LONGHORN = {"longhorn.io/component": "instance-manager"}
+CORDON = {"key": "node.kubernetes.io/unschedulable", "operator": "Exists", "effect": "NoSchedule"}
 
 
 async def run_longhorn(sim, node):
@@ -51,3 +54,25 @@ async def test_an_amd_node_is_cordoned_for_longhorn_only_once_its_driver_is_gone
     await driving.rollout(cluster, "Complete")
     assert (driving.drivers(sim, [node]), len(sim.facts("reboot"))) == ([AMD_NEW], 1)
     assert not sim.node(node)["spec"].get("unschedulable")
+
+
+@pytest.mark.parametrize("strategy", ["Evict", "WhenIdle"])
+async def test_slurm_is_drained_by_a_cordon_where_amds_module_tolerates_one(cluster, sim, referee, strategy):
+    (node,) = await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD, reboot=False)
+    await sim.amd.set_driver(tolerations=[CORDON])
+    await neighbours.run_slurm_worker(sim.world, sim.host(node))
+    await sim.until(lambda: sim.host(node).workloads)
+    await driving.start(cluster)
+    await driving.policy(cluster, strategy=strategy)
+    before = await driving.marks(cluster)
+
+    with sim.hold("slurm-job", node) as last_job:
+        await sim.amd.set_driver(version=AMD_NEW)
+        await last_job.reached()
+        await driving.rollout(cluster, check=lambda status: "slurmd" in str(status))
+        assert (sim.host(node).driver, driving.stopped(sim)) == (AMD_OLD, [])
+
+    await driving.rollout(cluster, "Complete")
+    assert (driving.drivers(sim, [node]), sim.facts("module-busy")) == ([AMD_NEW], [])
+    assert await driving.marks(cluster) == before
