@@ -8,6 +8,7 @@ from basics import objects
 from basics.objects import Obj
 from sandbox.referee import budget
 from sandbox.referee.record import FENCED, JOURNAL, Breach, Record, Version
+from sandbox.sim.neighbours import SLURM_BUSY
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -58,12 +59,17 @@ def _has_a_slot_for(node: Version, obj: Obj) -> bool:
 def _is_spared(pod: Obj, spec: Obj, rollout: Obj, taken_at: float) -> bool:
     movable = objects.dig(spec, "drain", "evictAtOnce")
     may_move = movable is not None and budget.selects({"nodeSelector": movable}, Version(0, 0, pod))
-    if spec.get("strategy") != "WhenIdle" or may_move:
+    if spec.get("strategy") != "WhenIdle" or may_move or _is_idle_slurm_worker(pod):
         return False
     if "deadline" not in spec:
         return True
     length = sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)([smhd])", spec["deadline"]))
     return taken_at < (objects.seconds(rollout["status"]["waitingSince"]) or 0) + length
+
+
+def _is_idle_slurm_worker(pod: Obj) -> bool:
+    labels = objects.labels(pod)
+    return labels.get("app.kubernetes.io/name") == "slurmd" and SLURM_BUSY not in labels
 
 
 def _uses_a_gpu(pod: Obj) -> bool:
