@@ -9,11 +9,6 @@ IDENTITY = {"namespace": "op", "name": "amd"}
 VERSION, READY = names.VERSION.format(**IDENTITY), names.READY.format(**IDENTITY)
 
 
-def made(kind, name, **fields):
-    metadata = IDENTITY if name == IDENTITY["name"] else {}
-    return builders.made(kind.api_version, kind.kind, name, metadata, **fields)
-
-
 class TaintedOut(Host):
     @property
     def schedulable(self):
@@ -29,8 +24,9 @@ class AmdModel(Model):
     def change_module(self, version):
         self.module = version
         loader = {"version": version, "kernelMappings": [{"regexp": ".*", "containerImage": f"amd:os-{version}"}]}
-        self.snapshot.put(made(names.DEVICE_CONFIG, "amd", spec={"driver": {"enable": True, "version": version}}))
-        self.snapshot.put(made(names.MODULE, "amd", spec={"moduleLoader": {"container": loader}}))
+        self.snapshot.put(builders.device_config(**IDENTITY, version=version))
+        spec = {"moduleLoader": {"container": loader}}
+        self.snapshot.put(builders.made(names.MODULE.api_version, "Module", "amd", IDENTITY, spec=spec))
 
     def add_node(self, name):
         if self.with_nvidia:
@@ -61,6 +57,5 @@ class AmdModel(Model):
         wanted, boot = objects.labels(host.obj)[VERSION], host.obj["status"]["nodeInfo"]["bootID"]
         loaded = self.module_of(host) if wanted else None
         loaded = wanted if wanted == self.module else loaded
-        entry = IDENTITY | {"bootId": boot, "config": {"containerImage": f"amd:os-{loaded}"}}
-        self.snapshot.put(made(names.NODE_MODULES, host.name, status={"modules": [entry] if loaded else []}))
+        self.snapshot.put(builders.loaded_module(host.name, loaded and f"amd:os-{loaded}", bootId=boot, **IDENTITY))
         self.patch(host, {"metadata": {"labels": {READY: "" if loaded else None}}})

@@ -1,7 +1,13 @@
-"""The least Kubernetes objects that the rollout's decisions can work on."""
+"""The least Kubernetes objects that the decisions can work on.
+
+Every fleet in memory is built from these: `fleets` keeps one still, and `model` lets time pass in one.
+"""
 
 from basics import objects
 from policy.cluster import diff, pods
+from policy.rollout.in_memory import patched
+from policy.rollout.record import Boot, RolloutSpec
+from vendors.amd import names as amd
 
 DRIVER, VALIDATOR = "driver", "operator-validator"
 
@@ -12,19 +18,12 @@ def switch(operand):
     return f"nvidia.com/gpu.deploy.{operand}"
 
 
-def patched(obj, patch):
-    """Apply a JSON merge patch."""
-    result = dict(obj)
-    for key, value in patch.items():
-        if value is None:
-            result.pop(key, None)
-        else:
-            result[key] = patched(result.get(key, {}), value) if isinstance(value, dict) else value
-    return result
-
-
 def owned_by(kind, name, api_version="apps/v1", uid=None):
     return [{"apiVersion": api_version, "kind": kind, "name": name, "uid": uid or f"uid-{name}", "controller": True}]
+
+
+def child_of(owner):
+    return {"ownerReferences": owned_by(owner["kind"], objects.name(owner), owner["apiVersion"], objects.uid(owner))}
 
 
 def made(api_version, kind, name, metadata=None, **fields):
@@ -36,6 +35,16 @@ def cluster_policy(**driver):
     return made("nvidia.com/v1", "ClusterPolicy", "cluster-policy", spec={"driver": driver})
 
 
+def device_config(namespace, name, **driver):
+    spec = {"driver": {"enable": True, **driver}}
+    return made(amd.DEVICE_CONFIG.api_version, "DeviceConfig", name, {"namespace": namespace}, spec=spec)
+
+
+def loaded_module(node, image, **entry):
+    modules = [entry | {"config": {"containerImage": image}}] if image else []
+    return made(amd.NODE_MODULES.api_version, amd.NODE_MODULES.kind, node, status={"modules": modules})
+
+
 def policy(name="default", **spec):
     return made("gpuguard.io/v1alpha1", "GPURolloutPolicy", name, spec=spec)
 
@@ -44,11 +53,19 @@ def rollout(name, spec):
     return made("gpuguard.io/v1alpha1", "GPURollout", name, spec=spec.as_json())
 
 
+def reboot(name, policy, node, boot_id):
+    return rollout(name, RolloutSpec(type="Reboot", policy=policy, reboots=[Boot(node=node, boot_id=boot_id)]))
+
+
+def readiness(ready):
+    return {"conditions": [{"type": "Ready", "status": str(ready)}]}
+
+
 def node(name, model="H100", kernel="6.8", labels=None, **spec):
     own = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": model}
     own |= {switch(DRIVER): "true", switch(VALIDATOR): "true"}
     status = {
-        "conditions": [{"type": "Ready", "status": "True"}],
+        **readiness(True),
         "allocatable": {"nvidia.com/gpu": "8"},
         "nodeInfo": {"bootID": "boot-1", "kernelVersion": kernel},
     }
@@ -60,14 +77,15 @@ def template(operand, version):
     return {"metadata": {}, "spec": {"nodeSelector": {switch(operand): "true"}, "containers": [container]}}
 
 
-def daemon_set(operand, version):
-    metadata = {"namespace": "op", "ownerReferences": owned_by("ClusterPolicy", "cluster-policy", "nvidia.com/v1")}
+def daemon_set(operand, version, owner=None, namespace="op"):
+    metadata = child_of(owner or cluster_policy()) | {"namespace": namespace}
     return made("apps/v1", "DaemonSet", operand, metadata, spec={"template": template(operand, version)})
 
 
-def revision(operand, version, number):
-    metadata = {"labels": {"controller-revision-hash": version}, "ownerReferences": owned_by("DaemonSet", operand)}
-    data = {"spec": {"template": template(operand, version)}}
+def revision(operand, version, number, of=None):
+    of = of or daemon_set(operand, version)
+    metadata = child_of(of) | {"labels": {"controller-revision-hash": version}}
+    data = {"spec": {"template": of["spec"]["template"]}}
     return made("apps/v1", "ControllerRevision", f"{operand}-{version}", metadata, data=data, revision=number)
 
 
@@ -76,7 +94,7 @@ def pod(name, node, created=0, ready=True, metadata=None, spec=None):
     status = {
         "phase": "Running",
         "startTime": at,
-        "conditions": [{"type": "Ready", "status": str(ready)}],
+        **readiness(ready),
         "containerStatuses": [{"name": "main", "restartCount": 0, "state": {"running": {"startedAt": at}}}],
     }
     metadata = {"namespace": "jobs", "creationTimestamp": at, "ownerReferences": owned_by("Job", "job")} | (
@@ -105,12 +123,7 @@ def job(name, node, gpus=1, started=0, **metadata):
 
 def task(kind, node, finished):
     name = objects.name(node)
-    labels = {"gpuguard.io/task": str(kind)}
-    metadata = {
-        "namespace": "gpuguard",
-        "labels": labels,
-        "ownerReferences": owned_by("Node", name, "v1", objects.uid(node)),
-    }
+    metadata = child_of(node) | {"namespace": "gpuguard", "labels": {"gpuguard.io/task": str(kind)}}
     return patched(
         pod(f"task-{kind}-{name}", name, metadata=metadata), {"status": {"phase": "Succeeded"} if finished else {}}
     )

@@ -27,17 +27,14 @@ class Fleet:
         labels = {nfd.KERNEL: KERNEL, nfd.OS_ID: "ubuntu", nfd.OS_VERSION: "24.04"}
         if vendor == "nvidia":
             labels |= {GPU: "true"} | {nvidia.DEPLOY + name: "true" for name in operands}
-            self.owner = _object(nvidia.CLUSTER_POLICY.api_version, "ClusterPolicy", "cluster-policy", None)
-            self.owner["spec"] = {"driver": {"version": "1", "upgradePolicy": {"autoUpgrade": upgrader}}}
+            self.owner = builders.cluster_policy(version="1", upgradePolicy={"autoUpgrade": upgrader})
             self.owner["status"] = {"namespace": "gpu"}
         else:
             labels |= {amd.PRESENCE_LABELS[0]: "true", AMD_VERSION: "1", AMD_READY: ""}
-            self.owner = _object(amd.DEVICE_CONFIG.api_version, "DeviceConfig", "default")
-            self.owner["spec"] = {"driver": {"enable": True, "version": "1", "upgradePolicy": {"enable": upgrader}}}
+            self.owner = builders.device_config("gpu", "default", version="1", upgradePolicy={"enable": upgrader})
         self.labels, self.taints = labels, []
-        self.node = _object("v1", "Node", "n1", None, labels=labels, annotations={})
-        self.node["spec"] = {"taints": self.taints}
-        self.node["status"] = {"nodeInfo": {"bootID": "boot-1", "kernelVersion": KERNEL}, "conditions": _ready(True)}
+        self.node = builders.node("n1", kernel=KERNEL, taints=self.taints)
+        self.node["metadata"] |= {"labels": labels, "annotations": {}}
         self.node["status"]["allocatable"] = {f"{vendor}.com/gpu": "8"}
         self.module_image = "amdgpu:os-1"
         for name in operands:
@@ -50,7 +47,8 @@ class Fleet:
         if name == DRIVER:
             spec["initContainers"] = [{"name": nvidia.MANAGER_CONTAINER, "image": "manager"}]
         full_name = name if self.vendor == "nvidia" else f"default-{name}"
-        daemon_set = _object("apps/v1", "DaemonSet", full_name, labels=labels or {}, **_owned_by(self.owner))
+        daemon_set = builders.daemon_set(full_name, "1", self.owner, "gpu")
+        daemon_set["metadata"]["labels"] = labels or {}
         daemon_set["spec"] = {
             "selector": {"matchLabels": {"app": name}},
             "updateStrategy": {"type": "OnDelete"},
@@ -70,10 +68,9 @@ class Fleet:
             template["metadata"]["labels"]["helm.sh/chart"] = chart
         if tolerate:
             template["spec"]["tolerations"] = list(templates.TOLERATIONS)
-        hash_ = f"r{len(self.revisions)}"
-        metadata = {"labels": {"controller-revision-hash": hash_}, **_owned_by(self.daemon_sets[name])}
-        revision = _object("apps/v1", "ControllerRevision", f"{name}-{hash_}", **metadata)
-        revision |= {"revision": number or len(self.revisions) + 1, "data": {"spec": {"template": template}}}
+        count = len(self.revisions)
+        revision = builders.revision(name, f"r{count}", number or count + 1, self.daemon_sets[name])
+        revision["metadata"]["namespace"] = "gpu"
         self.revisions.append(copy.deepcopy(revision))
         return self
 
@@ -81,9 +78,10 @@ class Fleet:
         """Put a pod of the newest revision in place of the operand's present one."""
         revision = next(r for r in reversed(self.revisions) if objects.name(r).startswith(f"{name}-r"))
         labels = self.template(name)["metadata"]["labels"] | objects.labels(revision)
-        pod = _object("v1", "Pod", f"{name}-pod", labels=labels, **_owned_by(self.daemon_sets[name]))
+        metadata = builders.child_of(self.daemon_sets[name]) | {"namespace": "gpu", "labels": labels}
+        metadata["resourceVersion"] = "1"
+        pod = builders.pod(f"{name}-pod", "n1", metadata=metadata, spec=copy.deepcopy(self.template(name)["spec"]))
         pod["metadata"]["uid"] = objects.uid(self.pods.get(name, pod)) + "+"
-        pod["spec"] = copy.deepcopy(self.template(name)["spec"]) | {"nodeName": "n1"}
         self.pods[name] = pod
         return self.set(name, **state)
 
@@ -97,7 +95,7 @@ class Fleet:
         pod["status"] = {
             "phase": "Running" if started else "Pending",
             "startTime": objects.timestamp(created),
-            "conditions": _ready(ready and bool(started)),
+            **builders.readiness(ready and bool(started)),
             "initContainerStatuses": [{"name": nvidia.MANAGER_CONTAINER, "state": done}],
             "containerStatuses": [{"name": "main", "state": state, "restartCount": restarts}],
         }
@@ -106,19 +104,18 @@ class Fleet:
     def run_job(self, claim=False, **state):
         container = {"name": "main", "resources": {} if claim else {"limits": {f"{self.vendor}.com/gpu": "1"}}}
         claims = [{"resourceClaimName": "gpu"}] if claim else []
-        spec = {"nodeName": "n1", "containers": [container], "resourceClaims": claims}
-        self.pods["job"] = _object("v1", "Pod", "job") | {"spec": spec}
+        spec = {"containers": [container], "resourceClaims": claims}
+        self.pods["job"] = builders.pod("job", "n1", metadata={"namespace": "gpu", "ownerReferences": []}, spec=spec)
         return self.set("job", **state)
 
     def add_policy(self, **spec):
-        self.extra.append(_object("gpuguard.io/v1alpha1", "GPURolloutPolicy", "mine", None) | {"spec": spec})
+        self.extra.append(builders.policy("mine", **spec))
 
     def ask_for_reboot(self):
-        spec = {"type": "Reboot", "policy": "mine", "reboots": [{"node": "n1", "bootID": "boot-1"}]}
-        self.extra.append(_object("gpuguard.io/v1alpha1", "GPURollout", "reboot", None) | {"spec": spec})
+        self.extra.append(builders.reboot("reboot", "mine", "n1", "boot-1"))
 
     def power_off(self):
-        self.node["status"]["conditions"] = _ready(False)
+        self.node["status"] |= builders.readiness(False)
 
     def reboot(self):
         self.node["status"]["nodeInfo"]["bootID"] += "+"
@@ -127,9 +124,7 @@ class Fleet:
         self.daemon_sets[name]["metadata"]["annotations"] = {"gpuguard.io/ignore": "true"}
 
     def objects(self):
-        loaded = [{"namespace": "gpu", "name": "default", "config": {"containerImage": self.module_image}}]
-        modules = _object(amd.NODE_MODULES.api_version, amd.NODE_MODULES.kind, "n1", None)
-        modules["status"] = {"modules": loaded if self.module_image else []}
+        modules = builders.loaded_module("n1", self.module_image, namespace="gpu", name="default")
         items = [self.owner, self.node, modules, *self.daemon_sets.values(), *self.revisions, *self.pods.values()]
         return copy.deepcopy(items + self.extra)
 
@@ -145,20 +140,3 @@ class Fleet:
 
 def named(operands):
     return [operand.daemon.operand.name for operand in operands]
-
-
-def _object(api_version, kind, name, namespace="gpu", **metadata):
-    place = {"namespace": namespace} if namespace else {}
-    return builders.made(api_version, kind, name, metadata | place | {"resourceVersion": "1"})
-
-
-def _owned_by(owner):
-    return {
-        "ownerReferences": builders.owned_by(
-            owner["kind"], objects.name(owner), owner["apiVersion"], objects.uid(owner)
-        )
-    }
-
-
-def _ready(ready):
-    return [{"type": "Ready", "status": str(ready)}]

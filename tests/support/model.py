@@ -13,7 +13,6 @@ from policy.cluster.snapshot import Snapshot
 from policy.rollout import fences, in_memory, journal, overview, pins, reboot_requests, stages
 from policy.rollout.fleet import Fleet
 from policy.rollout.passes import Pass, Report
-from policy.rollout.record import Boot, RolloutSpec
 from policy.rollout.steps import Delete, Evict, Run, Write
 from policy.settings import Settings
 from tests.support import builders
@@ -72,10 +71,8 @@ class Model:
         self.snapshot.put(builders.policy(name, **spec))
 
     def request_reboot(self, host, policy="default"):
-        boot = Boot(node=host.name, boot_id=self.snapshot.node(host.name).boot_id)
-        self.snapshot.put(
-            builders.rollout(f"reboot-{host.name}", RolloutSpec(type="Reboot", policy=policy, reboots=[boot]))
-        )
+        boot_id = self.snapshot.node(host.name).boot_id
+        self.snapshot.put(builders.reboot(f"reboot-{host.name}", policy, host.name, boot_id))
 
     def add_node(self, name, **details):
         host = self.hosts[name] = Host(name, builders.node(name, **details))
@@ -101,7 +98,7 @@ class Model:
         self.snapshot.unsettled = reasons
 
     def set_ready(self, host, ready):
-        self.patch(host, {"status": {"conditions": [{"type": "Ready", "status": str(ready)}]}})
+        self.patch(host, {"status": builders.readiness(ready)})
 
     def driver_of(self, host):
         return next((pod for name, pod in host.pods.items() if name.startswith(builders.DRIVER)), None)
@@ -126,7 +123,10 @@ class Model:
     def reconcile(self):
         """The controller's pass, with every write landing at once."""
         for _ in range(3):  # A release, and then a start, each wait for the record.
+            before = self._state()
             in_memory.at_once(ModelPass(self).run())
+            if self._state() == before:  # The next pass would be the same again.
+                return
 
     def tick(self):
         """Time passes: hosts boot, pods start, and queued jobs find room."""
@@ -143,10 +143,7 @@ class Model:
         for job in [job for job in self.jobs.values() if name in job.pods]:
             self.evictions += len(job.pods)
             self.gpu_seconds_lost += job.ranks * job.gpus * (self.now - job.started)
-            for pod, host in job.pods.items():
-                host.free += job.gpus
-                self.remove(host, pod)
-            job.pods = {}
+            self.finish(job)
             self.queue.append(job)
 
     def finish(self, job):
@@ -160,6 +157,9 @@ class Model:
             self.on_driver_stop(host)
         del host.pods[name]
         self.snapshot.update(self._kept.pop(name), None)
+
+    def _state(self):
+        return self.now, dict(self._kept), {kind: dict(items) for kind, items in self.snapshot.resources.items()}
 
     def _advance_node(self, fleet, host):
         while True:
@@ -205,7 +205,7 @@ class Model:
             self._put(host, driver)
         loads = not host.broken and self.version_of(host) not in self.bad
         if not objects.is_ready(driver) and self.now >= host.driver_ready_at and loads:
-            self._put(host, builders.patched(driver, {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}))
+            self._put(host, builders.patched(driver, {"status": builders.readiness(True)}))
         validator = next((name for name in host.pods if name.startswith(builders.VALIDATOR)), None)
         wanted = objects.labels(host.obj)[builders.switch(builders.VALIDATOR)] == "true"
         if validator and not wanted:

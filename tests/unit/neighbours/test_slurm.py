@@ -7,7 +7,7 @@ from policy.reports import doctor
 from policy.rollout import fences
 from policy.rollout.fleet import Fleet
 from tests.support import builders
-from tests.support.amd_model import IDENTITY, AmdModel, made
+from tests.support.amd_model import IDENTITY, AmdModel
 from vendors.amd import names
 
 TOLERANT = {"tolerations": [CORDON | {"operator": "Exists"}]}
@@ -22,7 +22,7 @@ def slurm_node(module, entry, pod="slurmd"):
     resources = model.snapshot.resources
     model.snapshot.put(builders.patched(resources["Module"]["op/amd"], {"spec": module}))
     status = resources[names.NODE_MODULES.kind]["n"]["status"]
-    model.snapshot.put(made(names.NODE_MODULES, "n", spec={"modules": [IDENTITY | entry]}, status=status))
+    model.snapshot.put(builders.loaded_module("n", None) | {"spec": {"modules": [IDENTITY | entry]}, "status": status})
     return model, host
 
 
