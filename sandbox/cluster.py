@@ -86,12 +86,9 @@ class Cluster:
 
     async def run(self, *command: str | Path, stdin: str = "", env: dict[str, str] | None = None) -> Result:
         """Run a command that sees this cluster and none of the user's own."""
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HELM_")}
-        own = {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.plane.directory / "kube-cache")}
-        own |= {f"HELM_{kind}_HOME": str(self.plane.directory / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
         child = await asyncio.create_subprocess_exec(
             *command,
-            env=inherited | own | PYTHON_ENV | (env or {}),
+            env=self._environment() | (env or {}),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
@@ -104,6 +101,12 @@ class Cluster:
                 child.kill()
             code = await child.wait()
         return Result(code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+
+    def _environment(self) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HELM_")}
+        own = {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.plane.directory / "kube-cache")}
+        own |= {f"HELM_{kind}_HOME": str(self.plane.directory / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
+        return inherited | own | PYTHON_ENV
 
     async def _output(self, program: Path, *arguments: str | Path, stdin: str) -> str:
         result = await self.run(program, *arguments, stdin=stdin)

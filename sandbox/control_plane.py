@@ -1,6 +1,7 @@
 """A real etcd, API server, controller manager and scheduler, on loopback."""
 
 import json
+import os
 import secrets
 import ssl
 from collections.abc import Iterable
@@ -35,7 +36,7 @@ _ETCD_SOCKET = "etcd:0"
 _ETCD_PEER_SOCKET = "etcd-peer:0"
 _CLIENT_FLAGS = ("--leader-elect=false", "--secure-port=0", "--kube-api-qps=2000", "--kube-api-burst=4000")
 _QUICK_TIMERS = ("--node-monitor-period=1s", "--node-eviction-rate=100")
-_GO = {"GOGC": "200"}  # Memory is cheaper than CPU here.
+_GO = {"GOGC": os.environ.get("GOGC", "200")}  # Memory is cheaper than CPU here.
 
 # The referee reads who changed nodes and who removed pods and DaemonSets.
 _AUDIT_POLICY = {
@@ -109,10 +110,13 @@ class ControlPlane:
         self.api_server.kill()
         await self.start_api_server()
 
+    def etcd_api(self) -> aiohttp.ClientSession:
+        connector = aiohttp.UnixConnector(str(self.directory / _ETCD_SOCKET))
+        return aiohttp.ClientSession("http://localhost", connector=connector)
+
     async def compact(self) -> None:
         """Drop etcd's history, which expires the continue tokens of lists in progress."""
-        connector = aiohttp.UnixConnector(str(self.directory / _ETCD_SOCKET))
-        async with aiohttp.ClientSession("http://localhost", connector=connector) as etcd:
+        async with self.etcd_api() as etcd:
             async with etcd.post("/v3/kv/range", json={"key": "AA=="}) as response:
                 revision = (await response.json())["header"]["revision"]
             async with etcd.post("/v3/kv/compaction", json={"revision": revision, "physical": True}) as response:

@@ -58,6 +58,18 @@ class Workspace:
         self._processes.append(process)
         return process
 
+    def launch(self, command: Sequence[str | Path], env: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
+        with log.open("ab") as output:
+            return subprocess.Popen(
+                command,
+                env=env,
+                cwd=self.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                process_group=self.group,
+            )
+
     def close(self) -> None:
         for process in reversed(self._processes):
             process.kill()
@@ -97,18 +109,8 @@ class Process:
         return self._child.poll() if self._child else None
 
     def spawn(self) -> None:
-        if self.running:
-            return
-        with self.log.open("ab") as log:
-            self._child = subprocess.Popen(
-                self.command,
-                env=os.environ | self.env,
-                cwd=self._workspace.directory,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=self._workspace.group,
-            )
+        if not self.running:
+            self._child = self._workspace.launch(self.command, os.environ | self.env, self.log)
 
     async def until(self, ready: Callable[[], Awaitable[object]], what: str = "become ready") -> None:
         """Wait for `ready`, and say why not if the process exits or takes too long."""

@@ -13,22 +13,28 @@ from sandbox.install import Installation
 from sandbox.proxy import Proxy
 from sandbox.referee import Referee
 from sandbox.sim import Simulation
-from tests.support import wipe
+from tests.support import warm, wipe
 
 pytest_plugins = ["tests.support.tls"]
 
 UPSTREAM = Path(__file__).resolve().parents[2] / "shared" / "upstream"
 
-# The tests start gpuguard hundreds of times, and compiling it anew would be a third of each start.
+# The tests start gpuguard often, and compiling it anew would be a third of each start.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # The workers already fill the cores, so Go's idle threads would only spin.
 os.environ.setdefault("GOMAXPROCS", "1")
+os.environ.setdefault("GOGC", "400")
 gc.set_threshold(50_000)
 
 
 class ClusterUnderTest(Cluster):
     async def install(self, values=None, **options):
         return await Installation.create(self, values, **options)
+
+    async def run(self, *command, stdin="", env=None):
+        if warm.can_run(command, whole := self._environment() | (env or {})):
+            return await warm.run(self.plane.workspace, command, whole, stdin)
+        return await super().run(*command, stdin=stdin, env=env)
 
 
 @pytest.fixture(scope="session")
@@ -43,20 +49,35 @@ def upstream():
 def control_plane():
     # The namespace controller empties a namespace by name, and would go on in the next test's namespace of that name.
     with ControlPlane(name for name in CONTROLLERS if name != "namespace") as plane:
+        warm.serve(plane.workspace)
         with ThreadPoolExecutor(1) as thread:  # This thread's event loop is pytest-asyncio's.
             thread.submit(asyncio.run, plane.start()).result()
         yield plane
 
 
 @pytest.fixture
-async def cluster(control_plane):
+def cold_start(monkeypatch):
+    """For a test of what a process loads: a fork has every command's modules, and their metrics."""
+    monkeypatch.setattr(warm, "can_run", lambda command, env: False)
+
+
+@pytest.fixture(scope="session")
+def built_in():
+    """By control plane, what it held before its first test."""
+    return {}
+
+
+@pytest.fixture
+async def cluster(control_plane, built_in):
     """An empty cluster on a real API server."""
+    if control_plane not in built_in:
+        built_in[control_plane] = await wipe.stored(control_plane)
     async with ClusterUnderTest.connect(control_plane) as cluster:
         yield cluster
     logs = "".join(log.read_text(errors="replace") for log in control_plane.workspace.logs.glob("gpuguard-*.log"))
     await control_plane.start_api_server()
     async with Cluster.connect(control_plane) as cluster:
-        await wipe.wipe(cluster.client)
+        await wipe.wipe(cluster, built_in[control_plane])
     for log in control_plane.workspace.logs.glob("gpuguard-*.log"):
         log.unlink()
     assert not [line for line in logs.splitlines() if '"logger":"controller.cluster.faults"' in line]

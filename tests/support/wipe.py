@@ -1,110 +1,65 @@
-"""Empty a cluster in a fraction of the time that starting a new one takes."""
+"""Empty a cluster in a fraction of the time that starting a new one takes.
 
-import asyncio
-import contextlib
+Objects are deleted in etcd, as a restore would. Through the API it costs five times as much, and the API server then
+looks a namespace of a deleted one's name up at every write.
+"""
 
-from basics.objects import Kind
-from kube import errors, resources
-from sandbox.sim import dra, jobs
+import base64
 
+from kube import resources
+from tests.support import eventually
+
+# CRDs stay, because a new one holds up its first writes for seconds. The rest is what the plane adds in its own time.
+KEPT = (
+    b"apiextensions.k8s.io/",
+    b"apiregistration.k8s.io/",
+    b"configmaps/kube-system/",
+    b"flowschemas/",
+    b"leases/kube-system/apiserver-",
+    b"prioritylevelconfigurations/",
+    b"serviceaccounts/kube-system/",
+)
 SYSTEM_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease"}
-RBAC = "rbac.authorization.k8s.io/v1"
-ADMISSION = "admissionregistration.k8s.io/v1"
-
-GATEKEEPERS = [
-    resources.MUTATING_WEBHOOKS,
-    resources.VALIDATING_WEBHOOKS,
-    Kind(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings", False),
-    Kind(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies", False),
-]
-OWNERS = [
-    resources.DAEMON_SETS,
-    resources.DEPLOYMENTS,
-    resources.REPLICA_SETS,
-    Kind("apps/v1", "StatefulSet", "statefulsets", True),
-    jobs.JOBS,
-]
-THE_REST = [
-    resources.PODS,
-    resources.NODES,
-    resources.CONTROLLER_REVISIONS,
-    resources.DISRUPTION_BUDGETS,
-    resources.RESOURCE_CLAIMS,
-    resources.RESOURCE_SLICES,
-    resources.EVENTS,
-    resources.LEASES,
-    resources.SECRETS,
-    resources.CONFIG_MAPS,
-    resources.SERVICE_ACCOUNTS,
-    Kind("v1", "Service", "services", True),
-    Kind("v1", "ResourceQuota", "resourcequotas", True),
-    Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True),
-    Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", False),
-    dra.DEVICE_CLASSES,
-    dra.CLAIM_TEMPLATES,
-    Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False),
-    Kind(RBAC, "Role", "roles", True),
-    Kind(RBAC, "RoleBinding", "rolebindings", True),
-    Kind(RBAC, "ClusterRole", "clusterroles", False),
-    Kind(RBAC, "ClusterRoleBinding", "clusterrolebindings", False),
-]
-NOT_BUILT_IN = "!kubernetes.io/bootstrapping,provider!=kubernetes,!apiserver.kubernetes.io/identity"
+CACHED = (resources.MUTATING_WEBHOOKS, resources.VALIDATING_WEBHOOKS, resources.NODES, resources.PODS)
+_ROOT = b"/registry/"
+_MOST_IN_A_TRANSACTION = 128
 
 
-async def wipe(client):
-    """CRDs stay, because a new one holds up its first writes for seconds. Their objects go."""
-    await _sweep(client, GATEKEEPERS)
-    namespaces = [ns for ns in await client.list(resources.NAMESPACES) if _name(ns) not in SYSTEM_NAMESPACES]
-    for namespace in namespaces:  # Nothing can be created in a terminating namespace.
-        with contextlib.suppress(errors.Conflict):
-            await client.delete(resources.NAMESPACES, _name(namespace))
-    await _sweep(client, OWNERS + [_custom(crd) for crd in await client.list(resources.CRDS)])
-    kinds = THE_REST
-    while await _sweep(client, kinds):  # Controllers may still have had a write under way.
-        kinds = [resources.PODS, resources.CONTROLLER_REVISIONS, resources.EVENTS, *OWNERS]
-    for namespace in namespaces:  # In place of the namespace controller, which the tests run without.
-        with contextlib.suppress(errors.NotFound):
-            emptied = {"metadata": {"name": _name(namespace)}, "spec": {"finalizers": []}}
-            await client.replace(resources.NAMESPACES, emptied, subresource="finalize")
+async def stored(plane):
+    """The keys in etcd that a wipe does not always keep."""
+    everything = {"key": _text(_ROOT), "range_end": _text(b"/registry0"), "keys_only": True}
+    async with plane.etcd_api() as etcd, etcd.post("/v3/kv/range", json=everything, raise_for_status=True) as answer:
+        keys = {base64.b64decode(each["key"]).removeprefix(_ROOT) for each in (await answer.json())["kvs"]}
+    system = {f"namespaces/{name}".encode() for name in SYSTEM_NAMESPACES}
+    return {key for key in keys - system if not key.startswith(KEPT)}
 
 
-async def _sweep(client, kinds):
-    return any(await asyncio.gather(*(_remove_all(client, kind) for kind in kinds)))
+async def wipe(cluster, built_in):
+    """Leave only what was `stored` at the start."""
+
+    async def is_empty():
+        lagging = [obj for kind in CACHED for obj in await cluster.client.list(kind, cached=True)]
+        left = await stored(cluster.plane) - built_in
+        await _delete(cluster.plane, sorted(left, key=_turn))
+        assert not left, "Kubernetes' controllers may still have had a write under way"
+        assert not lagging
+
+    await eventually(is_empty)
 
 
-async def _remove_all(client, kind):
-    try:
-        found = [obj for obj in await client.list(kind, labels=NOT_BUILT_IN) if not _is_the_planes(obj)]
-    except errors.NotFound:  # This version of Kubernetes does not serve the kind.
-        return False
-    if kind == resources.EVENTS:
-        for namespace in {obj["metadata"]["namespace"] for obj in found}:
-            await client.request("DELETE", kind.path(namespace))
-    else:
-        await asyncio.gather(*(_remove(client, kind, obj["metadata"]) for obj in found))
-    return bool(found)
+def _turn(key):
+    """Nothing can be created without its namespace, and owners go before their pods, or they would replace them."""
+    return not key.startswith(b"namespaces/"), key.startswith(b"events/"), key.startswith((b"pods/", b"minions/"))
 
 
-async def _remove(client, kind, metadata):
-    name, namespace = metadata["name"], metadata.get("namespace")
-    await client.delete(kind, name, namespace, grace_seconds=0)
-    if metadata.get("finalizers"):
-        with contextlib.suppress(errors.NotFound):
-            await client.patch(kind, name, {"metadata": {"finalizers": None}}, namespace)
+async def _delete(plane, keys):
+    deletions = [{"requestDeleteRange": {"key": _text(_ROOT + key)}} for key in keys]
+    async with plane.etcd_api() as etcd:
+        for start in range(0, len(deletions), _MOST_IN_A_TRANSACTION):
+            transaction = {"success": deletions[start : start + _MOST_IN_A_TRANSACTION]}
+            async with etcd.post("/v3/kv/txn", json=transaction, raise_for_status=True) as answer:
+                await answer.read()
 
 
-def _is_the_planes(obj):
-    if obj["kind"] in ("ServiceAccount", "ConfigMap"):
-        return obj["metadata"]["namespace"] == "kube-system"
-    return obj["kind"] == "PriorityClass" and _name(obj).startswith("system-")
-
-
-def _custom(crd):
-    spec = crd["spec"]
-    version = next(version["name"] for version in spec["versions"] if version["storage"])
-    names = spec["names"]
-    return Kind(f"{spec['group']}/{version}", names["kind"], names["plural"], spec["scope"] == "Namespaced")
-
-
-def _name(obj):
-    return obj["metadata"]["name"]
+def _text(key):
+    return base64.b64encode(key).decode()

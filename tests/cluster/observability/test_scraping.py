@@ -40,6 +40,7 @@ async def scrape_job(cluster, gpuguard, monitor, objects):
     return job
 
 
+@pytest.mark.usefixtures("cold_start")
 async def test_a_rollout_as_prometheus_the_logs_and_slack_see_it(cluster, sim, prometheus, serve, put_secret):
     messages = []
 

@@ -50,6 +50,7 @@ async def dying_after_every_write(client, settings, writes):
         dying.cancel()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("vendor", "reboot"), [("nvidia", "Never"), ("nvidia", "Always"), ("amd", "Auto")])
 async def test_promise_6_killed_after_every_write_the_rollout_still_finishes(cluster, sim, referee, vendor, reboot):
     nodes = await sim.add_nodes(2, vendor=vendor)

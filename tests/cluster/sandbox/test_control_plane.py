@@ -34,7 +34,7 @@ async def test_service_accounts_have_real_tokens_and_no_rights(cluster):
         await client.list(NODES)
 
 
-async def test_daemon_set_pods_are_scheduled_and_a_wipe_leaves_nothing(cluster):
+async def test_daemon_set_pods_are_scheduled_and_a_wipe_leaves_nothing(cluster, built_in):
     await add_node(cluster.client, "worker")
     template = {
         "metadata": {"labels": {"app": "agent"}, "finalizers": ["example.com/stuck"]},
@@ -46,7 +46,7 @@ async def test_daemon_set_pods_are_scheduled_and_a_wipe_leaves_nothing(cluster):
     await eventually(lambda: cluster.client.list(PODS, fields="spec.nodeName=worker"))
     assert "agent" in await cluster.kubectl("get", "pods", "--namespace", "team")
 
-    await wipe.wipe(cluster.client)
+    await wipe.wipe(cluster, built_in[cluster.plane])
 
     assert [await cluster.client.list(kind) for kind in (NODES, PODS, DAEMON_SETS)] == [[], [], []]
     assert await cluster.client.find(NAMESPACES, "team") is None
