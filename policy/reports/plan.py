@@ -204,13 +204,16 @@ def _planned(
 
 
 def _bill(fleet: Fleet, course: replay.Course, outcome: replay.Outcome, waves: Sequence[Wave], now: float) -> Bill:
-    pods = {pod.key: pod for node in fleet.nodes for pod in node.gpu_users}
-    evicted = ((key, now + wave.starts_in) for wave in waves for node in wave.nodes for key in node.evicts)
     visited = {*outcome.waiting, *(node.name for wave in waves for node in wave.nodes if not node.shares_with)}
+    nodes = list(filter(None, map(fleet.snapshot.node, sorted(visited))))
+    pods = {pod.key: pod for node in nodes for pod in node.gpu_users}
+    evicted = ((key, now + wave.starts_in) for wave in waves for node in wave.nodes for key in node.evicts)
     slots = {slot.node: slot for slot in course.rollout.status.in_flight}
-    gpus = sum(withheld.installed(node, slots.get(node.name)) for node in fleet.nodes if node.name in visited)
+    gpus = sum(withheld.installed(node, slots.get(node.name)) for node in nodes)
     idled = course.waiting.gpu_seconds + gpus * course.seconds_per_node
-    cost = bills.foreseen(fleet.nodes, ((pods[key], time) for key, time in evicted if key in pods), idled)
+    ranks = (rank for job in dict.fromkeys(pod.gang for pod in pods.values()) for rank in fleet.jobs.get(job or "", ()))
+    hit = dict.fromkeys([*nodes, *ranks])
+    cost = bills.foreseen(hit, ((pods[key], time) for key, time in evicted if key in pods), idled)
     seconds = math.inf if outcome.waiting else outcome.end - now
     finish = Finish.after(seconds, is_known=course.waiting.is_known)
     return Bill(

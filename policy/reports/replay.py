@@ -20,6 +20,8 @@ from policy.rollout.spec import Window
 
 # Each pass looks at every node, so choosing one node at a time for thousands would take minutes.
 MAX_NODE_VISITS = 20_000
+# The first look at a node works out its whole view, and costs as much as this many more.
+FIRST_LOOK_VISITS = 3
 # Where no estimate can be made either, the nodes that wait for jobs are left as unknown after this many.
 MAX_NODE_VISITS_FOR_JOBS = 100_000
 
@@ -88,7 +90,8 @@ class _Replay(Pass):
     def __init__(self, present: Fleet, courses: Collection[Course], now: float) -> None:
         self._snapshot, self._now = present.snapshot.copy(), now
         super().__init__(_Records(self._snapshot, lambda: self._now))
-        self._began, self._visits, self._endings = now, 0, Endings(self._snapshot)
+        self._began, self._endings = now, Endings(self._snapshot)
+        self._visits = FIRST_LOOK_VISITS * len(present.nodes)
         self._courses = {each.rollout.name: each for each in courses}
         self._back_at: dict[str, float] = {}  # By node.
         self._visitors: dict[str, list[Rollout]] = defaultdict(list)

@@ -31,6 +31,10 @@ class Layout:
                 ranks[job].append(node)
         return {job: nodes for job, nodes in ranks.items() if len(nodes) > 1}
 
+    @cached_property
+    def fenced(self) -> list[NodeView]:
+        return [node for node in self.nodes if node.fenced]
+
     def selected(self, policies: Sequence[Policy]) -> Mapping[str, list[NodeView]]:
         """Each node remembers its own answer too, so that a change to one node matches only that one again."""
         question = sys.intern(repr([(policy.name, policy.selector) for policy in policies]))

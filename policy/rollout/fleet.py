@@ -167,6 +167,10 @@ class Fleet:
         """The nodes of each job that spans several."""
         return self._carried.layout(self.nodes).jobs
 
+    @property
+    def fenced(self) -> list[NodeView]:
+        return self._carried.layout(self.nodes).fenced
+
     def site(self, node: NodeView) -> drain.Site:
         spanning = [job for job in node.gangs if job in self.jobs]
         return drain.Site(self.snapshot.namespace, len(self.snapshot.resources["Node"]) == 1, spanning)

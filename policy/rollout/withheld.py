@@ -20,7 +20,7 @@ def fenced(fleet: Fleet, rollout: Rollout) -> list[NodeView]:
 def strays(fleet: Fleet) -> list[NodeView]:
     """Fenced, though no rollout that can move has work there. A running controller lifts these at once."""
     wanted = {node for each in fleet.active for node in fenceable(fleet, each, fleet.pending(each))}
-    return [node for node in fleet.nodes if node.fenced and node not in wanted and node.name not in fleet.slots]
+    return [node for node in fleet.fenced if node not in wanted and node.name not in fleet.slots]
 
 
 def installed(node: NodeView, slot: Slot | None = None) -> int:
@@ -33,6 +33,6 @@ def free(node: NodeView, slot: Slot | None = None) -> int:
 
 
 def _fences(fleet: Fleet) -> dict[NodeView, str]:
-    up = {node for node in fleet.nodes if node.fenced and node.name not in fleet.slots}
+    up = {node for node in fleet.fenced if node.name not in fleet.slots}
     newest_first = reversed(fleet.active) if up else ()
     return {node: rollout.name for rollout in newest_first for node in fleet.pending(rollout) if node in up}

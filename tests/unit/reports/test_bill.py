@@ -87,9 +87,11 @@ def test_the_finish_follows_job_ends_and_limits(
     assert (len(plan.waiting), sum(len(wave.nodes) for wave in plan.waves), plan.blocked) == (waiting, 3 - waiting, ())
 
 
-def test_a_job_with_ranks_is_killed_once_and_loses_the_work_of_all():
+@pytest.mark.parametrize("skipped", ["false", "true"])
+def test_a_job_with_ranks_is_killed_once_and_loses_the_work_of_all(skipped):
     model, hosts = rolling(2, drain={"evictMultiNodeJobs": True})
     run(model, hosts, "wide")
+    model.patch(hosts[1], {"metadata": {"labels": {"gpuguard.io/skip": skipped}}})
     model.now += 10 * HOUR
 
     evict, when_idle = plan_of(model).bills

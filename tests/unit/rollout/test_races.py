@@ -7,7 +7,7 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rollout.steps import Delete, Wait, Write
 from tests.support import builders
-from tests.support.model import Job, rolling, run_until, stage_of
+from tests.support.model import Job, ModelPass, rolling, run_until, stage_of
 
 
 def next_step(model, host, awake_since=0):
@@ -120,3 +120,32 @@ def test_promise_8_a_node_that_is_out_is_told_to_wait_for_the_one_in_flight_and_
     fleet = Fleet(model.snapshot)
 
     assert "used up by n1 (it is in stage Evict) and 1 more" in Budget(fleet).refusal([model.snapshot.node("n0")])
+
+
+def test_promise_4_a_node_that_goes_down_during_the_dry_runs_takes_the_room_of_the_one_chosen(monkeypatch):
+    model, hosts = rolling(2)
+
+    async def ask_about(self, fleet, rollout, choice, asked):
+        if not choice.start or asked:
+            return False
+        asked.add(choice.start[0].name)
+        model.set_ready(hosts[1], False)
+        return True
+
+    monkeypatch.setattr(ModelPass, "ask_about", ask_about)
+    monkeypatch.setattr(model, "_advance_node", lambda fleet, host: True)
+    model.reconcile()
+
+    assert model.rollout.status.in_flight == ()
+
+
+def test_each_node_in_flight_learns_of_a_standstill_that_began_while_the_others_were_moved():
+    model, _ = rolling(1)
+    model.reconcile()
+    fleet = Fleet(model.snapshot)
+    [rollout] = fleet.active
+    assert fleet.standstill(rollout) is None
+
+    model.snapshot.unsettled["op/driver"] = "it keeps changing"
+
+    assert "it keeps changing" in fleet.standstill(rollout).reason
