@@ -73,21 +73,9 @@ class Audit:
         self._told = standing
 
     async def _publish(self, resource: Kind, everything: list[Obj]) -> None:
-        client = self._context.client
-        wanted = {
-            objects.key(each): each for each in everything if bool(objects.namespace(each)) == resource.namespaced
-        }
+        wanted = [each for each in everything if bool(objects.namespace(each)) == resource.namespaced]
         try:
-            for existing in await client.list(resource, labels=OURS):
-                name, namespace = objects.name(existing), objects.namespace(existing)
-                if not (report := wanted.pop(objects.key(existing), None)):
-                    await client.delete(resource, name, namespace, uid=objects.uid(existing))
-                elif not reports.is_current(existing, report):
-                    await client.patch(resource, name, report, namespace)
-            for report in wanted.values():
-                await client.create(resource, report)
-        except errors.NotFound:
-            pass  # The CRD is optional. Each interval looks for it again.
+            await _replace_reports(self._context.client, resource, wanted)
         except errors.ApiError as error:
             if error.code >= 500 or isinstance(error, errors.Throttled):
                 raise
@@ -96,9 +84,20 @@ class Audit:
 
 async def remove_reports(client: Client) -> None:
     for resource in (REPORTS, CLUSTER_REPORTS):
-        with contextlib.suppress(errors.NotFound):  # The CRD is optional.
-            for report in await client.list(resource, labels=OURS):
-                await client.delete(resource, objects.name(report), objects.namespace(report), uid=objects.uid(report))
+        await _replace_reports(client, resource, [])
+
+
+async def _replace_reports(client: Client, resource: Kind, wanted: list[Obj]) -> None:
+    missing = {objects.key(each): each for each in wanted}
+    with contextlib.suppress(errors.NotFound):  # The CRD is optional. Each interval looks for it again.
+        for existing in await client.list(resource, labels=OURS):
+            name, namespace = objects.name(existing), objects.namespace(existing)
+            if not (report := missing.pop(objects.key(existing), None)):
+                await client.delete(resource, name, namespace, uid=objects.uid(existing))
+            elif not reports.is_current(existing, report):
+                await client.patch(resource, name, report, namespace)
+        for report in missing.values():
+            await client.create(resource, report)
 
 
 def _count(judged: list[tuple[Obj, Verdict]]) -> None:

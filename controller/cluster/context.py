@@ -65,7 +65,7 @@ class Context:
             for vendor in cached.vendors
             for owner in vendor.owners(cached.resources)
         ]
-        wanted += [(VENDOR_RESOURCES[kind.kind], name, "") for vendor in cached.vendors for kind in vendor.node_kinds]
+        wanted += [(kind, name, "") for vendor in cached.vendors for kind in vendor.node_kinds]
         wanted += [(resources.DAEMON_SETS, each.name, objects.namespace(each.obj)) for each, _ in cached.outdated]
         listed = await self.client.list(resources.PODS, fields=f"spec.nodeName={name}", cached=not linearizable)
         bound = [stand_ins.pod_or_gpu_user(self.cluster.observe(pod)) for pod in listed]

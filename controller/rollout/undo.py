@@ -60,14 +60,13 @@ async def write(context: Context, rollout: Rollout, *, force: bool = False) -> O
     # The record first: it stops further nodes, and lets the controller finish an undo that was cut short.
     if not rollout.spec.undo:
         spec = {"undo": True, "undoPatch": json.dumps(diff.mask(settings)), "targets": undo.brought(rollout, fleet)}
-        context.cluster.observe(await client.patch(resources.ROLLOUTS, rollout.name, {"spec": spec}))
+        await context.patch(resources.ROLLOUTS, rollout.name, {"spec": spec})
     metadata = {
         "annotations": {names.UNDO: undo.mark(rollout)},
         "resourceVersion": owner["metadata"]["resourceVersion"],
     }
     patch = {"metadata": metadata, "spec": settings}
-    written = await client.patch(resource, reference.name, patch, reference.namespace)
-    context.cluster.observe(written)
+    written = await context.patch(resource, reference.name, patch, reference.namespace)
     await _disown(client, resource, written)
     return dict(diff.mask(settings))
 

@@ -12,7 +12,7 @@ from controller.cluster import faults
 from controller.cluster.context import Context
 from controller.rollout import metrics, pods
 from controller.rollout.history import History
-from kube import errors, resources
+from kube import errors
 from policy.cluster import stand_ins
 from policy.cluster.nodes import NodeView
 from policy.names import Task
@@ -129,7 +129,7 @@ class Visits:
                 return await self._evict(step, node, orders, now)
             case Delete():
                 for pod in step.pods:
-                    await self._context.client.delete(resources.PODS, pod.name, pod.namespace, uid=pod.uid)
+                    await self._context.delete_pod(pod)
                     log.info("deleted pod %s: %s", pod.key, step.why, extra={"node": node.name})
                 return Wait(f"waiting for {drain.listed(step.pods)} to stop", now + REPEAT_SECONDS)
             case Run():

@@ -5,7 +5,6 @@ from prometheus_client import Counter
 from basics import objects
 from basics.objects import Obj
 from controller.cluster.context import Context
-from controller.cluster.watches import VENDOR_RESOURCES
 from kube import errors, resources
 from policy.cluster import strategy, templates
 from policy.cluster.daemons import REVISION_LABEL, Daemon
@@ -65,7 +64,7 @@ class Adoption:
         obj = observe(await client.get(resources.DAEMON_SETS, daemon.name, daemon.namespace))
         for kind in VENDORS[daemon.operand.vendor].owner_kinds:  # Its upgrader may have been switched on just now.
             if self._context.snapshot.resources[kind.kind]:
-                for owner in await client.list(VENDOR_RESOURCES[kind.kind]):
+                for owner in await client.list(kind):
                     observe(owner)
         if more := self._tolerations(objects.uid(obj)):
             spec = {"template": {"spec": {"tolerations": templates.tolerations(obj["spec"]["template"]) + more}}}

@@ -71,7 +71,7 @@ async def nodes(context: Context, wanted: list[str], say: Say, *, force: bool, t
                 waiting[name] = delay
                 continue
             for task in node.tasks if node else ():
-                await context.client.delete(resources.PODS, task.name, task.namespace, uid=task.uid)
+                await context.delete_pod(task)
             await _patch_node(context, name, uninstall.unwinding_patch)
             say(f"Released {name}.")
             del waiting[name]
