@@ -105,6 +105,5 @@ class Dependents(Store[T]):
 
 
 def _entry(obj: Obj) -> _Entry:
-    metadata = obj["metadata"]
-    owner = next((each["uid"] for each in metadata.get("ownerReferences", ()) if each.get("controller")), None)
+    metadata, owner = obj["metadata"], objects.dig(objects.controller(obj), "uid")
     return _Entry(metadata["namespace"], owner or metadata["namespace"], metadata["resourceVersion"])

@@ -33,14 +33,16 @@ class Section(pydantic.BaseModel):
             raise Unusable(": ".join(filter(None, (title, where, error["msg"])))) from None
 
 
+class CamelSection(Section):
+    model_config = pydantic.ConfigDict(alias_generator=to_camel)
+
+
 class Variable(Section):
     name: str
     value: str = ""
 
 
-class Exec(Section):
-    model_config = pydantic.ConfigDict(alias_generator=to_camel)
-
+class Exec(CamelSection):
     api_version: Literal["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"]
     command: Annotated[str, Field(min_length=1)]
     args: list[str] = []

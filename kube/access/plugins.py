@@ -9,25 +9,20 @@ import sys
 from datetime import datetime
 from typing import Any, Literal
 
-import pydantic
-from pydantic.alias_generators import to_camel
-
-from kube.access.kubeconfig import Choice, Exec, Section, Unusable
+from kube.access.kubeconfig import CamelSection, Choice, Exec, Unusable
 
 _EXTENSION = "client.authentication.k8s.io/exec"
 
 
-class Status(Section):
-    model_config = pydantic.ConfigDict(alias_generator=to_camel)
-
+class Status(CamelSection):
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
     expiration_timestamp: datetime | None = None
 
 
-class _Answer(Section):
-    api_version: str = pydantic.Field(alias="apiVersion")
+class _Answer(CamelSection):
+    api_version: str
     kind: Literal["ExecCredential"]
     status: Status
 
