@@ -16,6 +16,7 @@ import orjson
 
 from controller import reconcilers
 from controller.cluster.context import Context
+from kube import resources
 from policy.cluster.snapshot import Changes
 from policy.settings import Settings
 from tests.support import builders
@@ -38,6 +39,10 @@ class Stream:
 
 class Idle:
     """Stands where the client would. A settled fleet gives the reconcilers nothing to ask or write."""
+
+    async def list(self, resource, *_, **__):
+        assert resource == resources.REPLICA_SETS, "only the operator is looked for"
+        return []
 
     def __getattr__(self, call):
         raise AssertionError(f"a reconciler called {call}")

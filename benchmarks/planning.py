@@ -70,7 +70,7 @@ class Server:
     async def replace(self, resource, obj, **_):
         return self.store(obj)
 
-    async def patch(self, resource, name, patch):
+    async def patch(self, resource, name, patch, namespace=None):
         return self.store(builders.patched(self.stored[resource.kind, name], patch))
 
     async def find(self, resource, name, namespace=None):
@@ -139,6 +139,7 @@ async def measure(nodes, shape):
     await reconciler.reconcile(Changes(everything=True))  # Isolates the wave, and evicts.
     following = [await timed(reconciler.reconcile(Changes(everything=True))) for _ in range(ROUNDS)]
     fleet = Fleet(context.snapshot)
+    assert all(fleet.snapshot.node(name).in_flight for name in fleet.slots), "the wave was not taken out"
     kilobytes = max(capacity.size(rollout.obj) for rollout in fleet.rollouts) / 1000
     return planned, choosing[0], min(choosing[1:]), min(following), len(fleet.slots), kilobytes
 
