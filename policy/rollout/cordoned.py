@@ -9,7 +9,7 @@ from policy.rollout import health
 
 def by_another(node: NodeView) -> str | None:
     """Set if someone may be at work on the node. A driver manager's cordon is no such sign: it may need our repair."""
-    if not node.cordoned or node.labels.get(names.DESPITE_CORDON) == "true":
+    if not node.cordoned or (node.labels.get(names.DESPITE_CORDON) == "true" and node.tolerates_cordon):
         return None
     if owners := cordons.others(node.obj):
         return f"it is cordoned by {owners[0]}"

@@ -1,6 +1,7 @@
 """The fleet in memory with AMD's GPUs, whose driver KMM loads, alone or beside NVIDIA's."""
 
 from basics import objects
+from policy.cluster.pods import CORDON
 from tests.support import builders
 from tests.support.model import Host, Model
 from vendors.amd import names
@@ -19,13 +20,14 @@ class AmdModel(Model):
     def __init__(self, with_nvidia=False, **options):
         super().__init__(**options)
         self.with_nvidia = with_nvidia
+        self.tolerations = [CORDON] if with_nvidia else []
         self.change_module("580")
 
     def change_module(self, version):
         self.module = version
         loader = {"version": version, "kernelMappings": [{"regexp": ".*", "containerImage": f"amd:os-{version}"}]}
         self.snapshot.put(builders.device_config(**IDENTITY, version=version))
-        spec = {"moduleLoader": {"container": loader}}
+        spec = {"moduleLoader": {"container": loader}, "tolerations": self.tolerations}
         self.snapshot.put(builders.made(names.MODULE.api_version, "Module", "amd", IDENTITY, spec=spec))
 
     def add_node(self, name):

@@ -9,7 +9,7 @@ from basics import messages, objects, words
 from basics.objects import Obj
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
+from policy.cluster.pods import CORDON, Pod
 from policy.cluster.snapshot import Snapshot
 from policy.rollout import health
 from policy.rollout.drivers.base import NOT_LOADED, Drift, Driver, Instance, Loaded, Need, NodeDriver, Pending, Source
@@ -109,6 +109,11 @@ class ModuleDriver(NodeDriver):
         cannot_load = node.cordoned and not (module.ready or module.tolerates_cordon)
         if cannot_load and (reboot or self.vendor == rollout.spec.vendor):
             return health.cordoned_out(node)
+        would_cordon = any(each.cordons and (reboot or each.name == rollout.spec.vendor) for each in node.vendors)
+        if would_cordon and not module.tolerates_cordon:
+            harm = "its other GPUs need a cordon, under which KMM would unload its kernel module"
+            remedy = f"While that is up to date, add {CORDON['key']} to driver.tolerations"
+            return messages.offer(f"{harm}. {remedy}", VENDORS[self.vendor].edit_command(module.owner))
         if self._is_changed_by(rollout) and module.image is None:
             missing = f"the operator has no image of {module.target} for kernel {node.kernel}"
             return messages.run(missing, f"kubectl describe {objects.kubectl_name(module.owner)}")

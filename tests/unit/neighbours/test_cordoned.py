@@ -6,6 +6,7 @@ import pytest
 
 from policy import names
 from policy.rollout import reboot_requests
+from tests.support.amd_model import AmdModel
 from tests.support.model import Job, rolling, run_until, stage_of
 
 CONSENT = {"metadata": {"labels": {names.DESPITE_CORDON: "true"}}}
@@ -85,3 +86,31 @@ def test_a_reboot_request_waits_and_says_so():
 
     model.patch(host, CONSENT)
     assert (model.run(), host.reboots) == ("Complete", 1)
+
+
+def test_consent_is_not_enough_where_the_module_would_not_load_again():
+    model = AmdModel()
+    host = model.add_node("n")
+    model.add_policy({"imageCheck": False})
+    model.patch(host, cordoned_by("kubectl"))
+    model.patch(host, CONSENT)
+    model.change_module("595")
+    assert (model.run(hours=0.1), model.module_of(host)) == ("Blocked", "580")
+
+
+@pytest.mark.parametrize("work", ["nvidia", "reboot", "amd"])
+def test_a_node_with_both_vendors_is_not_cordoned_unless_amds_module_tolerates_that(work):
+    model = AmdModel(with_nvidia=True)
+    model.tolerations = []
+    model.change_module("580")
+    host = model.add_node("n")
+    model.add_policy({"imageCheck": False, "reboot": "Auto" if work == "reboot" else "Never"})
+    cordons = []
+    model.on_write = lambda: cordons.append(not host.schedulable)
+    if work == "reboot":
+        model.request_reboot(host)
+    else:
+        (model.change_module if work == "amd" else model.change_driver)("595")
+
+    assert (model.run(hours=0.5), any(cordons)) == ("Complete" if work == "amd" else "Blocked", False)
+    assert ("driver.tolerations" in model.rollout.status.message) == (work != "amd")
