@@ -89,7 +89,8 @@ def settings_patch(rollout: Rollout, owner: Obj, snapshot: Snapshot) -> Obj:
     by_hand = messages.offer("Revert the change by hand", VENDORS[rollout.spec.vendor].edit_command(owner))
     if previous is None:
         raise CannotUndo(f"the settings before {rollout.name} are not known. " + by_hand)
-    current = VENDORS[rollout.spec.vendor].driver_settings(owner)
+    settings_of = VENDORS[rollout.spec.vendor].driver_settings
+    current, previous = settings_of(owner), settings_of(owner | {"spec": previous})  # An older record may have more.
     # The record holds no secrets, but the revision that the old pods ran does.
     templates = [
         daemon.template_at(revision)

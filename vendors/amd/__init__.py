@@ -72,7 +72,9 @@ class Amd(Vendor):
         return self.change_command(owner, {"driver": {"upgradePolicy": {"enable": False}}}) if on else None
 
     def driver_settings(self, owner: Obj) -> Obj:
-        return {"driver": objects.without(objects.dig(owner, "spec", "driver", default={}), "upgradePolicy")}
+        # An undo that took a toleration away would unload the driver of a tainted node, under its jobs.
+        driver = objects.dig(owner, "spec", "driver", default={})
+        return {"driver": objects.without(driver, "upgradePolicy", "tolerations")}
 
     def settings_for(self, owner: Obj, version: str) -> Obj:
         return {"driver": {"version": version}}

@@ -4,8 +4,9 @@ import pytest
 
 from policy.cluster.pods import CORDON
 from policy.reports import doctor
-from policy.rollout import fences
+from policy.rollout import fences, undo
 from policy.rollout.fleet import Fleet
+from policy.rollout.record import Rollout
 from tests.support import builders
 from tests.support.amd_model import IDENTITY, AmdModel
 from vendors.amd import names
@@ -58,3 +59,14 @@ def test_lifting_the_fence_lifts_only_its_own_cordon(writer, lifted):
 
     model.patch(host, fences.patch(model.snapshot.node("n"), False, 0))
     assert host.schedulable == lifted
+
+
+@pytest.mark.parametrize("recorded", [{}, {"tolerations": []}])
+def test_promise_3_an_undo_leaves_the_toleration_that_our_cordon_relies_on(recorded):
+    model, host = slurm_node(TOLERANT, TOLERANT)
+    model.remove(host, "slurmd")
+    model.reconcile()
+    previous = {"driver": {"enable": True, "version": "580", **recorded}}
+    rollout = Rollout.of(builders.rollout("r", model.rollout.spec.but(previous_settings=previous)))
+    owner = builders.patched(model.snapshot.resources["DeviceConfig"]["op/amd"], {"spec": {"driver": TOLERANT}})
+    assert undo.settings_patch(rollout, owner, model.snapshot) == {"driver": {"version": "580"}}
