@@ -30,6 +30,9 @@ def start_operands(visit: Visit) -> Step:
     if visit.node.manager_running and visit.journal.labels:
         return Wait("waiting for the driver manager to finish")
     edit = _run_noted(visit).restore_labels().untaint(*visit.journal.taints)
+    is_rack = lets_jobs_in and domains.together_keys(visit.orders.policy) and not visit.journal.given_back
+    if is_rack and visit.node.tolerates_cordon and not visit.node.cordoned:  # Unlike the taint, it lets operands in.
+        edit = edit.cordon().note(cordoned=True)
     return visit.enter(Stage.VERIFY, "The operands are starting; checking the GPUs", edit)
 
 

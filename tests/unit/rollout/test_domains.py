@@ -2,6 +2,8 @@
 
 import pytest
 
+from policy.cluster.pods import CORDON
+from tests.support.amd_model import AmdModel
 from tests.support.model import Model, run_until, stage_of
 
 
@@ -49,3 +51,18 @@ def test_a_node_that_falls_ill_while_it_waits_has_to_be_verified_again():
     run_until(model, hosts["a1"], "Failed")
     model.reconcile()
     assert in_service(hosts) == ["a2", "b1", "b2"]
+
+
+@pytest.mark.parametrize("tolerations", [[CORDON], []])
+def test_a_cordon_keeps_jobs_off_an_amd_rack_while_its_operands_start_if_kmm_tolerates_one(tolerations):
+    model, seen = AmdModel(), set()
+    model.tolerations = tolerations
+    hosts = [model.add_node(name) for name in ("a1", "a2")]
+    for host in hosts:
+        model.patch(host, {"metadata": {"labels": {"rack": "a"}}})
+    model.add_policy({"maxUnavailable": 2, "topology": [{"key": "rack", "together": True}], "imageCheck": False})
+    model.on_write = lambda: seen.update(stage_of(host) for host in hosts if host.schedulable)
+    model.change_module("595")
+
+    assert (model.run(hours=1), all(host.schedulable for host in hosts)) == ("Complete", True)
+    assert ("Verify" in seen) == (not tolerations)
