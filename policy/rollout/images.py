@@ -1,5 +1,6 @@
 """Why a kernel module's new image is not known to exist yet, and whether time will mend that."""
 
+import math
 import shlex
 
 from basics import messages, objects
@@ -11,10 +12,13 @@ from policy.rollout.steps import describe, logs
 from vendors.base import Module
 
 _OPENSHIFT_REGISTRY = "image-registry.openshift-image-registry.svc:5000"
+PENDING_SECONDS = 900  # Enough for a new node to join, or a builder's image to be pulled.
 
 
 class UnderWay(messages.Message):
-    """An obstacle that goes by itself."""
+    """An obstacle that goes by itself, or should have by `until`."""
+
+    until = math.inf
 
 
 def why_unproven(fleet: Fleet, module: Module) -> str:
@@ -22,13 +26,16 @@ def why_unproven(fleet: Fleet, module: Module) -> str:
     if building := next((pod for pod in pods if not pod.finished), None):
         if building.trouble:
             return messages.run(f"the build of image {module.image} is in {building.trouble}", describe(building))
+        if building.phase == "Pending":
+            return _pending(f"image {module.image} is to be built", building)
         return _under_way(messages.see(f"pod {building.key} is building image {module.image}", logs(building)))
     unknown = f"image {module.image} is not known to exist yet"
     probe = fleet.derived(_probe, module.image or "")
+    if probe and not (probe.trouble or probe.finished):
+        return _pending(unknown, probe)
     if probe is None or probe.trouble not in ("ErrImagePull", "ImagePullBackOff"):
         every_probe = f"kubectl describe pods -n {fleet.snapshot.namespace} -l {names.TASK}={Task.PROBE_IMAGE}"
-        reason = messages.run(unknown, every_probe)
-        return _under_way(reason) if probe and not (probe.trouble or probe.finished) else reason
+        return messages.run(unknown, every_probe)
     if failed := next((pod for pod in pods if pod.phase == "Failed"), None):
         return messages.see(f"{unknown}, and a build has failed", logs(failed))
     return messages.see(f"{unknown}, because its pull fails", describe(probe)) + _way_to_credentials(fleet, module)
@@ -64,6 +71,13 @@ def _way_to_credentials(fleet: Fleet, module: Module) -> str:
         grant = ["oc", "policy", "add-role-to-user", "system:image-puller", account, "-n", path.partition("/")[0]]
         return messages.offer(". If it is there, let the probe pull it", shlex.join(grant))
     return ""
+
+
+def _pending(what: str, pod: Pod) -> UnderWay:
+    state = "has not started" if pod.bound else "is not scheduled"
+    reason = _under_way(messages.see(f"{what}, and pod {pod.key} {state}", describe(pod)))
+    reason.until = pod.created + PENDING_SECONDS
+    return reason
 
 
 def _under_way(reason: str) -> UnderWay:

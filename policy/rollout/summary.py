@@ -29,7 +29,7 @@ def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
         blocked=tuple(Waiting(node=n, reason=reason) for n, reason in sorted(choice.blocked.items())[:MAX_LISTED]),
         blocked_count=len(choice.blocked),
     )
-    outcome = _outcome(fleet, rollout, choice, to_come)
+    outcome = _outcome(fleet, rollout, choice, to_come, now)
     return concluded(rollout, outcome.phase, outcome.reason, now, deadlines.risk(fleet, rollout))
 
 
@@ -98,7 +98,7 @@ def _canary_failed_elsewhere(fleet: Fleet, rollout: Rollout) -> str | None:
     return None
 
 
-def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> Standstill:
+def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int, now: float) -> Standstill:
     status, standstill = rollout.status, fleet.standstill(rollout)
     working = [slot for slot in status.in_flight if not slot.failed]
     orphaned = rollout.spec.policy not in fleet.policies or (rollout.spec.owner and not fleet.owner_of(rollout))
@@ -118,7 +118,8 @@ def _outcome(fleet: Fleet, rollout: Rollout, choice: Choice, to_come: int) -> St
         node, reason = min(choice.waiting.items())
         waits = f"jobs still run on {words.counted(len(choice.waiting), 'node')}; {node}: {reason}"
         return Standstill(Phase.WAITING, messages.run(waits, "gpuguard status"))
-    if under_way := next((reason for reason in choice.blocked.values() if isinstance(reason, images.UnderWay)), None):
+    passing = (each for each in choice.blocked.values() if isinstance(each, images.UnderWay) and now < each.until)
+    if under_way := next(passing, None):
         return Standstill(Phase.WAITING, under_way)
     if choice.blocked:
         first = status.blocked[0]

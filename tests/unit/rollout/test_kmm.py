@@ -2,7 +2,7 @@
 
 import pytest
 
-from basics import messages
+from basics import messages, objects
 from policy.reports import notices
 from policy.rollout import images, stages
 from policy.rollout.fleet import Fleet
@@ -76,7 +76,7 @@ def test_only_a_taint_that_the_module_does_not_tolerate_bars_a_node():
         ([build(), probe("ErrImagePull")], True, "kubectl logs -n gpu build"),
         ([build("Pending", "ImagePullBackOff")], False, "kubectl describe pod -n gpu build"),
         ([build("Failed"), probe("ImagePullBackOff")], False, "kubectl logs -n gpu build"),
-        ([build("Failed"), probe("ContainerCreating")], True, "kubectl describe pods -n gpuguard"),
+        ([build("Failed"), probe("ContainerCreating")], True, "kubectl describe pod -n gpuguard probe"),
         ([build(kernel="another"), probe("ErrImagePull")], False, "kubectl describe pod -n gpuguard probe"),
         ([build(namespace="tenant"), probe("ErrImagePull")], False, "kubectl describe pod -n gpuguard probe"),
         ([probe("InvalidImageName")], False, "kubectl describe pods -n gpuguard"),
@@ -127,3 +127,20 @@ def test_a_cordon_that_unloads_the_new_module_is_named_as_the_cause():
     fleet, node = Fleet(model.snapshot), model.snapshot.node("n1")
     wait = stages.decide(fleet, node, fleet.orders(node, model.now, 0), model.now)
     assert wait.reason == "it is cordoned, which keeps its kernel module from loading. Run: kubectl describe node n1"
+
+
+@pytest.mark.parametrize(
+    ("pending", "says"), [("build", "pod op/build is not scheduled"), ("probe", "pod gpuguard/probe has not started")]
+)
+def test_a_pod_that_stays_pending_blocks_the_rollout(pending, says):
+    model = AmdModel()
+    model.add_node("n1")
+    model.add_policy({})
+    model.change_module("595")
+    made = {"build": build("Pending", kernel=model.snapshot.node("n1").kernel), "probe": probe("ContainerCreating")}
+    metadata = {"creationTimestamp": objects.timestamp(model.now)} | ({"namespace": "op"} if pending == "build" else {})
+    labels = {amd.BUILT_MODULE: "amd"}
+    model.snapshot.put(builders.patched(made[pending], {"metadata": metadata | {"labels": labels}}))
+
+    assert (model.run(hours=0.2), model.run(hours=0.1)) == ("Waiting", "Blocked")
+    assert says in model.rollout.status.message
