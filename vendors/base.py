@@ -39,6 +39,8 @@ class Operand:
     """The OS release that a driver's image is built for, such as `ubuntu24.04`."""
     publishes: str | None = None
     """The DRA driver whose devices a DRA plugin publishes, if that is not its vendor's driver for GPUs."""
+    watched_on: str | None = None
+    """The label of the nodes where a health system takes its restart for a fault, but for `muting_labels`."""
 
     @property
     def is_disruptive(self) -> bool:

@@ -74,7 +74,10 @@ def step(
         return Step(outdated, _first_wave(down), is_repair=True, laggards=laggards)
     if due and all(came_with_driver(operand, node) for operand in due):
         return Step(outdated, laggards=laggards, wait="they changed with the driver, whose drain will replace them")
-    replace = _first_wave([operand for operand in due if not came_with_driver(operand, node)])
+    due = [operand for operand in due if not came_with_driver(operand, node)]
+    replace = _first_wave([operand for operand in due if not _taken_for_a_fault(operand, node)])
+    if due and not replace:
+        return Step(outdated, laggards=laggards, wait=_taken_for_a_fault(due[0], node))
     if any(operand.role == Role.DRA_PLUGIN for operand in replace) and (pod := _claim_in_motion(node)):
         return Step(outdated, laggards=laggards, wait=f"pod {pod.key} needs the DRA plugin to start or stop")
     return Step(outdated, replace, laggards=laggards)
@@ -163,6 +166,15 @@ def _awaited_reboot(node: NodeView, reboots: Container[tuple[str, str]]) -> str 
     if (always and node.outdated) or (node.name, node.boot_id) in reboots:
         return "a rollout has yet to reboot it"
     return None
+
+
+def _taken_for_a_fault(operand: OperandPod, node: NodeView) -> str | None:
+    """The health system would drain the node. A visit mutes it, but the refresh has no journal to undo that by."""
+    if operand.daemon.operand.watched_on not in node.labels:
+        return None
+    lacking = VENDORS[operand.vendor].muting_labels.items() - node.labels.items()
+    labels = " ".join(map("=".join, lacking))
+    return f"restarting {operand.daemon.name} counts as a GPU fault without the label {labels}" if lacking else None
 
 
 def came_with_driver(operand: OperandPod, node: NodeView) -> bool:

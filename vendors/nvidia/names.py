@@ -16,6 +16,7 @@ PAUSED = "paused-for-"
 UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
 SKIP = "nvidia.com/gpu-driver-upgrade.skip"
 SENTINEL_WATCHES = "k8saas.nvidia.com/ManagedByNVSentinel"
+SENTINEL_DCGM = "nvsentinel.dgxc.nvidia.com/dcgm.version"  # On the nodes whose DCGM it polls.
 MIG_STATE = "nvidia.com/mig.config.state"
 MIG_CHANGING_STATES = ("pending", "rebooting")
 DRIVER_OWNER = "nvidia.com/gpu-operator.driver.owner"

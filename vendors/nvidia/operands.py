@@ -39,7 +39,9 @@ def of_operator(daemon_set: Obj) -> Operand:
         name = "mps-control-daemon"
     if name != "driver":
         role = ROLES.get(name, Role.OTHER)
-        return Operand("nvidia", name, role, switch, os=_os(daemon_set) if role == Role.DRIVER else None)
+        os = _os(daemon_set) if role == Role.DRIVER else None
+        watched_on = names.SENTINEL_DCGM if name in ("dcgm", "dcgm-dra") else None
+        return Operand("nvidia", name, role, switch, os=os, watched_on=watched_on)
     labels = objects.labels(daemon_set)
     precompiled = labels.get(names.PRECOMPILED) == "true"
     builds = not precompiled and labels.get(names.DRIVER_TOOLKIT) != "true"

@@ -6,7 +6,7 @@ from policy import names
 from policy.upkeep import pending, refresh
 from tests.support.fleets import AMD_VERSION, DRA, DRIVER, NOW, PLUGIN, TOOLKIT, VALIDATOR, VFIO, Fleet, named
 from vendors.amd.names import UPGRADE_TAINT
-from vendors.nvidia.names import DEPLOY, MIG_STATE, UPGRADE_STATE
+from vendors.nvidia.names import DEPLOY, MIG_STATE, SENTINEL_DCGM, SENTINEL_WATCHES, UPGRADE_STATE
 
 ALL = (DRIVER, VALIDATOR, PLUGIN, VFIO, DRA, TOOLKIT)
 
@@ -205,3 +205,18 @@ def test_a_module_is_pending_too(upgrader, expected):
     fleet = Fleet(vendor="amd", upgrader=upgrader)
     fleet.owner["spec"]["driver"]["version"] = "2"
     assert [item.change for item in pending.on(fleet.view())] == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "replaced"),
+    [
+        ({}, [["dcgm", PLUGIN]]),
+        ({SENTINEL_DCGM: "4.x"}, [[PLUGIN]]),
+        ({SENTINEL_DCGM: "4.x", SENTINEL_WATCHES: "false"}, [["dcgm", PLUGIN]]),
+    ],
+)
+def test_dcgm_is_not_restarted_while_nvsentinel_would_take_that_for_a_fault(labels, replaced):
+    fleet = outdated(DRIVER, "dcgm", PLUGIN)
+    fleet.labels |= labels
+    assert list(waves(fleet)) == replaced
+    assert (f"{SENTINEL_WATCHES}=false" in str(step(fleet).wait)) == (replaced == [[PLUGIN]])
