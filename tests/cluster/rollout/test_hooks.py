@@ -1,6 +1,7 @@
 """Hooks and `verify` as the real scheduler runs them, and a rack that a taint keeps out."""
 
 from kube import resources
+from policy.cluster.pods import CORDON
 from sandbox.sim import dra
 from tests.support import driving
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
@@ -81,3 +82,22 @@ async def test_hooks_are_tried_first_shown_while_they_run_and_give_back_or_fail_
     assert ran == [("before-drain", True), ("after-drain", False)]
     assert [sim.host(node).reboots for node in nodes] == [1, 0, 0]
     assert not sim.node("gpu-2")["spec"].get("unschedulable")
+
+
+async def test_no_job_lands_on_an_amd_rack_whose_operands_are_starting_if_it_can_be_cordoned(cluster, sim, referee):
+    nodes = await sim.add_nodes(2, vendor="amd", labels={"rack": "a"})
+    await sim.install_amd(AMD_OLD, reboot=False)
+    await sim.amd.set_driver(tolerations=[CORDON | {"operator": "Exists"}])
+    await driving.start(cluster)
+    await driving.policy(cluster, maxUnavailable=2, topology=[{"key": "rack", "together": True}])
+    before, open_in_verify = await driving.marks(cluster), []
+
+    def watch(old, new):
+        if new and new["metadata"]["labels"].get("gpuguard.io/stage") == "Verify":
+            open_in_verify.append(not new["spec"].get("unschedulable"))
+
+    sim.world.nodes.listeners.append(watch)
+    await sim.amd.set_driver(version=AMD_NEW)
+    await driving.rollout(cluster, "Complete")
+    assert (set(open_in_verify), driving.drivers(sim, nodes)) == ({False}, [AMD_NEW] * 2)
+    assert await driving.marks(cluster) == before
