@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
-from basics.objects import Obj
+from basics.objects import Kind, Obj
 from controller.cluster.faults import Faults
 from kube import resources
 from kube.cache import WATCH_SECONDS, Store
@@ -43,11 +43,15 @@ class Cluster:
         self._client = client
         self._listeners: list[Callable[[Changes], None]] = []
         self._nodes_listed = -math.inf
+        trims: dict[Kind, Callable[[Obj], Obj | Pod | None]] = {
+            resources.JOBS: trim.job_with_a_limit,
+            resources.DAEMON_SETS: lambda obj: trim.daemon_set_within_reason(obj, snapshot.trust),
+        }
         self._stores = {
             resource.kind: Store(
                 client,
                 resource,
-                trim.job_with_a_limit if resource == resources.JOBS else trim.kept,
+                trims.get(resource, trim.kept),
                 on_change=self._on_change,
                 set_aside=self._set_aside,
                 optional=resource in _OPTIONAL,

@@ -2,13 +2,17 @@
 
 import sys
 
+import orjson
+
 from basics import objects
 from basics.objects import Obj
 from policy.cluster import cordons, lifetimes, pods
 from policy.cluster.pods import Pod
+from policy.cluster.trust import Trust
 from vendors import VENDORS
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+MAX_UNTRUSTED_BYTES = 65536  # Several times the largest operand.
 _VENDOR_OF = {kind.kind: vendor for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.support_kinds)}
 
 
@@ -20,6 +24,12 @@ def job_with_a_limit(job: Obj) -> Obj | None:
     """No other Job tells us anything."""
     kept = trimmed(job)
     return kept if kept["endsBy"] and not objects.dig(job, "status", "completionTime") else None
+
+
+def daemon_set_within_reason(daemon_set: Obj, trust: Trust) -> Obj | None:
+    """One that is not trusted yet may be an operand, whose operator has still to be heard from. A huge one is not."""
+    kept = trimmed(daemon_set)
+    return kept if trust.covers(kept) or len(orjson.dumps(kept)) <= MAX_UNTRUSTED_BYTES else None
 
 
 def trimmed(obj: Obj) -> Obj:

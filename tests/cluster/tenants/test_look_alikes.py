@@ -9,8 +9,11 @@ import pytest
 from basics import objects
 from cli import doctor, installed, status
 from cli.views import status as status_view
+from controller.cluster import watches
 from kube import errors, events, resources
 from policy.cluster import strategy
+from policy.cluster.snapshot import Snapshot
+from policy.settings import Settings
 from sandbox.sim import crds
 from tests.support import builders, driving, eventually, reports
 from tests.support.driving import NEW, OLD
@@ -39,6 +42,7 @@ async def editor(cluster):
     async def may_write():
         with contextlib.suppress(errors.Forbidden):
             return await team.create(resources.DAEMON_SETS, workload("may-i"), dry_run=True)
+        return False
 
     await eventually(may_write)
     return team
@@ -147,3 +151,16 @@ async def test_an_installation_anywhere_is_guarded_or_doctor_says_what_to_set(cl
         return strategy.is_on_delete(await cluster.client.get(resources.DAEMON_SETS, "dra", "elsewhere"))
 
     await eventually(is_adopted)
+
+
+async def test_promise_10_a_teams_huge_daemon_set_is_not_kept(cluster):
+    team, huge = await editor(cluster), {"labels": DRA_LABEL, "annotations": {"padding": "x" * 200_000}}
+    await cluster.namespace("gpu-operator")
+    await cluster.client.create(resources.DAEMON_SETS, workload("real", "gpu-operator", **huge))
+    await team.create(resources.DAEMON_SETS, workload("huge", **huge))
+    await team.create(resources.DAEMON_SETS, workload("small", labels=DRA_LABEL))
+
+    snapshot = Snapshot(Settings(), "gpuguard")
+    await watches.Cluster(cluster.client, snapshot).load()
+    assert [daemon.name for daemon in snapshot.daemons.values()] == ["real"]
+    assert list(snapshot.outside["DaemonSet"]) == [f"{TEAM}/small"]
