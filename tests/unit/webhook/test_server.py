@@ -1,6 +1,7 @@
 """The real process, over TLS."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from sandbox import control_plane
 from sandbox.cluster import GPUGUARD, PYTHON_ENV
 from sandbox.processes import HOST, Workspace
 from tests.support import eventually, samples
+from webhook import connections
 
 CREATE = samples.review(samples.driver())
 
@@ -57,6 +59,11 @@ async def test_it_outlasts_idle_connections_refuses_at_once_and_shuts_down_grace
     reader, writer = await connect()
     writer.write(b"POST /mutate HTTP/1.1\r\nHost: webhook\r\nContent-Length: 8000000\r\n\r\n")
     assert (await reader.read()).startswith(b"HTTP/1.1 413")
+    writer.close()
+    reader, writer = await connect()
+    writer.write(b"POST /mutate HTTP/1.1\r\nPadding: " + b"x" * 2 * connections.MAX_HEAD_BYTES)
+    with contextlib.suppress(ConnectionError):
+        await asyncio.wait_for(reader.read(), 10)
     writer.close()
     _, writer = await connect()
     writer.write(b"POST /mutate HTTP/1.1\r\nHost: webhook\r\nContent-Length: 100\r\n\r\n{")
