@@ -62,7 +62,7 @@ def evict(visit: Visit) -> Step:
     if visit.now >= deadline:
         reason = f"{drain.listed(node_drain.leaving)} did not leave within {rules.timeout}"
         return visit.give_back(reason, passed_over=True)
-    return _emptied(visit, deadline) or Wait("evicting", deadline)
+    return _evicted(visit, deadline)
 
 
 def _await_jobs(visit: Visit) -> Step | None:
@@ -174,7 +174,7 @@ def _wait_for(visit: Visit, pods: list[Pod], what: str) -> Wait:
     return Wait(f"waiting for {drain.listed(pods)} {what}", for_workloads=for_workloads)
 
 
-def _emptied(visit: Visit, deadline: float | None = None) -> Step | None:
+def _emptied(visit: Visit) -> Step | None:
     """The step towards no workload being left. Each destructive step asks again: one may have slipped in."""
     node_drain = visit.drain
     if not node_drain.leaving:
@@ -183,6 +183,11 @@ def _emptied(visit: Visit, deadline: float | None = None) -> Step | None:
         return visit.give_back(_came_first(visit))
     if visit.node.ready and (reason := _why_they_stay(visit)):
         return visit.give_back(reason, passed_over=True)
+    return _evicted(visit)
+
+
+def _evicted(visit: Visit, deadline: float | None = None) -> Step:
+    node_drain = visit.drain
     if node_drain.due and not node_drain.blockers:
         return _latecomers_noted(visit) or Evict(tuple(node_drain.due), deadline or visit.deadline or visit.now)
     reason = next(iter(node_drain.blockers), f"waiting for {drain.listed(node_drain.leaving)} to stop")
