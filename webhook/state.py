@@ -14,7 +14,7 @@ from basics.objects import Obj
 from kube import cache, errors, resources
 from kube.client import Client
 from kube.dependents import Dependents
-from policy.cluster import operands, templates
+from policy.cluster import operands, templates, trim
 from policy.cluster.daemons import REVISION_LABEL
 from policy.settings import Settings
 from vendors import VENDORS, nfd
@@ -102,7 +102,8 @@ class State:
         return None
 
     def _operand(self, daemon_set: Obj) -> Obj | None:
-        return _without_history(daemon_set) if operands.identify(daemon_set, self._settings) else None
+        is_operand = operands.identify(daemon_set, self._settings)
+        return trim.unless_huge(_without_history(daemon_set), self.trusted.has) if is_operand else None
 
     def _notice_node(self, old: Obj | None, new: Obj | None) -> None:
         self.trusted.notice_node(new)

@@ -45,7 +45,7 @@ class Cluster:
         self._nodes_listed = -math.inf
         trims: dict[Kind, Callable[[Obj], Obj | Pod | None]] = {
             resources.JOBS: trim.job_with_a_limit,
-            resources.DAEMON_SETS: lambda obj: trim.daemon_set_within_reason(obj, snapshot.trust),
+            resources.DAEMON_SETS: lambda obj: trim.unless_huge(trim.trimmed(obj), snapshot.trust.covers),
         }
         self._stores = {
             resource.kind: Store(

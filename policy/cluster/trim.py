@@ -1,6 +1,7 @@
 """What we keep of each object. Leaving out heartbeats and counters also keeps them from waking anything."""
 
 import sys
+from collections.abc import Callable
 
 import orjson
 
@@ -8,7 +9,6 @@ from basics import objects
 from basics.objects import Obj
 from policy.cluster import cordons, lifetimes, pods
 from policy.cluster.pods import Pod
-from policy.cluster.trust import Trust
 from vendors import VENDORS
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -26,10 +26,9 @@ def job_with_a_limit(job: Obj) -> Obj | None:
     return kept if kept["endsBy"] and not objects.dig(job, "status", "completionTime") else None
 
 
-def daemon_set_within_reason(daemon_set: Obj, trust: Trust) -> Obj | None:
+def unless_huge(daemon_set: Obj, is_trusted: Callable[[Obj], bool]) -> Obj | None:
     """One that is not trusted yet may be an operand, whose operator has still to be heard from. A huge one is not."""
-    kept = trimmed(daemon_set)
-    return kept if trust.covers(kept) or len(orjson.dumps(kept)) <= MAX_UNTRUSTED_BYTES else None
+    return daemon_set if len(orjson.dumps(daemon_set)) <= MAX_UNTRUSTED_BYTES or is_trusted(daemon_set) else None
 
 
 def trimmed(obj: Obj) -> Obj:

@@ -1,5 +1,6 @@
 """Promise 10 on a real API server: a team with the `edit` role copies everything that gpuguard recognises."""
 
+import asyncio
 import contextlib
 import json
 import shlex
@@ -17,6 +18,7 @@ from policy.settings import Settings
 from sandbox.sim import crds
 from tests.support import builders, driving, eventually, reports
 from tests.support.driving import NEW, OLD
+from webhook.state import State
 
 TEAM = "a-team"  # Listed before gpuguard's namespace.
 DRA_LABEL = {"app.kubernetes.io/name": "nvidia-dra-driver-gpu"}
@@ -164,3 +166,10 @@ async def test_promise_10_a_teams_huge_daemon_set_is_not_kept(cluster):
     await watches.Cluster(cluster.client, snapshot).load()
     assert [daemon.name for daemon in snapshot.daemons.values()] == ["real"]
     assert list(snapshot.outside["DaemonSet"]) == [f"{TEAM}/small"]
+
+    state = State(cluster.client, Settings(), lambda _: None)
+    watching = asyncio.create_task(state.run())
+    await state.warm(30)
+    watching.cancel()
+    await asyncio.wait([watching])
+    assert sorted(state.trusted._everything()["DaemonSet"]) == sorted(["gpu-operator/real", f"{TEAM}/small"])
