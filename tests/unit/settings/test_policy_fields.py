@@ -75,3 +75,10 @@ def test_each_stage_has_its_own_timeout(stage, hours):
     entered = journal.read(node).but(stage=Stage(stage), since=model.now)
     orders = Fleet(model.snapshot).orders(node, model.now, 0)
     assert Visit(node, entered, orders, model.now).deadline == model.now + hours * 3600
+
+
+@pytest.mark.parametrize(("canary", "taken"), [({}, 1), ({"nodes": 3}, 3)])
+def test_as_many_canaries_go_first_as_are_asked_for(canary, taken):
+    model, hosts = rolling(5, maxUnavailable="100%", canary=canary | {"soak": "1d"})
+    model.run(hours=1)
+    assert [model.version_of(host) for host in hosts].count("595") == taken

@@ -7,6 +7,7 @@ import pytest
 from cli import logs
 from controller import reconcilers
 from controller.cluster.context import Context
+from controller.rollout import pods
 from controller.upkeep.build_cache import BuildCache
 from controller.upkeep.cleanup import Cleanup
 from controller.upkeep.pending import Pending
@@ -14,11 +15,13 @@ from controller.upkeep.refresh import Refresh
 from policy.cluster.daemons import Change
 from policy.cluster.snapshot import Changes
 from policy.reports import notices
+from policy.rollout import obstacles
 from policy.rollout.fleet import Fleet
 from policy.settings import Settings
 from policy.upkeep.build_cache_tasks import Record
 from tests.support import builders, fleets
 from tests.support.fleets import DRIVER, NOW, PLUGIN, VFIO
+from tests.support.model import rolling
 from tests.support.reports import planned
 from vendors import nfd
 from vendors.nvidia.names import DEPLOY, PRECOMPILED
@@ -108,6 +111,29 @@ def test_the_compiler_caches_task_gets_its_path_and_size():
     context = context_of(fleets.Fleet(), {"buildCache": {"enabled": True, "path": "/srv/cache", "maxSizeMi": 99}})
     [container] = BuildCache(context)._task_pod(context.snapshot.node("n1"), Record(kit="1"))["spec"]["containers"]
     assert "--directory /srv/cache --max-size-mi 99" in " ".join(container["args"])
+
+
+def test_a_task_runs_the_installations_own_image_and_account():
+    install = {
+        "name": "guard",
+        "image": "example.com/guard:9",
+        "imagePullPolicy": "Never",
+        "imagePullSecrets": ["pull"],
+    }
+    context = context_of(fleets.Fleet(), {"install": install})
+    spec = pods.reboot(context, context.snapshot.node("n1"), "boot-1")["spec"]
+    [container] = spec["containers"]
+    assert (container["image"], container["imagePullPolicy"]) == ("example.com/guard:9", "Never")
+    assert (spec["serviceAccountName"], spec["imagePullSecrets"]) == ("guard-node-task", [{"name": "pull"}])
+
+
+@pytest.mark.parametrize(("values", "is_blocked"), [({}, False), ({"hostTasks": {"enabled": False}}, True)])
+def test_without_host_tasks_a_node_that_needs_a_reboot_is_not_started(values, is_blocked):
+    model, _ = rolling(1, reboot="Always", paused=True)
+    model.reconcile()
+    model.snapshot.settings = Settings.model_validate(values)
+    obstacle = obstacles.first(Fleet(model.snapshot), model.rollout, model.snapshot.node("n0"))
+    assert ("host tasks are off" in (obstacle or "")) == is_blocked
 
 
 @pytest.mark.parametrize(("values", "runs"), [({}, True), ({"audit": {"enabled": False}}, False)])
