@@ -8,7 +8,7 @@ from policy.settings import Flapping
 from policy.upkeep import flapping
 from tests.support.fleets import DRIVER, Fleet
 
-SETTINGS = Flapping(settle="15s", window="10m")
+SETTINGS = Flapping(settle="20s", window="10m")
 
 
 def play(images, every=1, uids=None):
@@ -36,7 +36,7 @@ def play(images, every=1, uids=None):
 def test_only_repeated_returns_are_flapping(images, every, flaps):
     history = play(images, every)
     assert bool(history.flap) == flaps
-    assert history.settles_at(SETTINGS) == (len(images) - 1) * every + (600 if flaps else 15)
+    assert history.settles_at(SETTINGS) == (len(images) - 1) * every + (600 if flaps else 20)
 
 
 def test_the_reason_names_the_field_and_both_values():
@@ -57,7 +57,7 @@ def test_an_undo_starts_the_count_afresh_but_only_once():
         return flapping.record(history, flapping.Form("uid", {"image": image}, undo), 10, SETTINGS)
 
     history = see(play("ABABAB"), "A", "default-2/0")
-    assert history.settles_at(SETTINGS) == 10 + 15
+    assert history.settles_at(SETTINGS) == 10 + 20
     for _ in range(2):  # A GitOps tool replaces the resource, and the undo is written again.
         history = see(see(history, "B", ""), "A", "default-2/0")
     assert history.flap
