@@ -146,6 +146,8 @@ async def write_latency(cluster: Cluster, baseline_port: int, daemon_set: Obj) -
         await client.patch(kind, servers.RELEASE, {"webhooks": sides[side]})
         await asyncio.sleep(0.5)  # The API server learns of it through a watch.
         times[side] += [await write(side) for _ in range(WRITES_A_ROUND)]
+    # Or its pods, for which the webhook is rightly called, would count among the unrelated writes.
+    await client.delete(resources.DAEMON_SETS, daemon_set["metadata"]["name"], daemon_set["metadata"]["namespace"])
     bare, lowest, floor, ours = map(statistics.median, times.values())
     show("A DaemonSet write", f"{ours:.1f} ms against {bare:.1f} ms: {ours / bare:.2f}", "at most 1.3")
     show("  through the baseline", f"{floor:.1f} ms against {bare:.1f} ms: {floor / bare:.2f}", "none")
