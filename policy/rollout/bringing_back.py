@@ -61,7 +61,9 @@ def _taint_adjusted(visit: Visit) -> Step | None:
     node, edit = visit.node, visit.edit
     expected = health.expected_operands(node, visit.journal.involved)
     keeps_jobs_off = domains.together_keys(visit.orders.policy) or visit.task(Task.VERIFY)
-    if not all((pod := node.pod_of(daemon)) and pod.bound for daemon in expected):
+    # Without its module a node expects no operand, and KMM would not notice a cordon going while our taint stays.
+    has_its_modules = all(module.ready for vendor, module in node.modules.items() if vendor in visit.journal.vendors)
+    if not (has_its_modules and all((pod := node.pod_of(daemon)) and pod.bound for daemon in expected)):
         edit = edit.untaint(*visit.journal.taints)
     elif keeps_jobs_off and not visit.journal.given_back:
         edit = isolated(edit, tainted=True)

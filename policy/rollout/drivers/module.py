@@ -164,7 +164,7 @@ class ModuleDriver(NodeDriver):
         if module.is_loaded or (module.is_outdated and not visit.rebooted):
             return None
         if self.node.cordoned and not (visit.journal.cordoned or module.tolerates_cordon):
-            return Wait(health.cordoned_out(self.node))
+            return self._wake_up(visit) or Wait(health.cordoned_out(self.node))
         waiting = f"waiting for driver {module.requested} to load"
         if module.barred_by:
             barred = f"{waiting}; KMM does not tolerate the taint {words.some(module.barred_by)}"

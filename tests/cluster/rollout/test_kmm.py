@@ -39,6 +39,29 @@ async def test_a_taint_that_outlasts_the_reboot_does_not_keep_the_driver_from_lo
     assert await driving.marks(cluster) == before
 
 
+async def test_a_driver_that_a_cordon_unloads_during_verify_loads_again_once_it_is_lifted(cluster, sim, referee):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD, reboot=False)
+    await driving.start(cluster)
+    verify = {"template": {"spec": {"containers": [{"name": "smoke", "image": "smoke"}]}}}
+    await driving.policy(cluster, imageCheck=False, verify=verify)
+
+    async def until_it_says(text):
+        await driving.rollout(cluster, check=lambda status: any(text in each["message"] for each in status["inFlight"]))
+
+    with sim.hold("task") as verifying:
+        await sim.amd.set_driver(version=AMD_NEW)
+        await verifying.reached()
+        await cluster.kubectl("cordon", "amd-1")
+        await until_it_says("it is cordoned")
+        await sim.until(lambda: sim.host("amd-1").driver is None)
+        await sim.settled()
+        await cluster.kubectl("uncordon", "amd-1")
+        await sim.until(lambda: sim.host("amd-1").driver == AMD_NEW)
+
+    await driving.rollout(cluster, "Complete")
+
+
 async def test_a_default_image_name_is_built_in_a_private_registry_and_one_command_lets_it_roll(cluster, sim, referee):
     await sim.add_nodes(1, vendor="amd")
     await sim.add_nodes(1, vendor=None)

@@ -3,6 +3,8 @@
 import pytest
 
 from basics import messages, objects
+from policy import names
+from policy.cluster.pods import CORDON
 from policy.reports import notices
 from policy.rollout import images, stages
 from policy.rollout.fleet import Fleet
@@ -144,3 +146,19 @@ def test_a_pod_that_stays_pending_blocks_the_rollout(pending, says):
 
     assert (model.run(hours=0.2), model.run(hours=0.1)) == ("Waiting", "Blocked")
     assert says in model.rollout.status.message
+
+
+def test_kmm_is_woken_when_a_cordon_comes_and_goes_during_load():
+    model, marks = AmdModel(), []
+    host = model.add_node("n1")
+    model.add_policy({"imageCheck": False, "reboot": "Never"})
+    model.change_module("595")
+    run_until(model, host, "Load")
+    own = host.obj["spec"]["taints"]
+
+    for taints in (own, [*own, CORDON], own):
+        model.patch(host, {"spec": {"unschedulable": CORDON in taints, "taints": taints}})
+        model.reconcile()
+        marks.append(host.obj["metadata"]["labels"][names.WAKE])
+
+    assert marks[0] != marks[1] != marks[2]
