@@ -156,7 +156,8 @@ async def write_latency(cluster: Cluster, baseline_port: int, daemon_set: Obj) -
 
 async def unrelated_calls(cluster: Cluster, gpuguard: Installation) -> None:
     client = cluster.client
-    stranger = samples.merged(samples.driver(), {"metadata": {"namespace": "default", "ownerReferences": None}})
+    elsewhere = {"name": "stranger", "namespace": "default", "ownerReferences": None}
+    stranger = samples.merged(samples.driver(), {"metadata": elsewhere})
     before = await calls(gpuguard)
     await client.create(resources.NODES, samples.node())
     for number in map(str, range(UNRELATED_WRITES)):
