@@ -92,6 +92,10 @@ async def test_promise_1_helm_alone_upgrades_the_last_release_in_mid_rollout(nod
     upgrade = f"helm upgrade gpuguard /mnt/source/charts/gpuguard {FLAGS}"
     node.shell(f"{upgrade} --reset-then-reuse-values --set image.repository=localhost/gpuguard")
 
+    assert read("crd gpurolloutpolicies.gpuguard.io", "..spec.properties.strategy.type") == "string"
+    # Helm does not wait for the old webhook to stop, and until then it refuses fields that it does not know.
+    webhooks = "pods -n gpuguard -l app.kubernetes.io/component=webhook"
+    await eventually(lambda: "released" not in read(webhooks, ".items[*].spec.containers[0].image"), timeout=120)
     assert apply(POLICY | {"spec": {"strategy": "WhenIdle"}})["spec"]["strategy"] == "WhenIdle"
     await eventually(lambda: read("gpurolloutpolicy default", ".status.pins"), timeout=120)
     assert read("node node", ".spec.unschedulable") == "true"
