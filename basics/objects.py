@@ -9,6 +9,8 @@ from urllib.parse import quote
 
 Obj = dict[str, Any]
 
+CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+
 
 class Kind(NamedTuple):
     api_version: str

@@ -28,8 +28,7 @@ _GANG_KEYS = (
     "grove.io/podgang",
 )
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
-CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
-_ISOLATION = (CORDON, *(vendor.taint for vendor in VENDORS.values()))
+_ISOLATION = (objects.CORDON, *(vendor.taint for vendor in VENDORS.values()))
 _STARTING_REASONS = ("ContainerCreating", "PodInitializing")
 
 

@@ -9,7 +9,7 @@ from basics.objects import Obj
 from basics.words import counted
 from policy import helm, platforms
 from policy.admission.rules import catalogue, engine
-from policy.cluster import pods, strategy, templates
+from policy.cluster import strategy, templates
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import Snapshot
@@ -179,7 +179,7 @@ def _undrainable(fleet: Fleet) -> Iterator[Finding]:
     if these := [node.name for node in fleet.nodes if not node.tolerates_cordon and cordoned.hides_jobs(node)]:
         message = (
             "Slurm drains only a cordoned node, and a cordon would unload the driver of these, so each waits for a gap "
-            f"between jobs. Before the next driver change, add {pods.CORDON['key']} to driver.tolerations"
+            f"between jobs. Before the next driver change, add {objects.CORDON['key']} to driver.tolerations"
         )
         yield finding("upgraders", "advice", message, f"gpuguard why {these[0]}", items=these)
 

@@ -12,7 +12,7 @@ from policy.cluster import leavers, selectors
 from policy.cluster.daemons import Daemon
 from policy.cluster.leavers import Turn
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import CORDON, Pod
+from policy.cluster.pods import Pod
 from policy.rollout.spec import Drain, Selector
 from vendors.base import Role, Vendor
 
@@ -170,7 +170,7 @@ class NodeDrain:
         """What gets a pod like this one onto the node in spite of the isolation."""
         if pod.names_its_node:
             return "it sets nodeName"
-        keys = sorted({(CORDON if vendor.cordons else vendor.taint)["key"] for vendor in self.vendors})
+        keys = sorted({(objects.CORDON if vendor.cordons else vendor.taint)["key"] for vendor in self.vendors})
         return f"it tolerates {' and '.join(keys)}" if keys and set(keys) <= set(pod.tolerated) else None
 
     def _waits_for_the_driver(self, pod: Pod) -> bool:

@@ -3,7 +3,7 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import cordoned, drivers, hooks, images, journal, rebootable, sharing
+from policy.rollout import cordoned, drivers, hooks, images, journal, rebootable, sharing, steps
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
@@ -39,8 +39,7 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return reason
     starting = (pod for pod in node.workloads if node_drain.reboot and pod.starting and not pod.terminating)
     if pod := next((pod for pod in starting if pod not in node_drain.leaving), None):
-        describe = f"kubectl describe pod -n {pod.namespace} {pod.name}"
-        return messages.run(f"pod {pod.key} is still starting, and a reboot has to wait for that", describe)
+        return messages.run(f"pod {pod.key} is still starting, and a reboot has to wait for that", steps.describe(pod))
     return _driver_obstacle(fleet, rollout, node, node_drain.reboot) or next(iter(node_drain.blockers), None)
 
 

@@ -1,7 +1,7 @@
 """The fleet in memory with AMD's GPUs, whose driver KMM loads, alone or beside NVIDIA's."""
 
 from basics import objects
-from policy.cluster.pods import CORDON
+from basics.objects import CORDON
 from tests.support import builders
 from tests.support.model import Host, Model
 from vendors.amd import names

@@ -8,8 +8,6 @@ from basics.objects import Obj
 from vendors.amd import names
 from vendors.base import Module, Resources
 
-_CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
-
 
 def version(config: Obj, resources: Resources) -> str | None:
     driver = objects.dig(config, "spec", "driver", default={})
@@ -73,7 +71,7 @@ def _untolerated(node: Obj, tolerations: list[Obj]) -> tuple[str, ...]:
 
 
 def _tolerates_cordon(spec: Obj) -> bool:
-    return objects.tolerates(spec.get("tolerations", ()), _CORDON)
+    return objects.tolerates(spec.get("tolerations", ()), objects.CORDON)
 
 
 def _image(loader: Obj, kernel: str, identity: dict[str, str]) -> str | None:

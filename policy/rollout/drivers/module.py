@@ -9,14 +9,14 @@ from basics import messages, objects, words
 from basics.objects import Obj
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import CORDON, Pod
+from policy.cluster.pods import Pod
 from policy.cluster.snapshot import Snapshot
 from policy.rollout import health
 from policy.rollout.drivers.base import NOT_LOADED, Drift, Driver, Instance, Loaded, Need, NodeDriver, Pending, Source
 from policy.rollout.journal import Edit, Journal
 from policy.rollout.record import Rollout
 from policy.rollout.spec import PolicySpec
-from policy.rollout.steps import Delete, Step, Wait, Write
+from policy.rollout.steps import Delete, Step, Wait, Write, describe
 from vendors import VENDORS
 from vendors.base import Module, Vendor
 
@@ -112,7 +112,7 @@ class ModuleDriver(NodeDriver):
         would_cordon = any(each.cordons and (reboot or each.name == rollout.spec.vendor) for each in node.vendors)
         if would_cordon and not module.tolerates_cordon:
             harm = "its other GPUs need a cordon, under which KMM would unload its kernel module"
-            remedy = f"While that is up to date, add {CORDON['key']} to driver.tolerations"
+            remedy = f"While that is up to date, add {objects.CORDON['key']} to driver.tolerations"
             return messages.offer(f"{harm}. {remedy}", VENDORS[self.vendor].edit_command(module.owner))
         if self._is_changed_by(rollout) and module.image is None:
             missing = f"the operator has no image of {module.target} for kernel {node.kernel}"
@@ -193,8 +193,7 @@ class ModuleDriver(NodeDriver):
 
     def _with_worker(self, waiting: str) -> str:
         if (worker := self._worker) and worker.trouble:
-            describe = f"kubectl describe pod -n {worker.namespace} {worker.name}"
-            return messages.see(f"{waiting}, but KMM's worker is in {worker.trouble}", describe)
+            return messages.see(f"{waiting}, but KMM's worker is in {worker.trouble}", describe(worker))
         return messages.see(waiting, workers(self.module))
 
     def _is_changed_by(self, rollout: Rollout | None) -> bool:

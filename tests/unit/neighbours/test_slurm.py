@@ -2,7 +2,7 @@
 
 import pytest
 
-from policy.cluster.pods import CORDON
+from basics.objects import CORDON
 from policy.reports import doctor
 from policy.rollout import fences, undo
 from policy.rollout.fleet import Fleet

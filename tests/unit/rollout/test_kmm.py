@@ -3,8 +3,8 @@
 import pytest
 
 from basics import messages, objects
+from basics.objects import CORDON
 from policy import names
-from policy.cluster.pods import CORDON
 from policy.reports import notices
 from policy.rollout import images, stages
 from policy.rollout.fleet import Fleet

@@ -9,7 +9,7 @@ from vendors.amd import config, names
 from vendors.rules import Subject, Upgrader
 
 _QUEUED = "Upgrade-Not-Started"
-_CORDONED = "node.kubernetes.io/unschedulable"
+_CORDONED = objects.CORDON["key"]
 
 
 def nodes(subject: Subject) -> list[Obj] | None:
