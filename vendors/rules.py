@@ -102,5 +102,12 @@ def defined_in(module: Mapping[str, object]) -> tuple[Rule, ...]:
     return tuple(each for each in module.values() if isinstance(each, Rule))
 
 
+def no_longer_tolerated(old: Field, new: Field, taints: Iterable[tuple[str, Obj]]) -> list[str]:
+    """Of these nodes' taints, those that only the old list of tolerations covers, as `NODE (KEY)`."""
+    was, now = ([item.mapping() for item in field.items()] for field in (old, new))
+    lost = ((node, each) for node, each in taints if objects.tolerates(was, each) and not objects.tolerates(now, each))
+    return sorted({f"{node} ({taint['key']})" for node, taint in lost})
+
+
 def at(field: Field, *, fix: str = "", consequence: str = "", value_matters: bool = True) -> Violation:
     return Violation(field.path, field.value, fix, consequence, value_matters)

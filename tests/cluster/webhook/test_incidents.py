@@ -1,6 +1,9 @@
 """The incidents that admission prevents, against the simulated operator."""
 
+import pytest
+
 from basics import objects
+from kube import errors
 from kube.resources import NODES
 from policy import names
 from policy.admission import holds
@@ -59,3 +62,24 @@ async def test_label_flap_restarts_nothing_and_a_gpu_that_is_gone_loses_its_labe
     sim.finish(job)
     await eventually(nothing_is_held)
     assert GPU not in objects.labels(await node(busy))
+
+
+@pytest.mark.parametrize(("vendor", "section"), [("nvidia", "daemonsets"), ("amd", "driver")])
+async def test_a_toleration_that_keeps_a_driver_up_goes_only_with_its_risk_accepted(cluster, sim, vendor, section):
+    [node] = await sim.add_nodes(1, vendor=vendor)
+    await getattr(sim, f"install_{vendor}")()
+    operator, rule = getattr(sim, vendor), f"{vendor}-driver-toleration-dropped"
+    taint = {"key": "example.com/team", "effect": "NoExecute"}
+    await operator.patch({section: {"tolerations": [taint]}})
+    await sim.settled(ready=True)
+    await cluster.client.patch(NODES, node, {"spec": {"taints": [taint]}})
+    await cluster.install(controller=False)
+    await sim.settled()
+    assert sim.host(node).driver
+    stops, dropped = len(sim.facts("driver-stopped")), {section: {"tolerations": None}}
+
+    with pytest.raises(errors.ApiError, match=rf"{rule}.*{node} \(example.com/team\)"):
+        await operator.patch(dropped)
+
+    await operator.patch(dropped, {names.ALLOW: rule})
+    await sim.until(lambda: len(sim.facts("driver-stopped")) > stops)

@@ -120,6 +120,53 @@ def test_a_device_config_may_not_unload_drivers_at_once(changes, known, rule):
     assert found(changed(DEVICE_CONFIG, changes), DEVICE_CONFIG, known) == ([f"deny amd-driver-{rule}"] if rule else [])
 
 
+def tainted(known, key, effect):
+    taints = {"spec": {"taints": [{"key": key, "effect": effect}]}}
+    return known | {"Node": {name: node | taints for name, node in known["Node"].items()}}
+
+
+CORDON, EVERYTHING = "node.kubernetes.io/unschedulable", [{"operator": "Exists"}]
+
+
+@pytest.mark.parametrize(
+    ("kept", "known", "names"),
+    [
+        (None, tainted(amd_nodes(1), CORDON, "NoSchedule"), f"on amd-0 ({CORDON}) at"),
+        ([{"key": "other", "operator": "Exists"}], tainted(amd_nodes(1), "team", "NoExecute"), "on amd-0 (team) at"),
+        ([{"key": CORDON, "operator": "Exists"}], tainted(amd_nodes(1), CORDON, "NoSchedule"), None),
+        (None, tainted(amd_nodes(1, ready=False), CORDON, "NoSchedule"), None),
+        (None, tainted(amd_nodes(1), "team", "PreferNoSchedule"), None),
+        (None, tainted(amd_nodes(1), "amd-gpu-driver-upgrade", "NoSchedule"), None),  # The operator adds its own.
+        (None, amd_nodes(1), None),
+        (None, None, None),
+    ],
+)
+def test_kmm_keeps_the_tolerations_that_its_nodes_need(kept, known, names):
+    old, new = (changed(DEVICE_CONFIG, {"driver.tolerations": each}) for each in (EVERYTHING, kept))
+    assert found(new, old, known) == (["deny amd-driver-toleration-dropped"] if names else [])
+    assert all(names in each.consequence for each in judge(new, old, known).findings)
+
+
+@pytest.mark.parametrize(("owner", "field"), [(MANUAL, "daemonsets.tolerations"), (DEFAULT, "tolerations")])
+@pytest.mark.parametrize(
+    ("kept", "key", "effect", "driver", "is_denied"),
+    [
+        (None, "team", "NoExecute", {}, True),
+        ([{"key": "team", "operator": "Exists", "effect": "NoSchedule"}], "team", "NoExecute", {}, True),
+        ([{"key": "team", "operator": "Exists"}], "team", "NoExecute", {}, False),
+        (None, "team", "NoSchedule", {}, False),
+        (None, "node.kubernetes.io/unreachable", "NoExecute", {}, False),
+        (None, "team", "NoExecute", {"pool": "elsewhere"}, False),
+        (None, "team", "NoExecute", {"ready": 0}, False),
+    ],
+)
+def test_a_driver_pod_keeps_the_tolerations_that_it_needs_to_stay(owner, field, kept, key, effect, driver, is_denied):
+    old, new = (changed(owner, {field: each}) for each in (EVERYTHING, kept))
+    known = tainted(cluster(up(owner, **driver)), key, effect)
+    assert found(new, old, known) == (["deny nvidia-driver-toleration-dropped"] if is_denied else [])
+    assert found(new, old) == []
+
+
 def under_policy(known, **spec):
     return known | {"GPURolloutPolicy": {"gpus": changed(ROLLOUT_POLICY, spec)}}
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from basics import objects, words
 from basics.fields import Field
-from vendors.amd import config
+from vendors.amd import config, names
 from vendors.amd.names import DEVICE_CONFIG
 from vendors.amd.rules import fleet
-from vendors.rules import Subject, Violation, at, defined_in, rule
+from vendors.rules import Subject, Violation, at, defined_in, no_longer_tolerated, rule
 
 _CORRUPTION = "a node can reboot while it unpacks an operand's image, which then fails with `exec format error`"
+_ALWAYS_TOLERATED = (names.UPGRADE_TAINT["key"], names.PARTITION_TAINT_KEY, names.REMEDIATION_TAINT_KEY)
 
 
 def _version_changes(subject: Subject) -> bool:
@@ -156,6 +157,28 @@ def driver_nodes_dropped(subject: Subject) -> Iterator[Violation]:
         yield at(new["selector"], consequence=f"KMM unloads the driver on {words.some(dropped)} at once, with no drain")
     elif nodes is None:
         yield at(new["selector"])
+
+
+@rule(
+    "amd-driver-toleration-dropped",
+    "deny",
+    DEVICE_CONFIG,
+    finds="`driver.tolerations` no longer covers a taint or a cordon of a node that runs the driver",
+    consequence="KMM unloads the driver on those nodes at once, with no drain",
+    fix="keep the toleration until those nodes are empty, or have lost the taint",
+    on_change=True,
+)
+def driver_toleration_dropped(subject: Subject) -> Iterator[Violation]:
+    was, now = (spec["driver"]["tolerations"] for spec in (subject.old_spec, subject.spec))
+    taints = (
+        (objects.name(node), taint)
+        for node in fleet.nodes(subject) or ()
+        if fleet.loaded_version(node, subject.old) is not None
+        for taint in objects.taints(node)
+        if taint["effect"] != "PreferNoSchedule" and taint["key"] not in _ALWAYS_TOLERATED
+    )
+    if config.manages_driver(subject.spec) and (lost := no_longer_tolerated(was, now, taints)):
+        yield at(now, consequence=f"KMM unloads the driver on {words.some(lost)} at once, with no drain")
 
 
 RULES = defined_in(globals())

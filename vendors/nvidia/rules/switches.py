@@ -9,10 +9,11 @@ from vendors import nfd
 from vendors.nvidia import names
 from vendors.nvidia.names import CLUSTER_POLICY, NVIDIA_DRIVER
 from vendors.nvidia.rules import running
-from vendors.rules import Subject, Violation, at, defined_in, rule
+from vendors.rules import Subject, Violation, at, defined_in, no_longer_tolerated, rule
 
 _ALL_AT_ONCE = "on all nodes at once, under running jobs and past any upgrade policy"
 _KEEP_OR_EMPTY = "keep the old value, or move GPU workloads off every node and accept the risk"
+_TOLERATED_BY_EVERY_DAEMON_SET = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _WORKLOAD = "nvidia.com/gpu.workload.config"
 # By a node's workload, the deploy label of its driver and that driver's section.
 _DRIVERS = {
@@ -140,6 +141,31 @@ def _moved_nodes(subject: Subject, before: Obj, selector: Mapping[str, str]) -> 
         losing_it = others if selector.items() <= labels else own
         if any(objects.node_selector(each).items() <= labels for each in losing_it):
             yield name
+
+
+@rule(
+    "nvidia-driver-toleration-dropped",
+    "deny",
+    CLUSTER_POLICY,
+    NVIDIA_DRIVER,
+    finds="The tolerations no longer cover a `NoExecute` taint of a node that runs the driver",
+    consequence="Kubernetes deletes the driver on those nodes at once, under running jobs",
+    fix="keep the toleration until those nodes are empty, or have lost the taint",
+    on_change=True,
+)
+def driver_toleration_dropped(subject: Subject) -> Iterator[Violation]:
+    is_policy = subject.obj["kind"] == CLUSTER_POLICY.kind
+    was, now = ((spec["daemonsets"] if is_policy else spec)["tolerations"] for spec in (subject.old_spec, subject.spec))
+    drivers = [each for switch, _ in _DRIVERS.values() for each in running.daemon_sets(subject, subject.old, switch)]
+    taints = (
+        (name, taint)
+        for name, node in subject.cluster.get("Node", {}).items()
+        for taint in objects.taints(node)
+        if taint["effect"] == "NoExecute" and taint["key"] not in _TOLERATED_BY_EVERY_DAEMON_SET
+        if any(objects.node_selector(each).items() <= objects.labels(node).items() for each in drivers)
+    )
+    if lost := no_longer_tolerated(was, now, taints):
+        yield at(now, consequence=f"Kubernetes deletes the driver on {words.some(lost)} at once, under running jobs")
 
 
 RULES = defined_in(globals())
