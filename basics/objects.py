@@ -119,6 +119,10 @@ def taints(node: Obj) -> list[Obj]:
     return found
 
 
+def barring_taints(node: Obj) -> list[Obj]:
+    return [taint for taint in taints(node) if taint["effect"] != "PreferNoSchedule"]
+
+
 def tolerates(tolerations: Iterable[Obj], taint: Obj) -> bool:
     return any(
         toleration.get("effect") in (None, "", taint["effect"])

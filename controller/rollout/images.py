@@ -18,8 +18,7 @@ _AFTER_THE_PULL = ("CreateContainerError", "RunContainerError", "CreateContainer
 async def prove(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[Rollout, set[str]]:
     """Record the images that are now known to exist, and probe the rest. Also returns the probes still wanted."""
     wanted: dict[str, list[NodeView]] = {}
-    taken = filter(None, (fleet.snapshot.node(slot.node) for slot in rollout.status.in_flight))
-    for node in (*fleet.pending(rollout), *taken):
+    for node in (*fleet.pending(rollout), *fleet.taken_by(rollout)):
         if image := obstacles.unproven_image(fleet, rollout, node):
             wanted.setdefault(image, []).append(node)
     if not wanted:

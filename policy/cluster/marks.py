@@ -46,7 +46,7 @@ class Found(NamedTuple):
 
 def on(node: Obj, further: Iterable[Mark] = (), daemon_sets: Iterable[Obj] = ()) -> Iterator[Found]:
     annotations = objects.annotations(node)
-    taints = {each["key"]: each.get("value", "") for each in objects.taints(node) if _bars_pods(each)}
+    taints = {each["key"]: each.get("value", "") for each in objects.barring_taints(node)}
     places = {"taint": taints, "label": objects.labels(node), "annotation": annotations}
     for mark in (*KNOWN, *further):
         for place, entries in places.items():
@@ -72,10 +72,6 @@ def locked_by(daemon_set: Obj) -> list[str]:
         lock = orjson.loads(objects.annotations(daemon_set)[_KURED_LOCK])
         return [each["nodeID"] for each in lock.get("locks", [lock])]
     return []
-
-
-def _bars_pods(taint: Obj) -> bool:
-    return bool(taint["effect"] != "PreferNoSchedule")
 
 
 def keys_like(pattern: str, keys: Collection[str]) -> list[str]:

@@ -74,7 +74,7 @@ class NodeView:
 
     @cached_property
     def cordoned(self) -> bool:
-        return bool(objects.dig(self.obj, "spec", "unschedulable"))
+        return cordons.is_cordoned(self.obj)
 
     @cached_property
     def boot_id(self) -> str:
@@ -183,8 +183,7 @@ class NodeView:
 
     def taints_against(self, daemon: Daemon) -> list[str]:
         """The keys of the taints that keep the DaemonSet from making a pod here."""
-        barring = (taint for taint in objects.taints(self.obj) if taint["effect"] != "PreferNoSchedule")
-        return [taint["key"] for taint in barring if not daemon.tolerates(taint)]
+        return [taint["key"] for taint in objects.barring_taints(self.obj) if not daemon.tolerates(taint)]
 
     def would_get_back(self, daemon: Daemon) -> bool:
         """Whether the DaemonSet would put a new pod in place of a deleted one."""

@@ -14,7 +14,7 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.settings import Settings
 from vendors import VENDORS
-from vendors.base import Operand, Role
+from vendors.base import Operand, Role, Vendor
 
 POLICY = "GPURolloutPolicy"
 ROLLOUT = "GPURollout"
@@ -99,6 +99,10 @@ class Snapshot:
         inherited = {hash_: each for hash_, each in orphaned if objects.namespace(each) == objects.namespace(obj)}
         own, keys = revisions[objects.uid(obj)], self.settings.bookkeeping_keys
         return Daemon(obj, operand, operands.is_ignored(obj), own, keys, inherited)
+
+    def owners(self) -> list[tuple[Vendor, Obj]]:
+        """The vendors' resources that operands are made from."""
+        return [(vendor, owner) for vendor in VENDORS.values() for owner in vendor.owners(self.resources)]
 
     def node(self, name: str) -> NodeView | None:
         if name not in self._views and (obj := self.resources["Node"].get(name)):

@@ -1,7 +1,6 @@
 """Keeps a policy's pins: what each node should run, what a joining node gets, and which nodes got ahead anyway."""
 
 from collections import Counter
-from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from policy.rollout.drivers.base import Source
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
 from policy.rollout.record import OwnerRef, Phase, Pin, Rollout, RolloutSpec
-from vendors import VENDORS
 from vendors.base import Role
 
 
@@ -80,19 +78,16 @@ def is_proven(rollout: Rollout) -> bool:
 
 
 def _surveys(fleet: Fleet, policy: str) -> list["_Survey"]:
-    return fleet.derived(_new_surveys, policy)
+    return fleet.derived(_new_surveys, policy) if policy in fleet.policies else []
 
 
-def _new_surveys(fleet: Fleet, name: str) -> list["_Survey"]:
-    policy = fleet.policies.get(name)
-    return [_Survey(fleet, policy, source) for source in _sources(fleet)] if policy else []
-
-
-def _sources(fleet: Fleet) -> Iterator[Source]:
-    for vendor in VENDORS.values():
-        for owner in vendor.owners(fleet.snapshot.resources):
-            for kind in drivers.KINDS:
-                yield from kind.pinnable(vendor, owner, fleet.snapshot)
+def _new_surveys(fleet: Fleet, policy: str) -> list["_Survey"]:
+    return [
+        _Survey(fleet, fleet.policies[policy], source)
+        for vendor, owner in fleet.snapshot.owners()
+        for kind in drivers.KINDS
+        for source in kind.pinnable(vendor, owner, fleet.snapshot)
+    ]
 
 
 class _Survey:

@@ -59,7 +59,7 @@ class NodeDrain:
             for pod in self.node.gpu_users
             if any(self.node.uses(pod, vendor) for vendor in self.vendors)
             and not (pod.is_daemon and pod.switches)  # Stopped with the operands.
-            and not _selected(self.rules.ignore, pod)
+            and not is_selected(self.rules.ignore, pod)
         ]
 
     @cached_property
@@ -88,7 +88,7 @@ class NodeDrain:
     def awaited(self) -> list[Pod]:
         """The pods to let finish. A node that is not rebooting waits for a marked pod only if it would evict it."""
         marked = (pod for pod in self.leaving if pod.protected and self.now < pod.lifetime.protected_until)
-        chosen = (pod for pod in self.node.workloads if _selected(self.rules.wait_for, pod) and not pod.is_daemon)
+        chosen = (pod for pod in self.node.workloads if is_selected(self.rules.wait_for, pod) and not pod.is_daemon)
         pods = {pod.uid: pod for pod in (*marked, *chosen)}.values()
         return [pod for pod in pods if not (pod.terminating or self._serves_others(pod))]
 
@@ -125,7 +125,7 @@ class NodeDrain:
     def turn(self, pod: Pod) -> Turn | None:
         """Set for a pod that leaves only once it is really asked."""
         return leavers.turn(pod.labels) or (
-            Turn.WITH_THE_REST if _selected(self.rules.leaves_when_asked, pod) else None
+            Turn.WITH_THE_REST if is_selected(self.rules.leaves_when_asked, pod) else None
         )
 
     def _serves_others(self, pod: Pod) -> bool:
@@ -163,7 +163,7 @@ class NodeDrain:
             or pod.mirror
             or self._serves_others(pod)
             or pod.lifetime.between_jobs
-            or _selected(self.rules.evict_at_once, pod)
+            or is_selected(self.rules.evict_at_once, pod)
         )
 
     def _way_back(self, pod: Pod) -> str | None:
@@ -249,5 +249,5 @@ def listed(pods: Sequence[Pod]) -> str:
     return words.some(sorted(pod.key for pod in pods))
 
 
-def _selected(selector: Selector | None, pod: Pod) -> bool:
+def is_selected(selector: Selector | None, pod: Pod) -> bool:
     return selector is not None and selectors.matches(selector.as_json(), pod.labels)

@@ -10,16 +10,7 @@ from basics import objects
 from basics.objects import Obj
 from policy.cluster.nodes import NodeView
 from policy.cluster.snapshot import ROLLOUT, Snapshot
-from policy.rollout import (
-    carried,
-    drain,
-    needs,
-    order,
-    orders,
-    policies,
-    reboot_requests,
-    standstills,
-)
+from policy.rollout import carried, drain, needs, order, orders, policies, reboot_requests, standstills
 from policy.rollout.needs import Need
 from policy.rollout.policies import Policy
 from policy.rollout.record import Rollout, Slot
@@ -135,6 +126,10 @@ class Fleet:
         begun = {slot.node for slot in rollout.status.in_flight}
         nodes = (node for node in self.governed.get(rollout.spec.policy, ()) if node.name not in begun)
         return [node for node in nodes if not node.skipped and self.has_work_on(rollout, node)]
+
+    def taken_by(self, rollout: Rollout) -> list[NodeView]:
+        """The nodes that have one of its slots, and still exist."""
+        return [node for slot in rollout.status.in_flight if (node := self.snapshot.node(slot.node))]
 
     def reboots(self, rollout: Rollout, node: NodeView) -> bool:
         mode = self.spec_of(rollout).reboot

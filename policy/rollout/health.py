@@ -6,7 +6,7 @@ from basics import messages
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
-from policy.rollout import drain
+from policy.rollout import drain, steps
 from vendors.base import Role, Vendor
 
 
@@ -65,9 +65,7 @@ def _operand_trouble(node: NodeView, vendor: Vendor) -> str | None:
             return f"{daemon.name} has no pod there yet"
         if not pod.ready:
             state = f" ({pod.trouble})" if pod.trouble else ""
-            return messages.see(
-                f"pod {pod.key} is not ready{state}", f"kubectl describe pod -n {pod.namespace} {pod.name}"
-            )
+            return messages.see(f"pod {pod.key} is not ready{state}", steps.describe(pod))
         if daemon.operand.role == Role.DEVICE_PLUGIN and not node.allocatable(vendor):
             return "no GPU is allocatable"
         # Before 1.34 the slices have another API version, which we do not read.

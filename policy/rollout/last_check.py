@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from basics import objects
 from basics.objects import Obj
-from policy.cluster import selectors
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.model import Model
-from policy.rollout.drain import NodeDrain
+from policy.rollout.drain import NodeDrain, is_selected
 from policy.rollout.spec import Selector
 from policy.settings import Neighbours
 from vendors import VENDORS
@@ -37,7 +36,7 @@ class LastCheck(Model):
 
     def suspects(self, pods: Iterable[Pod]) -> list[Pod]:
         """The pods that stop the reboot if they use a GPU."""
-        return [pod for pod in pods if not (pod.finished or self._is_spared(pod) or self._is_ignored(pod))]
+        return [pod for pod in pods if not (pod.finished or self._is_spared(pod) or is_selected(self.ignore, pod))]
 
     def gpu_users(self, pods: Sequence[Pod], claims: Iterable[Obj]) -> list[Pod]:
         known = {"ResourceClaim": {objects.key(claim): claim for claim in claims}}
@@ -48,6 +47,3 @@ class LastCheck(Model):
     def _is_spared(self, pod: Pod) -> bool:
         uids = (pod.uid, pod.owner.uid) if pod.owner else (pod.uid,)
         return any(f"{pod.namespace}/{uid}" in self.spared for uid in uids)
-
-    def _is_ignored(self, pod: Pod) -> bool:
-        return self.ignore is not None and selectors.matches(self.ignore.as_json(), pod.labels)

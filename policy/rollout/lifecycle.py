@@ -72,10 +72,9 @@ class Keeper(ABC):
 
 def next_move(fleet: Fleet) -> Open | Close | None:
     for policy in fleet.policies.values():
-        for vendor in VENDORS.values():
-            for owner in vendor.owners(fleet.snapshot.resources):
-                if not needs.unsettled(owner, fleet.snapshot) and (move := _move(fleet, policy, vendor, owner)):
-                    return move
+        for vendor, owner in fleet.snapshot.owners():
+            if not needs.unsettled(owner, fleet.snapshot) and (move := _move(fleet, policy, vendor, owner)):
+                return move
         if _has_new_requests(fleet, policy):
             return Open(_next_name(fleet, f"{_stem(policy)}-reboot"), RolloutSpec(type="Reboot", policy=policy.name))
     return None

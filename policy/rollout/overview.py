@@ -5,7 +5,6 @@ from policy.rollout import containment, needs, summary
 from policy.rollout.fleet import Fleet
 from policy.rollout.policies import Policy
 from policy.rollout.record import KnownSettings, OwnerRef, Phase, PolicyStatus
-from vendors import VENDORS
 
 HISTORY_PER_OWNER = 5
 
@@ -15,8 +14,9 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
     outdated = [node for node in governed if not node.skipped and fleet.needs(node)]
     active = [rollout for rollout in fleet.active if rollout.spec.policy == policy.name]
     stalled = [rollout for rollout in active if rollout.status.phase in (Phase.HALTED, Phase.BLOCKED)]
-    owners = (owner for vendor in VENDORS.values() for owner in vendor.owners(fleet.snapshot.resources))
-    unsettled = next(filter(None, (needs.unsettled(owner, fleet.snapshot) for owner in owners)), None)
+    unsettled = next(
+        filter(None, (needs.unsettled(owner, fleet.snapshot) for _, owner in fleet.snapshot.owners())), None
+    )
     overlap = _overlap(fleet, policy)
     if policy.problem:
         reason, message = "Invalid", policy.problem
@@ -64,16 +64,15 @@ def _overlap(fleet: Fleet, policy: Policy) -> str:
 def _history(fleet: Fleet, policy: Policy) -> tuple[KnownSettings, ...]:
     """Note each owner's settings once what they produce has settled."""
     history: list[KnownSettings] = []
-    for vendor in VENDORS.values():
-        for owner in vendor.owners(fleet.snapshot.resources):
-            reference, targets = OwnerRef.of(owner), needs.targets(vendor, owner, fleet.snapshot)
-            known = [each for each in policy.status.history if each.owner == reference]
-            same = [each for each in known if needs.same_targets(each.targets, targets)]
-            if targets and not needs.unsettled(owner, fleet.snapshot):
-                # The first settings seen for a target stay: later ones may be waiting for the operator to act.
-                settings = same[-1].settings if same else diff.mask(vendor.driver_settings(owner))
-                operator = vendor.operator_version(owner)
-                latest = KnownSettings(owner=reference, targets=targets, settings=settings, operator=operator)
-                known = [*(each for each in known if each not in same), latest]
-            history += known[-HISTORY_PER_OWNER:]
+    for vendor, owner in fleet.snapshot.owners():
+        reference, targets = OwnerRef.of(owner), needs.targets(vendor, owner, fleet.snapshot)
+        known = [each for each in policy.status.history if each.owner == reference]
+        same = [each for each in known if needs.same_targets(each.targets, targets)]
+        if targets and not needs.unsettled(owner, fleet.snapshot):
+            # The first settings seen for a target stay: later ones may be waiting for the operator to act.
+            settings = same[-1].settings if same else diff.mask(vendor.driver_settings(owner))
+            operator = vendor.operator_version(owner)
+            latest = KnownSettings(owner=reference, targets=targets, settings=settings, operator=operator)
+            known = [*(each for each in known if each not in same), latest]
+        history += known[-HISTORY_PER_OWNER:]
     return tuple(history)

@@ -20,8 +20,8 @@ def put_off(fleet: Fleet, rollout: Rollout, nodes: Iterable[NodeView]) -> dict[s
         if leader := next(coming, None):
             cause = f"it shares its drains with {leader.name}, whose canaries come first"
             reasons[node.name] = messages.run(cause, "gpuguard status")
-        elif is_reboot and (cause := sharing.change_settling(fleet, node) or ""):
-            reasons[node.name] = messages.run(cause, "gpuguard status")
+        elif is_reboot and (settling := sharing.change_settling(fleet, node)):
+            reasons[node.name] = messages.run(settling, "gpuguard status")
     return reasons
 
 

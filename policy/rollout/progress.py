@@ -177,9 +177,8 @@ def _soaked(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
 
 def _around_visits(fleet: Fleet, rollout: Rollout, each: CanaryNode, node: NodeView, now: float) -> CanaryNode:
     """What gpuguard does to a canary never counts against it. Its soak stops for the visit, and then starts over."""
-    own = (slot for slot in rollout.status.in_flight if slot.node == node.name)
     is_visited = any(node.in_flight or not slot.begun for _, slot in sharing.others(fleet, rollout, node))
-    if is_visited or next(own, None):
+    if is_visited or any(slot.node == node.name for slot in rollout.status.in_flight):
         return each.but(finished_at="")
     return each if each.finished_at else each.but(**_release_of(node, now))
 

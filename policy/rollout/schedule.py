@@ -56,8 +56,7 @@ def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float, *, re
 
 def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[str], now: float) -> list[NodeView]:
     """A closed window or gate lifts no fence: it limits when a node is worked on, not how long it is waited for."""
-    chosen = (node for slot in rollout.status.in_flight if (node := fleet.snapshot.node(slot.node)))
-    until_isolated = [node for node in chosen if node.fenced]
+    until_isolated = [node for node in fleet.taken_by(rollout) if node.fenced]
     if choice.standstill and choice.standstill.is_brief:  # Or the scheduler would refill them before every answer.
         idle = (node for node in choice.pending if node.name not in choice.blocked and node.name not in choice.waiting)
         until_isolated += (node for node in idle if node.fenced)

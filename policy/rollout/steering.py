@@ -2,7 +2,7 @@
 
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.rollout import canary
+from policy.rollout import canary, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 from policy.rollout.schedule import Choice
@@ -11,7 +11,7 @@ from policy.rollout.schedule import Choice
 def wanted(fleet: Fleet, rollout: Rollout, choice: Choice) -> list[NodeView]:
     """Nodes still to come that have a free GPU, once evictions are under way and there is somewhere better."""
     status = rollout.status
-    taken = [*choice.start, *filter(None, (fleet.snapshot.node(slot.node) for slot in status.in_flight))]
+    taken = [*choice.start, *fleet.taken_by(rollout)]
     trying_out = canary.rules(fleet, rollout) and not any(each.soaked for each in status.canaries)
     if not fleet.spec_of(rollout).drain.steer or not status.updated or trying_out or fleet.standstill(rollout):
         return []
@@ -26,5 +26,4 @@ def wanted(fleet: Fleet, rollout: Rollout, choice: Choice) -> list[NodeView]:
 
 
 def _has_free_gpu(node: NodeView) -> bool:
-    capacity = sum(node.allocatable(vendor) for vendor in node.vendors)
-    return not capacity or sum(map(node.gpus_held, node.gpu_users)) < capacity  # With DRA alone we do not count.
+    return not withheld.installed(node) or withheld.free(node) > 0  # With DRA alone we do not count.

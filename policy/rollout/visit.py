@@ -123,8 +123,7 @@ class Visit:
             return self.counting_from + (self.journal.hook_seconds or 0)
         if not self.traits.timeout:
             return None
-        allowed = durations.seconds(attrgetter(self.traits.timeout)(self.orders.policy))
-        return self.counting_from + allowed
+        return self.counting_from + durations.seconds(attrgetter(self.traits.timeout)(self.orders.policy))
 
     @cached_property
     def drain(self) -> drain.NodeDrain:

@@ -66,7 +66,7 @@ def _entry(report: Obj | None, part: str, identity: dict[str, str]) -> Obj | Non
 
 
 def _untolerated(node: Obj, tolerations: list[Obj]) -> tuple[str, ...]:
-    barring = (taint for taint in objects.taints(node) if taint["effect"] != "PreferNoSchedule")
+    barring = objects.barring_taints(node)
     return tuple({taint["key"]: None for taint in barring if not objects.tolerates(tolerations, taint)})
 
 

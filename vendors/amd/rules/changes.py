@@ -174,8 +174,8 @@ def driver_toleration_dropped(subject: Subject) -> Iterator[Violation]:
         (objects.name(node), taint)
         for node in fleet.nodes(subject) or ()
         if fleet.loaded_version(node, subject.old) is not None
-        for taint in objects.taints(node)
-        if taint["effect"] != "PreferNoSchedule" and taint["key"] not in _ALWAYS_TOLERATED
+        for taint in objects.barring_taints(node)
+        if taint["key"] not in _ALWAYS_TOLERATED
     )
     if config.manages_driver(subject.spec) and (lost := no_longer_tolerated(was, now, taints)):
         yield at(now, consequence=f"KMM unloads the driver on {words.some(lost)} at once, with no drain")
