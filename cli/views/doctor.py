@@ -19,14 +19,12 @@ def draw(page: Page, checkup: Checkup, *, reminders: bool = False) -> None:
         if finding.level == "ok":
             page.line(level, f"  {finding.check.ljust(width)}  {finding.message}", hang=width + 6)
             continue
-        page.gap()
-        page.line(level, "  ", (finding.check, "bold"), f": {finding.message}{':' if finding.items else '.'}")
+        page.paragraph(level, "  ", (finding.check, "bold"), f": {finding.message}{':' if finding.items else '.'}")
         for item in finding.items[:MAX_ITEMS]:
             page.line(item, indent=4)
         page.more(len(finding.items) - MAX_ITEMS, " (-o json has them all)", indent=4)
         for command in finding.commands:
             page.command(command, indent=2)
-    page.gap()
     _verdict(page, Counter(finding.level for finding in shown))
     if hidden := len(checkup.findings) - len(shown):
         page.hint((f"For {counted(hidden, 'standing reminder')}:", "dim"), "gpuguard doctor --all")
@@ -37,4 +35,4 @@ def _verdict(page: Page, levels: Counter[Level]) -> None:
     verdict = (counted(problems, "problem"), _STYLES["problem"]) if problems else ("No problems", "green")
     advice = f"; {levels['advice']} with advice" if levels["advice"] else ""
     skipped = f"; {levels['skipped']} skipped for lack of permission" if levels["skipped"] else ""
-    page.line(verdict, advice, skipped, ".")
+    page.paragraph(verdict, advice, skipped, ".")

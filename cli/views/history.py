@@ -37,7 +37,6 @@ def draw(page: Page, history: History) -> None:
     if not items:
         page.line(f"No rollout on record {'evicted' if history.pod else 'took'} {subject or 'a node'}.")
     for item in shown:
-        page.gap()
         if isinstance(item, Entry):
             _visit(page, item, in_full=bool(subject))
         else:
@@ -56,12 +55,12 @@ def _time(item: Entry | Decision) -> str:
 
 def _decision(page: Page, decision: Decision) -> None:
     who = (decision.by, "bold") if decision.by else "an unknown user: the webhook did not see the write"
-    page.line((decision.at, "dim"), f"  {decision.rollout} {decision.action.lower()} by ", who)
+    page.paragraph((decision.at, "dim"), f"  {decision.rollout} {decision.action.lower()} by ", who)
 
 
 def _visit(page: Page, visit: Entry, *, in_full: bool) -> None:
     attempt = f", attempt {visit.attempt}" if visit.attempt > 1 else ""
-    page.line((visit.started_at, "dim"), "  ", (visit.node, "bold"), f" taken by {visit.rollout}{attempt}")
+    page.paragraph((visit.started_at, "dim"), "  ", (visit.node, "bold"), f" taken by {visit.rollout}{attempt}")
     is_change = visit.from_version != visit.to_version
     driver = f"{visit.from_version or 'none'} -> {visit.to_version}" if is_change else visit.to_version
     page.line(f"driver {driver or 'unknown'}", ", rebooted" if visit.rebooted else "", indent=2)

@@ -26,9 +26,12 @@ class Page:
         if self.lines and self.lines[-1].plain:
             self.lines.append(Text())
 
-    def heading(self, title: str) -> None:
+    def heading(self, title: str, *rest: Part) -> None:
+        self.paragraph((title, "bold"), *rest)
+
+    def paragraph(self, *parts: Part, indent: int = 0, hang: int = 2) -> None:
         self.gap()
-        self.line((title, "bold"))
+        self.line(*parts, indent=indent, hang=hang)
 
     def line(self, *parts: Part, indent: int = 0, hang: int = 2) -> None:
         """Styled parts. What does not fit goes on further lines, `hang` columns further in."""

@@ -31,8 +31,7 @@ def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
     for edit in plan.edits:
         _edit(page, edit, everything)
     if plan.rehearsal:
-        page.gap()
-        page.line("Every driver is up to date. This is a rehearsal of the next driver change.", hang=0)
+        page.paragraph("Every driver is up to date. This is a rehearsal of the next driver change.", hang=0)
     for rollout in plan.rollouts:
         _rollout(page, rollout, everything, objects.seconds(plan.time) or 0)
     if plan.refreshes:
@@ -40,22 +39,17 @@ def draw(page: Page, plan: Plan, *, everything: bool = False) -> None:
         for each in plan.refreshes:
             page.line(f"{each.daemon_set}: {counted(each.pods, 'pod')}", indent=2)
     if not plan.rollouts:
-        page.gap()
-        page.line("No node would be drained.")
+        page.paragraph("No node would be drained.")
     if plan.notes:
         page.heading("Notes")
         for note in plan.notes:
             page.message(note, "- ", indent=2, hang=2)
     if not plan.allowed:
-        page.gap()
-        page.line(("Admission would deny the edit, so it would change nothing.", "bold red"))
+        page.paragraph(("Admission would deny the edit, so it would change nothing.", "bold red"))
 
 
 def _edit(page: Page, edit: PlannedEdit, everything: bool) -> None:
-    page.gap()
-    page.line(
-        (f"{edit.kind} {edit.name}", "bold"), "  ", "new" if edit.new else "edited" if edit.changes else "unchanged"
-    )
+    page.heading(f"{edit.kind} {edit.name}", "  ", "new" if edit.new else "edited" if edit.changes else "unchanged")
     page.changes(edit.changes, indent=2, limit=None if everything else MAX_CHANGES)
     for finding in edit.findings:
         page.message(finding.message, _ACTIONS[finding.action], ": ", indent=2, hang=2)
@@ -64,11 +58,8 @@ def _edit(page: Page, edit: PlannedEdit, everything: bool) -> None:
 
 
 def _rollout(page: Page, rollout: PlannedRollout, everything: bool, now: float) -> None:
-    page.gap()
     title = f"Rollout {rollout.name}" if rollout.exists else f"Under policy {rollout.policy}"
-    page.line(
-        (title, "bold"), "  ", phrases.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
-    )
+    page.heading(title, "  ", phrases.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version))
     nodes = [node for wave in rollout.waves for node in wave.nodes]
     counts = {"eviction": sum(len(node.evicts) for node in nodes), "reboot": sum(node.reboot for node in nodes)}
     totals = ", ".join(counted(count, noun) if count else f"no {noun}" for noun, count in counts.items())
@@ -92,35 +83,30 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool, now: float) 
         page.message(rollout.hold, ("Held: ", "yellow"), indent=2, hang=2)
     page.gap()
     bill.table(page, rollout.bills)
-    _waves(page, rollout, everything)
+    if len(nodes) > MAX_ROWS and not everything:
+        _wave_summaries(page, rollout.waves)
+    elif nodes:
+        _waves(page, rollout.waves, everything)
     if rollout.waiting:
         _blocked(page, "Waiting for jobs of unknown length", rollout.waiting, everything)
     if rollout.blocked:
         _blocked(page, "Blocked, and passed over", rollout.blocked, everything)
 
 
-def _waves(page: Page, rollout: PlannedRollout, everything: bool) -> None:
-    rows = [(number, wave, node) for number, wave in enumerate(rollout.waves, 1) for node in wave.nodes]
-    if not rows:
-        return
-    page.gap()
-    if len(rows) > MAX_ROWS and not everything:
-        _wave_summaries(page, rollout.waves)
-        return
-    width = max(4, *(len(node.name) for *_, node in rows))
-    page.line((f"WAVE  START    {'NODE'.ljust(width)}  WHAT HAPPENS", "dim"), indent=2)
-    for number, wave, node in rows:
-        first = node is wave.nodes[0]
-        if first:
-            _wait_before(page, rollout.waves, number)
-        when = _when(number, wave) if first else ""
-        lead = [when.ljust(15), node.name.ljust(width), "  "]
-        hang = width + 17 if width + 17 < page.width // 2 else 17
-        page.line(*lead, _happenings(wave, node, everything), indent=2, hang=hang)
+def _waves(page: Page, waves: tuple[Wave, ...], everything: bool) -> None:
+    width = max(4, *(len(node.name) for wave in waves for node in wave.nodes))
+    hang = width + 17 if width + 17 < page.width // 2 else 17
+    page.paragraph((f"WAVE  START    {'NODE'.ljust(width)}  WHAT HAPPENS", "dim"), indent=2)
+    for number, wave in enumerate(waves, 1):
+        _wait_before(page, waves, number)
+        for node in wave.nodes:
+            when = _when(number, wave) if node is wave.nodes[0] else ""
+            lead = [when.ljust(15), node.name.ljust(width), "  "]
+            page.line(*lead, _happenings(wave, node, everything), indent=2, hang=hang)
 
 
 def _wave_summaries(page: Page, waves: tuple[Wave, ...]) -> None:
-    page.line(("WAVE  START    EVICTS  NODES", "dim"), indent=2)
+    page.paragraph(("WAVE  START    EVICTS  NODES", "dim"), indent=2)
     for number, wave in enumerate(waves[:MAX_ROWS], 1):
         _wait_before(page, waves, number)
         evicts, kind = sum(len(node.evicts) for node in wave.nodes), _KINDS.get(wave.kind)
@@ -160,8 +146,7 @@ def _happenings(wave: Wave, node: PlannedNode, everything: bool) -> str:
 
 
 def _blocked(page: Page, title: str, blocked: tuple[Blocked, ...], everything: bool) -> None:
-    page.gap()
-    page.line((f"{title}: {counted(len(blocked), 'node')}", "yellow"), indent=2)
+    page.paragraph((f"{title}: {counted(len(blocked), 'node')}", "yellow"), indent=2)
     groups: dict[str, list[Blocked]] = defaultdict(list)
     for each in blocked:
         reason = each.message if len(blocked) <= MAX_BLOCKED else phrases.gist(each.message, each.name)

@@ -42,17 +42,15 @@ def draw(page: Page, status: Status) -> None:
     for rollout in status.rollouts:
         _rollout(page, rollout, status.nodes, now)
     if not status.rollouts:
-        page.gap()
-        page.line("No rollout has run.")
+        page.paragraph("No rollout has run.")
     _drivers(page, status)
     _nodes(page, status, now)
     _notices(page, [notice for notice in status.notices if notice not in urgent])
 
 
 def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], now: float) -> None:
-    page.gap()
     what = phrases.purpose(rollout.type, rollout.vendor, rollout.from_version, rollout.to_version)
-    page.line((f"Rollout {rollout.name}", "bold"), f"  {what}  ", (rollout.phase, STYLES.get(rollout.phase, "cyan")))
+    page.heading(f"Rollout {rollout.name}", f"  {what}  ", (rollout.phase, STYLES.get(rollout.phase, "cyan")))
     shares = (rollout.updated, rollout.in_flight, rollout.failed, rollout.blocked)
     bar = page.bar(min(max(page.width - 46, 10), 40), rollout.total, *shares)
     page.line(*bar, f"  {rollout.updated:,}/{rollout.total:,} done{_time(rollout, now)}", indent=2)
