@@ -13,7 +13,7 @@ from cli.views import history as view
 from kube import errors, resources
 from kube.client import Client
 from policy import schemas
-from policy.history import pages
+from policy.history import entries, pages
 from policy.reports import history
 from policy.reports.history import History
 from policy.rollout.record import Rollout
@@ -63,4 +63,5 @@ async def _excerpts(client: Client, node: str, pod: str) -> list[History]:
 
 
 async def _in_flight(client: Client) -> set[str]:
-    return history.in_flight(map(Rollout.of, await client.list(resources.ROLLOUTS)))
+    rollouts = map(Rollout.of, await client.list(resources.ROLLOUTS))
+    return {entries.id_of(rollout, slot) for rollout in rollouts for slot in rollout.status.in_flight}

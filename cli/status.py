@@ -32,14 +32,10 @@ def command(
     context: common.KubeContext = None,
 ) -> None:
     """Show rollouts, driver versions, and what each node waits for."""
-
-    async def run(found: Context) -> None:
-        if watch:
-            await _watch(found, format_)
-        else:
-            output.show(await report(found), view.draw, format_)
-
-    installed.run(run, namespace, kubeconfig, context)
+    if watch:
+        installed.run(lambda found: _watch(found, format_), namespace, kubeconfig, context)
+    else:
+        output.show(installed.run(report, namespace, kubeconfig, context), view.draw, format_)
 
 
 async def report(context: Context) -> status.Status:

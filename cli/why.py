@@ -61,11 +61,8 @@ def command(
     context: common.KubeContext = None,
 ) -> None:
     """Explain why a driver restarted, is pending or is stuck."""
-
-    async def run(found: Context) -> Why:
-        return await report(found, find(found.snapshot, name, namespace))
-
-    output.show(installed.run(run, None, kubeconfig, context), view.draw, format_)
+    why = installed.run(lambda found: report(found, find(found.snapshot, name, namespace)), None, kubeconfig, context)
+    output.show(why, view.draw, format_)
 
 
 def find(snapshot: Snapshot, wanted: str, namespace: str | None = None) -> NodeView | Daemon:

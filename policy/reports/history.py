@@ -1,13 +1,11 @@
 """What rollouts did to a node, to a pod, or to the whole fleet."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from policy.history import entries
 from policy.history.decisions import Action, Decision
 from policy.history.entries import Entry, Outcome
 from policy.history.pages import Page
 from policy.model import Model
-from policy.rollout.record import Rollout
 
 _ABANDONED = "its rollout was deleted, or gpuguard was released"
 
@@ -22,10 +20,6 @@ class History(Model):
     """Entries up to this time may have been dropped for room."""
     unnamed: int = 0
     """The evictions, of those searched for a pod, that were kept without their pod's name."""
-
-
-def in_flight(rollouts: Iterable[Rollout]) -> set[str]:
-    return {entries.id_of(rollout, slot) for rollout in rollouts for slot in rollout.status.in_flight}
 
 
 def excerpt(page: Page, node: str, pod: str) -> History:
