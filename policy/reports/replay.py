@@ -16,7 +16,6 @@ from policy.rollout.in_memory import patched
 from policy.rollout.passes import Pass, Report
 from policy.rollout.record import Phase, Rollout, Stage
 from policy.rollout.schedule import Choice, Findings
-from policy.rollout.spec import Window
 
 # Each pass looks at every node, so choosing one node at a time for thousands would take minutes.
 MAX_NODE_VISITS = 20_000
@@ -148,9 +147,8 @@ class _Replay(Pass):
 
     def joined(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Rollout:
         if choice.start:
-            self._start(
-                self._courses[rollout.name], Wave(self._now, choice.start, "Canaries" if choice.canaries else "Nodes")
-            )
+            wave = Wave(self._now, choice.start, "Canaries" if choice.canaries else "Nodes")
+            self._start(self._courses[rollout.name], wave)
         return rollout
 
     async def follow_up(self, fleet: Fleet, rollout: Rollout, choice: Choice) -> Collection[str]:
@@ -252,12 +250,13 @@ class _Replay(Pass):
                 course.blocked.pop(node.name, None)
             for start, nodes in sorted(shared.items()):
                 _estimated(course, Wave(start, nodes), visitors)
-            for nodes in _batches([node for node in rest.start if node not in starts], size):
-                start = _when_open(fleet.spec_of(rollout).windows, course.end)
+            allowed = fleet.spec_of(rollout).windows
+            idle = [waits.Wait(node, over_at=0, is_known=True) for node in rest.start if node not in starts]
+            for start, nodes in waits.in_turn(idle, size, course.end, course.seconds_per_node, allowed):
                 _estimated(course, Wave(start, nodes, after="Window" if start > course.end else ""), visitors)
                 starts |= dict.fromkeys(nodes, start)
             busy = [node for node in rest.pending if node.name in course.waiting.nodes and node not in starts]
-            found, allowed = course.waiting.estimate(fleet, rollout, busy, self._now), fleet.spec_of(rollout).windows
+            found = course.waiting.estimate(fleet, rollout, busy, self._now)
             for start, nodes in waits.in_turn(found, size, course.end, course.seconds_per_node, allowed):
                 _estimated(course, Wave(start, nodes, after="Jobs"), visitors)
                 starts |= dict.fromkeys(nodes, start)
@@ -315,11 +314,3 @@ def _can_be_estimated(course: Course, now: float) -> bool:
 
 def _has_just_started(course: Course, now: float) -> bool:
     return any((wave.start, wave.kind) == (now, "Nodes") for wave in course.waves[-1:])
-
-
-def _when_open(allowed: Sequence[Window], now: float) -> float:
-    return now if windows.is_open(allowed, now) else windows.next_opening(allowed, now) or now
-
-
-def _batches(nodes: list[NodeView], size: int) -> Iterator[list[NodeView]]:
-    return (nodes[start : start + size] for start in range(0, len(nodes), size))
