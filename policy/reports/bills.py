@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.model import Model
-from policy.rollout.record import Rollout
 
 
 class Cost(Model):
@@ -38,11 +37,6 @@ class Bill(Cost):
     seconds_at_most: int | None
     blocked: int
     """The nodes that it leaves out."""
-
-
-def so_far(rollout: Rollout, now: float) -> Cost:
-    evicted, withheld = rollout.status.evicted, rollout.status.withheld
-    return cost(evicted.jobs, evicted.gpu_seconds, withheld.reading(now))
 
 
 def foreseen(nodes: Iterable[NodeView], evictions: Iterable[tuple[Pod, float]], withheld: float) -> Cost:

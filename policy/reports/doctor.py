@@ -304,6 +304,5 @@ def _vendors(fleet: Fleet) -> Iterator[Finding]:
 
 
 def _host(fleet: Fleet, node: NodeView, vendor: str) -> Host:
-    drivers = [d.obj for d in node.wanted if (d.operand.vendor, d.operand.role) == (vendor, Role.DRIVER)]
     busy = node.in_flight or node.fenced or node.manager_running or not node.ready
-    return Host(node.obj, busy, fleet.policy_of(node) is not None, drivers)
+    return Host(node.obj, busy, fleet.policy_of(node) is not None, [daemon.obj for daemon in node.drivers(vendor)])

@@ -13,7 +13,7 @@ from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.reports import drivers, phrases, reasons, restart, status, waits
 from policy.reports.reasons import Evidence, Reason, Why, with_command
-from policy.rollout import containment, deadlines, drain, journal, obstacles, schedule, standstills, withheld
+from policy.rollout import containment, deadlines, drain, journal, obstacles, schedule, standstills, steps, withheld
 from policy.rollout.drivers import of as drivers_of
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
@@ -226,7 +226,7 @@ def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     for daemon, pod, _ in step.laggards if node.ready else ():
         if pod:
             state = f"pod {pod.name} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
-            command = f"kubectl describe pod -n {pod.namespace} {pod.name}"
+            command = steps.describe(pod)
         else:
             state, command = f"{daemon.name} has no pod here", f"kubectl describe {objects.kubectl_name(daemon.obj)}"
         yield with_command("Operands", state, command)

@@ -29,6 +29,8 @@ Kind = Literal[
     "Ahead",
 ]
 
+_WHY = "gpuguard why NODE"
+
 
 class Notice(Told):
     kind: Kind
@@ -42,9 +44,7 @@ def of(fleet: Fleet) -> list[Notice]:
         for key in dict.fromkeys(_about_node(fleet, node)):
             about[key].append(node.name)
     for each in (each for name in fleet.policies for each in containment.ahead(fleet, name)):
-        about["Ahead", messages.run(f"no rollout took it, but {each.story}", "gpuguard why NODE")].append(
-            each.node.name
-        )
+        about["Ahead", messages.run(f"no rollout took it, but {each.story}", _WHY)].append(each.node.name)
     grouped = (Notice(kind=kind, message=message, nodes=tuple(nodes)) for (kind, message), nodes in about.items())
     return [*_general(fleet), *grouped]
 
@@ -54,17 +54,15 @@ def _general(fleet: Fleet) -> Iterator[Notice]:
         message = messages.run("gpuguard only reports: it changes and denies nothing", "gpuguard doctor")
         yield Notice(kind="AuditMode", message=message)
     for name, policy in fleet.policies.items():
+        edit = f"kubectl edit gpurolloutpolicy {name}"
         if policy.problem:
-            yield Notice(kind="Policy", message=messages.run(policy.problem, f"kubectl edit gpurolloutpolicy {name}"))
+            yield Notice(kind="Policy", message=messages.run(policy.problem, edit))
         if policy.spec.paused and all(rollout.spec.policy != name for rollout in fleet.active):  # Or that says so.
             message = messages.run(f"{name} is paused, so no change will roll out", f"gpuguard rollout resume {name}")
             yield Notice(kind="Policy", message=message)
         for condition in policy.status.conditions:
             if (condition.type, condition.status) == ("Overlapping", "True"):
-                yield Notice(
-                    kind="Policy",
-                    message=messages.Message(f"{name}: {condition.message}", [f"kubectl edit gpurolloutpolicy {name}"]),
-                )
+                yield Notice(kind="Policy", message=messages.Message(f"{name}: {condition.message}", [edit]))
     for key, reason in sorted(fleet.snapshot.unsettled.items()):
         yield Notice(kind="Flapping", message=f"{key}: " + reason)
 
@@ -75,30 +73,27 @@ def _about_node(fleet: Fleet, node: NodeView) -> Iterator[tuple[Kind, str]]:
     for item in pending.on(node, refreshing=refreshing):
         change = f"{item.source['kind']} {objects.name(item.source)} has changed, and nobody will roll that out"
         start = pending.command(snapshot.resources)
-        yield (
-            "Pending",
-            messages.offer(f"{change}. For the diff", "gpuguard why NODE") + ". To start the rollout, " + start,
-        )
+        yield "Pending", messages.offer(f"{change}. For the diff", _WHY) + ". To start the rollout, " + start
     if not fleet.policy_of(node):
         for vendor in sorted({vendor for driver in drivers.of(node) for vendor in driver.left_to_upgraders()}):
             whose = f"{VENDORS[vendor].title}'s own upgrader has a driver change to roll out"
             yield "Upgrader", messages.offer(f"{whose}. To see what gpuguard would do in its place", "gpuguard plan")
     if any(_hangs_on_claims(node, vendor) for vendor in node.holders):
         cause = "the vendor's own upgrader evicts no pod with a GPU claim, and hangs until those here have ended"
-        yield "Upgrader", messages.offer(f"{cause}. For their names", "gpuguard why NODE")
+        yield "Upgrader", messages.offer(f"{cause}. For their names", _WHY)
     if node.skipped and fleet.needs(node):
         include = phrases.unskip_command("NODE", node.skip_label)
         yield "Skipped", messages.offer("outdated, and left alone. To include one", include)
     if (step := refresh.step(node, snapshot.unsettled, enabled=refreshing)).outdated:
         state = f"wait, because {step.wait}" if step.wait else "are replaced in turn, with no drain"
-        yield "Operands", messages.run(f"outdated operand pods {state}", "gpuguard why NODE")
+        yield "Operands", messages.run(f"outdated operand pods {state}", _WHY)
     if any(not node.drivers(vendor) for vendor in node.orphans):
-        yield "Pending", messages.run("its driver pod is orphaned, and no DaemonSet takes over", "gpuguard why NODE")
+        yield "Pending", messages.run("its driver pod is orphaned, and no DaemonSet takes over", _WHY)
     if pinning.is_withheld(node):
-        yield "Pending", messages.run(phrases.WITHHELD, "gpuguard why NODE")
+        yield "Pending", messages.run(phrases.WITHHELD, _WHY)
     if held := holds.held(node.obj):
         dropped = f"Node Feature Discovery dropped {holds.listed(sorted(held))}"
-        yield "Held", messages.run(f"{dropped}, which gpuguard keeps so that the driver stays", "gpuguard why NODE")
+        yield "Held", messages.run(f"{dropped}, which gpuguard keeps so that the driver stays", _WHY)
 
 
 def _hangs_on_claims(node: NodeView, vendor: str) -> bool:

@@ -106,11 +106,10 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
     return RolloutSummary(
         name=rollout.name,
         **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version", "changes"}),
-        **status.model_dump(include={"phase", "total", "updated", "failed", "started_at", "finished_at"}),
+        **status.model_dump(include={"phase", "total", "updated", "failed", "ahead", "started_at", "finished_at"}),
         message=status.message,
         in_flight=len(status.in_flight) - status.failed if status.in_flight else 0,
         blocked=status.blocked_count,
-        ahead=status.ahead,
         seconds_remaining=finish.seconds,
         seconds_at_most=finish.at_most,
         waiting=status.waiting if rollout.is_active else 0,
@@ -118,7 +117,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         awaits_jobs=bool(waiting),
         deadline=status.deadline.at if status.deadline else "",
         deadline_risk=next(at_risk, ""),
-        cost=bills.so_far(rollout, now),
+        cost=bills.cost(status.evicted.jobs, status.evicted.gpu_seconds, status.withheld.reading(now)),
     )
 
 
@@ -158,7 +157,7 @@ def in_flight(fleet: Fleet, node: NodeView) -> NodeState | None:
 
 
 def _states(fleet: Fleet, now: float) -> Iterator[NodeState]:
-    blocked = {each.node: (rollout, each.reason) for rollout in fleet.active for each in rollout.status.blocked}
+    blocked = {each.node: (rollout.name, each.reason) for rollout in fleet.active for each in rollout.status.blocked}
     waiting = {
         node: (rollout.name, reason)
         for rollout in reversed(fleet.active)
@@ -168,8 +167,8 @@ def _states(fleet: Fleet, now: float) -> Iterator[NodeState]:
         if state := in_flight(fleet, node):
             yield state
         elif node.name in blocked:
-            rollout, reason = blocked[node.name]
-            yield NodeState(name=node.name, stage=BLOCKED, rollout=rollout.name, message=reason)
+            name, reason = blocked[node.name]
+            yield NodeState(name=node.name, stage=BLOCKED, rollout=name, message=reason)
         elif node.outage:
             yield NodeState(name=node.name, stage=UNAVAILABLE, message=node.outage)
         elif node.fenced or node.name in waiting:
