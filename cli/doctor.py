@@ -16,11 +16,11 @@ from policy.rollout.fleet import Fleet
 
 
 def command(
-    reminders: Annotated[bool, typer.Option("--all", help="Also show advice that may never go away.")] = False,
     format_: output.Output = Format.TEXT,
     namespace: installed.Namespace = None,
     kubeconfig: common.Kubeconfig = None,
     context: common.KubeContext = None,
+    reminders: Annotated[bool, typer.Option("--all", help="Also show advice that may never go away.")] = False,
 ) -> None:
     """Check that gpuguard really protects the cluster. Exits with 1 if there is a problem."""
     checkup = installed.run(report, namespace, kubeconfig, context)

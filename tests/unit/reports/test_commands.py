@@ -6,9 +6,12 @@ import socket
 import sys
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
-from cli import main
+from cli import doctor, installed, main
+from cli.output import Format
+from policy.reports.doctor import checkup
 
 
 @pytest.mark.parametrize("arguments", [["status"], ["status", "-w"], ["plan"], ["why", "n1"], ["doctor"]])
@@ -40,3 +43,18 @@ def test_it_works_as_a_kubectl_plugin(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main.complete_for_kubectl()
     assert capsys.readouterr().out == "--watch\n"
+
+
+def test_doctor_takes_its_released_arguments_in_their_order(monkeypatch, capsys):
+    asked = []
+
+    def run(_, *flags):
+        asked.append(flags)
+        return checkup([])
+
+    monkeypatch.setattr(installed, "run", run)
+    with pytest.raises(typer.Exit):
+        doctor.command(Format.JSON, "guard", "config", "prod")
+
+    assert asked == [("guard", "config", "prod")]
+    assert json.loads(capsys.readouterr().out)["healthy"]
