@@ -58,12 +58,10 @@ class Store(Generic[T]):
         self._client = client
         self._convert = convert
         self._on_change = on_change
-        self._namespace = namespace
-        self._labels = labels
-        self._fields = fields
+        # What the list and the watch have to agree on.
+        self._scope: Obj = {"namespace": namespace, "labels": labels, "fields": fields, "metadata_only": metadata_only}
         self._optional = optional
         self._watch_seconds = watch_seconds
-        self._metadata_only = metadata_only
         self._set_aside = set_aside
         self._position = 0
         self._ahead: dict[str, int] = {}
@@ -101,11 +99,8 @@ class Store(Generic[T]):
         """Replace the contents with a complete list. False means an optional kind is not served."""
         listed: dict[str, T | None] = dict.fromkeys(self.items)
         served = True
-        pages = self._client.pages(
-            self.resource, self._namespace, labels=self._labels, fields=self._fields, metadata_only=self._metadata_only
-        )
         try:
-            async for page in pages:
+            async for page in self._client.pages(self.resource, **self._scope):
                 listed.update((objects.key(obj), self._read(obj)) for obj in page["items"])
             self._position = _version(page)
         except errors.NotFound:
@@ -137,15 +132,8 @@ class Store(Generic[T]):
                 failures = min(failures + 1, 10)
 
     async def _watch(self) -> None:
-        async for event, obj in self._client.watch(
-            self.resource,
-            str(self._position),
-            self._namespace,
-            labels=self._labels,
-            fields=self._fields,
-            seconds=self._watch_seconds,
-            metadata_only=self._metadata_only,
-        ):
+        events = self._client.watch(self.resource, str(self._position), seconds=self._watch_seconds, **self._scope)
+        async for event, obj in events:
             self.apply(event, obj)
         self._progressed = time.monotonic()
 

@@ -255,12 +255,7 @@ class Client:
                     yield event["type"], event["object"]
 
     async def request(
-        self,
-        method: str,
-        path: str,
-        query: Query | None = None,
-        body: Any = None,
-        content_type: str = "application/json",
+        self, method: str, path: str, query: Query | None = None, body: Any = None, content_type: str = _JSON
     ) -> Obj:
         with self._network_errors():
             async with await self._open(method, path, query or {}, body, content_type) as response:
@@ -273,7 +268,7 @@ class Client:
         path: str,
         query: Query,
         body: Any = None,
-        content_type: str = "application/json",
+        content_type: str = _JSON,
         timeout: aiohttp.ClientTimeout = REQUEST_TIMEOUT,
         accept: str = _JSON,
     ) -> aiohttp.ClientResponse:

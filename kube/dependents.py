@@ -52,7 +52,7 @@ class Dependents(Store[T]):
             resource,
             _entry,
             on_change=lambda old, new: self.reconsider(),
-            labels=self._labels,
+            labels=self._scope["labels"],
             watch_seconds=self._watch_seconds,
             metadata_only=True,
         )
@@ -99,7 +99,7 @@ class Dependents(Store[T]):
         self.synced.set()
 
     async def _list(self, namespace: str, wanted: Container[str]) -> dict[str, T | None]:
-        pages = self._client.pages(self.resource, namespace, labels=self._labels)
+        pages = self._client.pages(self.resource, namespace, labels=self._scope["labels"])
         listed = (obj async for page in pages for obj in page["items"])
         return {key: self._read(obj) async for obj in listed if (key := objects.key(obj)) in wanted}
 

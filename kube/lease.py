@@ -72,7 +72,7 @@ class Lease:
         async with Client.like(self._client, self._client.manager) as client:
             while not stop.wait(self._retry):  # This loop has nothing else to do.
                 self.check()
-                await self._try_hold(client)
+                await self.try_hold(client)
 
     async def release(self) -> None:
         self._held_until = -math.inf
@@ -83,10 +83,8 @@ class Lease:
                     lease["spec"]["holderIdentity"] = ""
                     await self._client.replace(LEASES, lease)
 
-    async def try_hold(self) -> bool:
-        return await self._try_hold(self._client)
-
-    async def _try_hold(self, client: Client) -> bool:
+    async def try_hold(self, client: Client | None = None) -> bool:
+        client = client or self._client
         started = self._clock()
         try:
             async with asyncio.timeout(self._deadline / 2):
