@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from basics import helm
 from basics.objects import Obj
 from vendors.base import Resources
 
@@ -63,9 +64,7 @@ class Advisor(ABC):
 
 def marked(template: Obj, cause: Any) -> Obj:
     """The template with a change that stands for those we cannot spell out."""
-    metadata = template.get("metadata") or {}
-    annotations = (metadata.get("annotations") or {}) | {"gpuguard.io/forecast": repr(cause)}
-    return template | {"metadata": metadata | {"annotations": annotations}}
+    return helm.over(template, {"metadata": {"annotations": {"gpuguard.io/forecast": repr(cause)}}})
 
 
 def essence(value: Any) -> Any:

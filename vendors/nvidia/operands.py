@@ -37,23 +37,16 @@ def of_operator(daemon_set: Obj) -> Operand:
     name = switch.removeprefix(names.DEPLOY) if switch else objects.name(daemon_set)
     if name == "device-plugin" and "nvidia.com/mps.capable" in selector:
         name = "mps-control-daemon"
+    role = ROLES.get(name, Role.OTHER)
+    os = _os(daemon_set) if role == Role.DRIVER else None
     if name != "driver":
-        role = ROLES.get(name, Role.OTHER)
-        os = _os(daemon_set) if role == Role.DRIVER else None
         watched_on = names.SENTINEL_DCGM if name in ("dcgm", "dcgm-dra") else None
         return Operand("nvidia", name, role, switch, os=os, watched_on=watched_on)
     labels = objects.labels(daemon_set)
     precompiled = labels.get(names.PRECOMPILED) == "true"
     builds = not precompiled and labels.get(names.DRIVER_TOOLKIT) != "true"
-    return Operand(
-        "nvidia",
-        name,
-        Role.DRIVER,
-        switch,
-        kernel=selector.get(nfd.KERNEL) if precompiled else None,
-        builds_in=names.DRIVER_CONTAINER if builds else None,
-        os=_os(daemon_set),
-    )
+    kernel = selector.get(nfd.KERNEL) if precompiled else None
+    return Operand("nvidia", name, role, switch, kernel, builds_in=names.DRIVER_CONTAINER if builds else None, os=os)
 
 
 def of_dra_chart(daemon_set: Obj) -> Operand | None:

@@ -34,8 +34,8 @@ def _policy(subject: Subject) -> Field:
 
 
 def in_force(subject: Subject) -> Upgrader | None:
-    policy, name = _requested(subject), objects.name(subject.obj)
-    if not policy or _is_ignored(subject):
+    policy, name = _policy(subject), objects.name(subject.obj)
+    if policy is fields.UNSET:
         return None
 
     def takes(node: Obj) -> bool:
