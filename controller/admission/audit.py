@@ -35,7 +35,7 @@ class Audit:
     def __init__(self, context: Context) -> None:
         self._context = context
         # The audit denies nothing in either mode, so it reports each rule's action as configured.
-        self._settings = context.settings.model_copy(update={"mode": "enforce"})
+        self._settings = context.settings.but(mode="enforce")
         self._told: set[tuple[str, str]] = set()
         self._published: list[Obj] | None = None
         self._due = 0.0

@@ -126,7 +126,7 @@ class BuildCache:
 
     async def _succeed(self, node: NodeView, goal: Record, report: kit.Report) -> None:
         before = cache_tasks.record_of(node.obj) or Record()
-        if not await self._write(node, goal.model_copy(update={"hits": report.hits, "misses": report.misses})):
+        if not await self._write(node, goal.but(hits=report.hits, misses=report.misses)):
             return
         _HITS.inc(report.hits)
         _MISSES.inc(report.misses)
@@ -147,7 +147,7 @@ class BuildCache:
 
     async def _fail(self, node: NodeView, goal: Record, cause: str, command: str) -> None:
         cause = verdicts.printable(cause)[:400]
-        await self._write(node, goal.model_copy(update={"error": cause, "failed_at": int(self._context.clock())}))
+        await self._write(node, goal.but(error=cause, failed_at=int(self._context.clock())))
         FAILURES.inc()
         note = (
             f"The compiler cache task failed: {cause}. The driver is unaffected. "

@@ -31,9 +31,8 @@ def wakes_upgrader(daemon: Daemon, resources: Resources) -> bool:
     """Whether a new revision of this DaemonSet may have the vendor's upgrader drain nodes."""
     if daemon.operand.role != Role.DRIVER:
         return False
-    vendor = VENDORS[daemon.operand.vendor]
-    owner = vendor.owner_of(daemon.obj, resources)
-    return owner is None or vendor.upgrader_off_command(owner, resources) is not None
+    owner = daemon.owner(resources)
+    return owner is None or VENDORS[daemon.operand.vendor].upgrader_off_command(owner, resources) is not None
 
 
 def tolerations_to_add(daemon: Daemon, resources: Resources, unsettled: Collection[str]) -> list[Obj]:
