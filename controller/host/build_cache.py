@@ -55,11 +55,11 @@ def install(directory: Path, bundle: Path, max_size_mi: int) -> Report:
     """Bring the kit up to date, and report the compilations since the last report."""
     wanted = _kit_files(bundle, max_size_mi)
     with _claimed(directory):
-        cache = directory / "cache"
+        cache, kit = directory / "cache", directory / "kit"
         if not _is_private_tree(cache):
             _discard(cache)
             cache.mkdir(mode=0o700)
-        if not _holds(directory / "kit", wanted):
+        if not _is_private_tree(kit) or _read_tree(kit) != wanted:
             _replace_kit(directory, wanted)
         # The image's ccache, not the host's copy: this task runs nothing that it finds on a host.
         _ccache(bundle, directory, "--cleanup")  # ccache trims itself only as it writes, and the limit may be new.
@@ -112,10 +112,6 @@ def _kit_files(bundle: Path, max_size_mi: int) -> dict[Path, bytes]:
 
 def _read_tree(root: Path) -> dict[Path, bytes]:
     return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
-
-
-def _holds(kit: Path, files: dict[Path, bytes]) -> bool:
-    return _is_private_tree(kit) and _read_tree(kit) == files
 
 
 def _is_private_tree(root: Path) -> bool:
