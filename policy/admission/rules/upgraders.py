@@ -32,7 +32,6 @@ def upgrader_on_under_policy(subject: Subject) -> Iterator[Violation]:
 def _policy_over(subject: Subject, is_taken: Callable[[Obj], bool]) -> str | None:
     taken = [objects.labels(node) for node in subject.cluster.get("Node", {}).values() if is_taken(node)]
     for policy in map(Policy.of, subject.cluster.get(POLICY, {}).values()):
-        selector = policy.spec.node_selector.as_json()
-        if any(selectors.matches(selector, labels) for labels in taken):
+        if policy.selector is not None and any(selectors.matches(policy.selector, labels) for labels in taken):
             return policy.name
     return None

@@ -194,3 +194,11 @@ ONLY_B = {"nodeSelector": {"matchLabels": {"pool": "b"}}}
 )
 def test_turning_the_vendors_upgrader_on_under_a_policy_is_warned_of(new, old, known, warns):
     assert found(new, old, known) == ["warn upgrader-on-under-policy"] * warns
+
+
+@pytest.mark.parametrize(
+    ("spec", "warns"), [({}, True), (ONLY_B, False), ({"nodeSelector": {"matchLabels": "unreadable"}}, False)]
+)
+def test_an_invalid_policy_is_over_only_the_nodes_that_it_selects(spec, warns):
+    known = under_policy(cluster(), maxUnavailable=0, **spec)
+    assert found(CLUSTER_POLICY, MANUAL, known) == ["warn upgrader-on-under-policy"] * warns
