@@ -14,9 +14,8 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
     outdated = [node for node in governed if not node.skipped and fleet.needs(node)]
     active = [rollout for rollout in fleet.active if rollout.spec.policy == policy.name]
     stalled = [rollout for rollout in active if rollout.status.phase in (Phase.HALTED, Phase.BLOCKED)]
-    unsettled = next(
-        filter(None, (needs.unsettled(owner, fleet.snapshot) for _, owner in fleet.snapshot.owners())), None
-    )
+    reasons = (needs.unsettled(owner, fleet.snapshot) for _, owner in fleet.snapshot.owners())
+    unsettled = next(filter(None, reasons), None)
     overlap = _overlap(fleet, policy)
     if policy.problem:
         reason, message = "Invalid", policy.problem

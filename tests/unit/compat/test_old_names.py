@@ -39,11 +39,12 @@ def loss(entry):
     is_method = is_method and not isinstance(inspect.getattr_static(owner, name), staticmethod)
     signature, itself = inspect.signature(found), [None] * is_method
     try:
-        signature.bind(*itself, *positional, **dict.fromkeys(named))
+        bound = signature.bind(*itself, *positional, **dict.fromkeys(named))
         signature.bind(*itself, **dict.fromkeys(positional + named))
     except TypeError as error:
         return str(error)
-    return None
+    moved = [name for name in positional if bound.arguments.get(name) != name]
+    return f"{', '.join(moved)} moved" if moved else None
 
 
 def test_every_name_of_the_release_still_works_with_its_arguments():
