@@ -90,6 +90,15 @@ def controller(obj: Obj) -> Obj | None:
     return next((reference for reference in references if reference.get("controller")), None)
 
 
+def controller_uid(obj: Obj) -> str | None:
+    return (controller(obj) or {}).get("uid")
+
+
+def unless_changed(obj: Obj, patch: Obj) -> Obj:
+    """A merge patch that conflicts if the object has been written since it was read."""
+    return patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": obj["metadata"]["resourceVersion"]}}
+
+
 def is_deleting(obj: Obj) -> bool:
     return dig(obj, "metadata", "deletionTimestamp") is not None
 

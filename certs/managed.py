@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
+from basics import objects
 from basics.objects import Kind, Obj
 from certs import issuing, rotation, serving
 from kube import errors
@@ -104,7 +105,7 @@ class ManagedCertificate(serving.ServingCertificate):
         trust = {"caBundle": base64.b64encode(bundle).decode()}
         hooks = configuration.get("webhooks", ())
         if stale := [{"name": hook["name"], "clientConfig": trust} for hook in hooks if _bundle_of(hook) != bundle]:
-            patch = {"metadata": {"resourceVersion": configuration["metadata"]["resourceVersion"]}, "webhooks": stale}
+            patch = objects.unless_changed(configuration, {"webhooks": stale})
             await self._client.patch(resource, self._name, patch, strategic=True)
             log.info("published the caBundle of %s %s", resource.kind, self._name)
 

@@ -15,7 +15,7 @@ from cli.views import plan as view
 from controller.cluster.context import Context
 from controller.cluster.watches import VENDOR_RESOURCES
 from controller.upkeep import handover
-from kube import errors, resources
+from kube import calls, errors, resources
 from policy.admission.rules import catalogue, engine
 from policy.cluster.nodes import NodeView
 from policy.reports import edits, future, plan
@@ -99,7 +99,6 @@ async def _edits(context: Context, edited: list[contents.Edited]) -> tuple[list[
 
 async def _refusals(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[dict[str, str], bool]:
     """Why nodes cannot drain, and whether we were allowed to try them all. If not, the controller may have."""
-    recorded = {each.node: each.reason for each in rollout.status.blocked}
     turn = asyncio.Semaphore(CONCURRENT_DRY_RUNS)
     refusals, untried = {}, []
 
@@ -109,11 +108,9 @@ async def _refusals(context: Context, fleet: Fleet, rollout: Rollout) -> tuple[d
                 reason = await lookups.eviction_refusal(context, fleet, rollout, node)
             except errors.Forbidden:
                 untried.append(node.name)
-                reason = recorded.get(node.name)
+                reason = rollout.blocked.get(node.name)
         if reason:
             refusals[node.name] = reason
 
-    for result in await asyncio.gather(*map(ask, plan.to_try(fleet, rollout)), return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
+    await calls.together(map(ask, plan.to_try(fleet, rollout)))
     return refusals, not untried

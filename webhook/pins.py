@@ -96,7 +96,7 @@ class Pins:
     async def _revisions(self, daemon_set: Obj) -> dict[str, Obj]:
         selector = ",".join(map("=".join, daemon_set["spec"]["selector"].get("matchLabels", {}).items()))
         listed = await self._client.list(resources.CONTROLLER_REVISIONS, objects.namespace(daemon_set), labels=selector)
-        own = (each for each in listed if (objects.controller(each) or {}).get("uid") == objects.uid(daemon_set))
+        own = (each for each in listed if objects.controller_uid(each) == objects.uid(daemon_set))
         return {objects.labels(each).get(daemons.REVISION_LABEL, ""): each for each in own}
 
     def _tell(self, review: Review, reason: str, note: str, counter: Counter) -> bool:

@@ -78,9 +78,7 @@ class Context:
 
     async def patch_node(self, node: NodeView, patch: Obj) -> Obj:
         """Merge-patch a node from `fresh_node`. Conflict means that it has changed since."""
-        version = {"resourceVersion": node.obj["metadata"]["resourceVersion"]}
-        checked = patch | {"metadata": patch.get("metadata", {}) | version}
-        return trim.trimmed(await self.patch(resources.NODES, node.name, checked))
+        return trim.trimmed(await self.patch(resources.NODES, node.name, objects.unless_changed(node.obj, patch)))
 
     async def patch(self, resource: Kind, name: str, patch: Obj, namespace: str | None = None) -> Obj:
         """The next decision sees the result."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from basics.objects import Kind, Obj
 from controller.cluster.faults import Faults
-from kube import resources
+from kube import calls, resources
 from kube.cache import WATCH_SECONDS, Store
 from kube.client import Client
 from kube.dependents import Dependents
@@ -109,10 +109,7 @@ class Cluster:
 
     async def load(self) -> None:
         """List everything once, for a command that needs no watch."""
-        loads = (store.load() for store in self._stores.values() if store is not self._revisions)
-        for result in await asyncio.gather(*loads, return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
+        await calls.together(store.load() for store in self._stores.values() if store is not self._revisions)
         await self._revisions.load()
 
     async def reload(self, *kinds: str) -> None:

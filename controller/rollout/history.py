@@ -14,7 +14,7 @@ import pydantic
 
 from basics import messages, objects
 from controller.cluster.context import Context
-from kube import errors, resources
+from kube import calls, errors, resources
 from policy.cluster.nodes import NodeView
 from policy.cluster.pods import Pod
 from policy.history import decisions, entries, evictions, pages
@@ -135,10 +135,7 @@ class History:
                 del waiting[next(iter(waiting))]
 
     async def _flush(self) -> None:
-        flushes = map(self._flush_page, self._unsaved.keys() - self._resting_until.keys())
-        for result in await asyncio.gather(*flushes, return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
+        await calls.together(map(self._flush_page, self._unsaved.keys() - self._resting_until.keys()))
 
     async def _flush_page(self, name: str) -> None:
         async with self._writing[name]:

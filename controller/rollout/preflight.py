@@ -8,7 +8,7 @@ from basics import messages
 from controller import tasks
 from controller.cluster.context import Context
 from controller.rollout import pods, visits
-from kube import errors
+from kube import calls, errors
 from policy import durations
 from policy.cluster.nodes import NodeView
 from policy.names import Task
@@ -72,11 +72,7 @@ class Preflight:
                     self._refused[rollout.name, node.name] = (reason, until)
                 return reason is None
 
-        results = await asyncio.gather(*map(check, nodes), return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return all(results)
+        return all(await calls.together(map(check, nodes)))
 
 
 async def _refused(dry_run: Callable[[], Awaitable[object]]) -> errors.ApiError | None:

@@ -61,11 +61,8 @@ async def write(context: Context, rollout: Rollout, *, force: bool = False) -> O
     if not rollout.spec.undo:
         spec = {"undo": True, "undoPatch": json.dumps(diff.mask(settings)), "targets": undo.brought(rollout, fleet)}
         await context.patch(resources.ROLLOUTS, rollout.name, {"spec": spec})
-    metadata = {
-        "annotations": {names.UNDO: undo.mark(rollout)},
-        "resourceVersion": owner["metadata"]["resourceVersion"],
-    }
-    patch = {"metadata": metadata, "spec": settings}
+    marked = {"annotations": {names.UNDO: undo.mark(rollout)}}
+    patch = objects.unless_changed(owner, {"metadata": marked, "spec": settings})
     written = await context.patch(resource, reference.name, patch, reference.namespace)
     await _disown(client, resource, written)
     return dict(diff.mask(settings))
@@ -78,9 +75,9 @@ async def _disown(client: Client, resource: Kind, owner: Obj) -> None:
         managers = authors.disowned(owner, client.manager)
         if managers == owner["metadata"].get("managedFields", []):
             return
-        metadata = {"managedFields": managers, "resourceVersion": owner["metadata"]["resourceVersion"]}
+        patch = objects.unless_changed(owner, {"metadata": {"managedFields": managers}})
         try:
-            await client.patch(resource, name, {"metadata": metadata}, namespace)
+            await client.patch(resource, name, patch, namespace)
             return
         except errors.Conflict:  # The operator answers the undo with a new status.
             owner = await client.get(resource, name, namespace)

@@ -68,9 +68,7 @@ class Adoption:
                     observe(owner)
         if more := self._tolerations(objects.uid(obj)):
             spec = {"template": {"spec": {"tolerations": templates.tolerations(obj["spec"]["template"]) + more}}}
-            await self._patch(
-                daemon, {"metadata": {"resourceVersion": obj["metadata"]["resourceVersion"]}, "spec": spec}
-            )
+            await self._patch(daemon, objects.unless_changed(obj, {"spec": spec}))
             self._retry_at[objects.uid(obj)] = self._context.clock() + RETRY_SECONDS  # Should a webhook drop them.
             note = "Added tolerations for unreachable and not-ready nodes. Running pods are patched, not restarted."
             self._context.events.emit(obj, "Adopted", note)

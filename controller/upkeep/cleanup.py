@@ -103,7 +103,7 @@ class Cleanup:
         """By complete lists from the API server. An error in any page ends the pass."""
         client, snapshot = self._context.client, self._context.snapshot
         async for page in client.pages(resources.PODS, daemon.namespace):
-            if any((objects.controller(pod) or {}).get("uid") == objects.uid(daemon.obj) for pod in page["items"]):
+            if any(objects.controller_uid(pod) == objects.uid(daemon.obj) for pod in page["items"]):
                 return True
         async for page in client.pages(resources.NODES):
             for node in page["items"]:

@@ -121,7 +121,7 @@ def ending_patch(node: Obj) -> Obj | None:
     if orphans := (held(node).keys() & objects.labels(node).keys()) - asserted(node):
         entries = {*_lists(node).get(nfd.OWNED_LABELS, ()), *(key.removeprefix(nfd.PREFIX) for key in orphans)}
         annotations[nfd.OWNED_LABELS] = ",".join(sorted(entries))
-    return {"metadata": {"annotations": annotations, "resourceVersion": node["metadata"]["resourceVersion"]}}
+    return objects.unless_changed(node, {"metadata": {"annotations": annotations}})
 
 
 def listed(labels: Iterable[str]) -> str:

@@ -243,7 +243,7 @@ class Snapshot:
 
 
 def _owner_uid(obj: Obj) -> str:
-    return str((objects.controller(obj) or {}).get("uid", _NO_OWNER))
+    return objects.controller_uid(obj) or _NO_OWNER
 
 
 def _store(items: dict[str, Obj], key: str, obj: Obj | None) -> None:

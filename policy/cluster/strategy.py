@@ -57,6 +57,5 @@ def _with(daemon_set: Obj, strategy: Obj, note: str | None) -> Obj:
 
 
 def _merge_patch(old: Obj, new: Obj) -> Obj | None:
-    if not (patch := diff.merge_patch(old, new)):
-        return None
-    return patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": old["metadata"]["resourceVersion"]}}
+    patch = diff.merge_patch(old, new)
+    return objects.unless_changed(old, patch) if patch else None

@@ -72,7 +72,7 @@ def _first_answer(owners: list[Obj], daemon_sets: Iterator[Obj], trusted: set[st
     answers = [
         daemon_set
         for daemon_set in (daemon_sets if born else ())
-        if (uid := (objects.controller(daemon_set) or {}).get("uid")) in born and _created(daemon_set) >= born[uid]
+        if (uid := objects.controller_uid(daemon_set)) in born and _created(daemon_set) >= born[uid]
     ]
     if not answers or any(objects.namespace(each) in trusted for each in answers):
         return []

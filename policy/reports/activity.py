@@ -12,7 +12,6 @@ from policy.reports import phrases
 from policy.rollout import needs
 from policy.rollout.fleet import Fleet
 from policy.upkeep import flapping as flapping_policy
-from vendors import VENDORS
 
 CLOCK_SKEW_SECONDS = 30  # The Lease has the controller's time, and we have the user's.
 MAX_NOTE = 1024  # The older Events API has no limit.
@@ -58,7 +57,7 @@ def credible(events: Sequence[Obj], snapshot: Snapshot) -> list[Obj]:
 
 def _homes(snapshot: Snapshot) -> set[tuple[str, str, str]]:
     """Of each thing that can flap: the namespace of its Events, its identity and its UID."""
-    owners = [owner for vendor in VENDORS.values() for owner in vendor.owners(snapshot.resources)]
+    owners = [owner for _, owner in snapshot.owners()]
     subjects = [*owners, *(daemon.obj for daemon in snapshot.daemons.values())]
     return {(objects.namespace(obj) or "default", objects.identity(obj), objects.uid(obj)) for obj in subjects}
 

@@ -33,10 +33,9 @@ def after(present: Snapshot, edits: Sequence[Edit], now: float, rollouts: Sequen
     fleet = Fleet(snapshot)
     settled = not fleet.active and not any(map(fleet.needs, fleet.nodes))
     if rehearsal := settled and all(edit.new["kind"] == POLICY for edit in edits):
-        for vendor in VENDORS.values():
-            for owner in list(vendor.owners(snapshot.resources)):
-                spec = helm.over(owner.get("spec", {}), vendor.settings_for(owner, "next"))
-                _apply(snapshot, Edit(owner, owner | {"spec": spec}))
+        for vendor, owner in snapshot.owners():
+            spec = helm.over(owner.get("spec", {}), vendor.settings_for(owner, "next"))
+            _apply(snapshot, Edit(owner, owner | {"spec": spec}))
         _open_rollouts(snapshot, now)
     return Future(Fleet(snapshot), list(dict.fromkeys(caveats)), default_policy, rehearsal)
 

@@ -115,10 +115,9 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
 
 
 def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Reason:
-    recorded = {each.node: each.reason for each in rollout.status.blocked}
-    if blocker := obstacles.first(fleet, rollout, node) or evidence.refusal or recorded.get(node.name):
+    if blocker := obstacles.first(fleet, rollout, node) or evidence.refusal or rollout.blocked.get(node.name):
         return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over, untouched: " + blocker)
-    choice = schedule.choose(fleet, rollout, schedule.Findings(recorded), now)
+    choice = schedule.choose(fleet, rollout, schedule.Findings(rollout.blocked), now)
     if reason := choice.waiting.get(node.name):
         until = _end_of_waiting(fleet, rollout, node)
         if choice.standstill and fleet.standstill(rollout):

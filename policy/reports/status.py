@@ -125,8 +125,7 @@ def _waiting(fleet: Fleet, rollout: Rollout, now: float) -> Mapping[str, str]:
     """By node, why. The record has only their number."""
     if not rollout.status.waiting:
         return {}
-    recorded = {each.node: each.reason for each in rollout.status.blocked}
-    return schedule.choose(fleet, rollout, schedule.Findings(recorded), now).waiting
+    return schedule.choose(fleet, rollout, schedule.Findings(rollout.blocked), now).waiting
 
 
 def _waits(fleet: Fleet, rollout: Rollout, now: float) -> Iterator[waits.Wait]:

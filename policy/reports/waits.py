@@ -75,8 +75,7 @@ def in_turn(
     ordered = sorted((each for each in waits if each.over_at < math.inf), key=lambda each: each.over_at)
     for first in range(0, len(ordered), lanes):
         wave = ordered[first : first + lanes]
-        start = max(free_at, wave[-1].over_at)
-        start = start if windows.is_open(allowed, start) else windows.next_opening(allowed, start) or start
+        start = windows.earliest(allowed, max(free_at, wave[-1].over_at))
         yield start, [each.node for each in wave]
         free_at = start + seconds_per_node
 

@@ -57,9 +57,7 @@ def _deadline(policy: PolicySpec, known: Deadline | None, since: float, now: flo
     if known and known.setting == policy.deadline and known.announced:
         return known.but(passed=now >= (objects.seconds(known.at) or 0))
     # However late the deadline is set or noticed, jobs get their notice.
-    at = max(since + durations.seconds(policy.deadline), now + _notice(policy))
-    if not windows.is_open(policy.windows, at):
-        at = windows.next_opening(policy.windows, at) or at
+    at = windows.earliest(policy.windows, max(since + durations.seconds(policy.deadline), now + _notice(policy)))
     announced = at <= now + _notice(policy)
     return Deadline(setting=policy.deadline, at=objects.timestamp(math.ceil(at)), announced=announced)
 

@@ -296,6 +296,10 @@ class Rollout:
         return {each.node: each.boot_id for each in (*self.spec.reboots, *self.status.owed_reboots)}
 
     @cached_property
+    def blocked(self) -> dict[str, str]:
+        return {each.node: each.reason for each in self.status.blocked}
+
+    @cached_property
     def passed_over(self) -> dict[str, str]:
         return {each.node: each.reason for each in self.status.passed_over}
 

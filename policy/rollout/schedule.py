@@ -94,7 +94,7 @@ def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) ->
 def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> Standstill | None:
     policy = fleet.spec_of(rollout)
     if not windows.is_open(policy.windows, now):
-        opening = objects.timestamp(windows.next_opening(policy.windows, now) or now)
+        opening = objects.timestamp(windows.earliest(policy.windows, now))
         edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"
         return Standstill(
             Phase.WAITING, messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)

@@ -22,6 +22,11 @@ def next_opening(windows: Sequence[Window], now: float) -> float | None:
     return min((start for start, _ in _spans(windows, now) if start > now), default=None)
 
 
+def earliest(windows: Sequence[Window], now: float) -> float:
+    """When work may next start, which may be now."""
+    return now if is_open(windows, now) else next_opening(windows, now) or now
+
+
 def next_change(windows: Sequence[Window], now: float) -> float | None:
     return min((edge for span in _spans(windows, now) for edge in span if edge > now), default=None)
 

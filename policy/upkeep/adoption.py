@@ -66,11 +66,5 @@ def pod_patch(pod: Obj, daemon: Daemon) -> Obj | None:
     present = pod["spec"].get("tolerations", [])
     # A pod's tolerations can only grow.
     more = [t for t in templates.tolerations(daemon.template) if t in templates.TOLERATIONS and t not in present]
-    return {
-        "metadata": {
-            "resourceVersion": pod["metadata"]["resourceVersion"],
-            "labels": labels | {daemons.REVISION_LABEL: daemon.current},
-            "annotations": annotations,
-        },
-        "spec": {"tolerations": present + more},
-    }
+    metadata = {"labels": labels | {daemons.REVISION_LABEL: daemon.current}, "annotations": annotations}
+    return objects.unless_changed(pod, {"metadata": metadata, "spec": {"tolerations": present + more}})

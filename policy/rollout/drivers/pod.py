@@ -237,7 +237,7 @@ def daemons_of(owner: Obj, snapshot: Snapshot) -> list[Daemon]:
     return [
         daemon
         for daemon in snapshot.daemons.values()
-        if daemon.operand.is_disruptive and (objects.controller(daemon.obj) or {}).get("uid") == objects.uid(owner)
+        if daemon.operand.is_disruptive and objects.controller_uid(daemon.obj) == objects.uid(owner)
     ]
 
 
