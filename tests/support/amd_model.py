@@ -3,7 +3,8 @@
 from basics import objects
 from basics.objects import CORDON
 from tests.support import builders
-from tests.support.model import Host, Model
+from tests.support.fleets import Host
+from tests.support.model import Model
 from vendors.amd import names
 
 IDENTITY = {"namespace": "op", "name": "amd"}
@@ -31,12 +32,8 @@ class AmdModel(Model):
         self.snapshot.put(builders.made(names.MODULE.api_version, "Module", "amd", IDENTITY, spec=spec))
 
     def add_node(self, name):
-        if self.with_nvidia:
-            host = super().add_node(name)
-        else:
-            host = self.hosts[name] = TaintedOut(
-                name, builders.patched(builders.node(name), {"metadata": {"labels": None}})
-            )
+        bare = builders.patched(builders.node(name), {"metadata": {"labels": None}})
+        host = self.hosts[name] = super().add_node(name) if self.with_nvidia else TaintedOut(name, bare)
         self.patch(host, {"metadata": {"labels": {names.PRESENCE_LABELS[0]: "true", VERSION: self.module}}})
         self._run_kmm(host)
         return host

@@ -1,12 +1,8 @@
-"""The least Kubernetes objects that the decisions can work on.
-
-Every fleet in memory is built from these: `fleets` keeps one still, and `model` lets time pass in one.
-"""
+"""The least Kubernetes objects that the decisions can work on. `fleets` assembles them."""
 
 from basics import objects
 from policy.cluster import diff, pods
 from policy.rollout.in_memory import patched
-from policy.rollout.record import Boot, RolloutSpec
 from vendors.amd import names as amd
 
 DRIVER, VALIDATOR = "driver", "operator-validator"
@@ -51,10 +47,6 @@ def policy(name="default", **spec):
 
 def rollout(name, spec):
     return made("gpuguard.io/v1alpha1", "GPURollout", name, spec=spec.as_json())
-
-
-def reboot(name, policy, node, boot_id):
-    return rollout(name, RolloutSpec(type="Reboot", policy=policy, reboots=[Boot(node=node, boot_id=boot_id)]))
 
 
 def readiness(ready):
@@ -104,13 +96,11 @@ def pod(name, node, created=0, ready=True, metadata=None, spec=None):
     return made("v1", "Pod", name, metadata, spec=spec, status=status)
 
 
-def operand_pod(operand, node, version, created=0, ready=True, serial=0):
-    metadata = {
-        "namespace": "op",
-        "labels": {"controller-revision-hash": version},
-        "ownerReferences": owned_by("DaemonSet", operand),
-    }
-    return pod(f"{operand}-{node}-{serial}", node, created, ready, metadata, template(operand, version)["spec"])
+def operand_pod(operand, node, version, created=0, ready=True, serial=0, of=None):
+    of = of or daemon_set(operand, version)
+    labels = objects.labels(of["spec"]["template"]) | {"controller-revision-hash": version}
+    metadata = child_of(of) | {"namespace": objects.namespace(of), "labels": labels}
+    return pod(f"{operand}-{node}-{serial}", node, created, ready, metadata, of["spec"]["template"]["spec"])
 
 
 def asking(resource, amount=1):

@@ -1,16 +1,18 @@
-"""A small fleet as plain objects, for the pure decisions."""
+"""Where fleets in memory are assembled. `Fleet` keeps a small one still, and `model` lets time pass in one."""
 
 import copy
+from dataclasses import dataclass, field
 
 from basics import objects
 from policy.cluster import templates
 from policy.cluster.snapshot import Snapshot
+from policy.rollout.record import Boot, RolloutSpec
 from tests.support import builders
 from vendors import nfd
 from vendors.amd import names as amd
 from vendors.nvidia import names as nvidia
 
-NOW = 1_800_000_000.0
+NOW, GPUS = 1_800_000_000.0, 8
 KERNEL = "6.8.0-1-generic"
 GPU = nvidia.PCI_LABELS[0]
 DRIVER, TOOLKIT, VALIDATOR, PLUGIN = "driver", "container-toolkit", "operator-validator", "device-plugin"
@@ -19,43 +21,106 @@ AMD_VERSION = amd.VERSION.format(namespace="gpu", name="default")
 AMD_READY = amd.READY.format(namespace="gpu", name="default")
 
 
-class Fleet:
-    """One node, `n1`, that runs the first revision of each operand."""
+@dataclass(eq=False)
+class Host:
+    name: str
+    obj: dict
+    pods: dict = field(default_factory=dict)
+    driver_ready_at: float = 0
+    back_at: float | None = None
+    reboots: int = 0
+    broken: bool = False
+    """Whether a new driver never loads here."""
+    free: int = GPUS
+
+    @property
+    def schedulable(self):
+        return objects.is_ready(self.obj) and not self.obj["spec"].get("unschedulable")
+
+
+class Builder:
+    """A vendor's resource, its operands, nodes with their pods, and policies. `on_add` sees all but the pods."""
+
+    def __init__(self, owner, namespace, policy, on_add=lambda obj: None):
+        self.owner, self.namespace, self.policy, self.on_add, self.now = owner, namespace, policy, on_add, NOW
+        self.hosts, self.daemon_sets, self.revisions, self.extra = {}, {}, [], []
+        on_add(owner)
+
+    def install(self, name, version, number=None, patch=None):
+        daemon_set = builders.daemon_set(name, version, self.owner, self.namespace)
+        daemon_set["spec"]["updateStrategy"] = {"type": "OnDelete"}
+        self.daemon_sets[name] = builders.patched(daemon_set, patch or {})
+        self.on_add(self.daemon_sets[name])
+        self.record(name, version, number)
+
+    def record(self, name, version, number=None):
+        revision = builders.revision(name, version, number or len(self.revisions) + 1, self.daemon_sets[name])
+        self._add(self.revisions, copy.deepcopy(revision))
+
+    def add_node(self, name, **details):
+        host = self.hosts[name] = Host(name, builders.node(name, **details))
+        self.on_add(host.obj)
+        for operand in sorted(self.daemon_sets):
+            self.start_pod(host, operand)
+        return host
+
+    def start_pod(self, host, operand, ready=True, serial=0):
+        version = self._admitted(host, operand)
+        self._put(host, builders.operand_pod(operand, host.name, version, self.now, ready, serial))
+
+    def add_policy(self, spec=None, name=None, **fields):
+        self._add(self.extra, builders.policy(name or self.policy, **spec or {}, **fields))
+
+    def request_reboot(self, host):
+        boot = Boot(node=host.name, boot_id=host.obj["status"]["nodeInfo"]["bootID"])
+        spec = RolloutSpec(type="Reboot", policy=self.policy, reboots=[boot])
+        self._add(self.extra, builders.rollout(f"reboot-{host.name}", spec))
+
+    def _admitted(self, host, operand):
+        newest = next(each for each in reversed(self.revisions) if objects.name(each).startswith(f"{operand}-"))
+        return objects.labels(newest)["controller-revision-hash"]
+
+    def _add(self, items, obj):
+        items.append(obj)
+        self.on_add(obj)
+
+    def _put(self, host, pod):
+        host.pods[objects.name(pod)] = pod
+
+
+class Fleet(Builder):
+    """One node, `n1`, that runs the first revision of each operand. Tests edit its objects in place."""
 
     def __init__(self, *operands, vendor="nvidia", upgrader=False):
-        self.vendor, self.pods, self.daemon_sets, self.revisions, self.extra = vendor, {}, {}, [], []
-        labels = {nfd.KERNEL: KERNEL, nfd.OS_ID: "ubuntu", nfd.OS_VERSION: "24.04"}
+        self.vendor, self.taints, self.module_image = vendor, [], "amdgpu:os-1"
+        self.labels = {nfd.KERNEL: KERNEL, nfd.OS_ID: "ubuntu", nfd.OS_VERSION: "24.04"}
         if vendor == "nvidia":
-            labels |= {GPU: "true"} | {nvidia.DEPLOY + name: "true" for name in operands}
-            self.owner = builders.cluster_policy(version="1", upgradePolicy={"autoUpgrade": upgrader})
-            self.owner["status"] = {"namespace": "gpu"}
+            self.labels |= {GPU: "true"} | {nvidia.DEPLOY + name: "true" for name in operands}
+            owner = builders.cluster_policy(version="1", upgradePolicy={"autoUpgrade": upgrader})
+            owner["status"] = {"namespace": "gpu"}
         else:
-            labels |= {amd.PRESENCE_LABELS[0]: "true", AMD_VERSION: "1", AMD_READY: ""}
-            self.owner = builders.device_config("gpu", "default", version="1", upgradePolicy={"enable": upgrader})
-        self.labels, self.taints = labels, []
-        self.node = builders.node("n1", kernel=KERNEL, taints=self.taints)
-        self.node["metadata"] |= {"labels": labels, "annotations": {}}
+            self.labels |= {amd.PRESENCE_LABELS[0]: "true", AMD_VERSION: "1", AMD_READY: ""}
+            owner = builders.device_config("gpu", "default", version="1", upgradePolicy={"enable": upgrader})
+        super().__init__(owner, "gpu", "mine")
+        self.host = self.add_node("n1", kernel=KERNEL, taints=self.taints)
+        self.node, self.pods = self.host.obj, self.host.pods
+        self.node["metadata"] |= {"labels": self.labels, "annotations": {}}
         self.node["status"]["allocatable"] = {f"{vendor}.com/gpu": "8"}
-        self.module_image = "amdgpu:os-1"
         for name in operands:
             self.add(name)
             self.start(name)
 
     def add(self, name, labels=None, selector=None):
-        switch = {nvidia.DEPLOY + name: "true"} if self.vendor == "nvidia" else {}
-        spec = {"nodeSelector": switch | (selector or {}), "containers": [{"name": "main", "image": f"{name}:1"}]}
+        metadata = {"labels": labels or {}}
+        spec = {"nodeSelector": dict(selector or {}), "containers": [{"name": "main", "image": f"{name}:1"}]}
+        if self.vendor != "nvidia":
+            metadata |= {"name": f"default-{name}", "uid": f"uid-default-{name}"}
+            spec["nodeSelector"][builders.switch(name)] = None
         if name == DRIVER:
             spec["initContainers"] = [{"name": nvidia.MANAGER_CONTAINER, "image": "manager"}]
-        full_name = name if self.vendor == "nvidia" else f"default-{name}"
-        daemon_set = builders.daemon_set(full_name, "1", self.owner, "gpu")
-        daemon_set["metadata"]["labels"] = labels or {}
-        daemon_set["spec"] = {
-            "selector": {"matchLabels": {"app": name}},
-            "updateStrategy": {"type": "OnDelete"},
-            "template": {"metadata": {"labels": {"app": name, "helm.sh/chart": "1"}}, "spec": spec},
-        }
-        self.daemon_sets[name] = daemon_set
-        self.revise(name)
+        template = {"metadata": {"labels": {"app": name, "helm.sh/chart": "1"}}, "spec": spec}
+        patch = {"metadata": metadata, "spec": {"selector": {"matchLabels": {"app": name}}, "template": template}}
+        self.install(name, f"r{len(self.revisions)}", patch=patch)
 
     def template(self, name):
         return self.daemon_sets[name]["spec"]["template"]
@@ -68,21 +133,15 @@ class Fleet:
             template["metadata"]["labels"]["helm.sh/chart"] = chart
         if tolerate:
             template["spec"]["tolerations"] = list(templates.TOLERATIONS)
-        count = len(self.revisions)
-        revision = builders.revision(name, f"r{count}", number or count + 1, self.daemon_sets[name])
-        revision["metadata"]["namespace"] = "gpu"
-        self.revisions.append(copy.deepcopy(revision))
+        self.record(name, f"r{len(self.revisions)}", number)
         return self
 
     def start(self, name, **state):
         """Put a pod of the newest revision in place of the operand's present one."""
-        revision = next(r for r in reversed(self.revisions) if objects.name(r).startswith(f"{name}-r"))
-        labels = self.template(name)["metadata"]["labels"] | objects.labels(revision)
-        metadata = builders.child_of(self.daemon_sets[name]) | {"namespace": "gpu", "labels": labels}
-        metadata["resourceVersion"] = "1"
-        pod = builders.pod(f"{name}-pod", "n1", metadata=metadata, spec=copy.deepcopy(self.template(name)["spec"]))
-        pod["metadata"]["uid"] = objects.uid(self.pods.get(name, pod)) + "+"
-        self.pods[name] = pod
+        pod = builders.operand_pod(name, "n1", self._admitted(self.host, name), of=self.daemon_sets[name])
+        uid = objects.uid(self.pods[name]) if name in self.pods else f"uid-{name}-pod"
+        pod["metadata"] |= {"name": f"{name}-pod", "uid": f"{uid}+", "resourceVersion": "1"}
+        self.pods[name] = copy.deepcopy(pod)
         return self.set(name, **state)
 
     def set(self, name, ready=True, started=NOW - 1000, created=NOW - 2000, restarts=0, terminating=False):
@@ -92,27 +151,18 @@ class Fleet:
         pod["metadata"]["deletionTimestamp"] = objects.timestamp(NOW) if terminating else None
         state = {"running": {"startedAt": objects.timestamp(started)}} if started else {}
         done = {"terminated": {"exitCode": 0}} if started else {}
-        pod["status"] = {
+        pod["status"] = builders.pod(name, "n1", created, ready and bool(started))["status"] | {
             "phase": "Running" if started else "Pending",
-            "startTime": objects.timestamp(created),
-            **builders.readiness(ready and bool(started)),
             "initContainerStatuses": [{"name": nvidia.MANAGER_CONTAINER, "state": done}],
             "containerStatuses": [{"name": "main", "state": state, "restartCount": restarts}],
         }
         return self
 
     def run_job(self, claim=False, **state):
-        container = {"name": "main", "resources": {} if claim else {"limits": {f"{self.vendor}.com/gpu": "1"}}}
-        claims = [{"resourceClaimName": "gpu"}] if claim else []
-        spec = {"containers": [container], "resourceClaims": claims}
+        containers = [{"name": "main", "resources": {}}] if claim else builders.asking(f"{self.vendor}.com/gpu")
+        spec = {"containers": containers, "resourceClaims": [{"resourceClaimName": "gpu"}] if claim else []}
         self.pods["job"] = builders.pod("job", "n1", metadata={"namespace": "gpu", "ownerReferences": []}, spec=spec)
         return self.set("job", **state)
-
-    def add_policy(self, **spec):
-        self.extra.append(builders.policy("mine", **spec))
-
-    def ask_for_reboot(self):
-        self.extra.append(builders.reboot("reboot", "mine", "n1", "boot-1"))
 
     def power_off(self):
         self.node["status"] |= builders.readiness(False)
@@ -125,7 +175,8 @@ class Fleet:
 
     def objects(self):
         modules = builders.loaded_module("n1", self.module_image, namespace="gpu", name="default")
-        items = [self.owner, self.node, modules, *self.daemon_sets.values(), *self.revisions, *self.pods.values()]
+        revisions = [builders.patched(each, {"metadata": {"namespace": "gpu"}}) for each in self.revisions]
+        items = [self.owner, self.node, modules, *self.daemon_sets.values(), *revisions, *self.pods.values()]
         return copy.deepcopy(items + self.extra)
 
     def snapshot(self):

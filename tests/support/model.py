@@ -16,9 +16,9 @@ from policy.rollout.passes import Pass, Report
 from policy.rollout.steps import Delete, Evict, Run, Write
 from policy.settings import Settings
 from tests.support import builders
+from tests.support.fleets import DRIVER, GPUS, VALIDATOR, Builder
 
 MONDAY = 1_799_020_800  # 2027-01-04, midnight UTC.
-GPUS = 8
 
 
 @dataclass(eq=False)
@@ -30,56 +30,24 @@ class Job:
     pods: dict = field(default_factory=dict)
 
 
-@dataclass(eq=False)
-class Host:
-    name: str
-    obj: dict
-    pods: dict = field(default_factory=dict)
-    driver_ready_at: float = 0
-    back_at: float | None = None
-    reboots: int = 0
-    broken: bool = False
-    """Whether a new driver never loads here."""
-    free: int = GPUS
-
-    @property
-    def schedulable(self):
-        return objects.is_ready(self.obj) and not self.obj["spec"].get("unschedulable")
-
-
-class Model:
+class Model(Builder):
     def __init__(self, seed=0, tick=60, build=120, boot=180):
-        self.random, self.now, self.step, self.build, self.boot = random.Random(seed), MONDAY, tick, build, boot
         self.snapshot = Snapshot(Settings(host_tasks={"enabled": True}), "gpuguard")
-        self.hosts, self.jobs, self.queue, self.version = {}, {}, [], None
-        self.evictions, self.gpu_seconds_lost = 0, 0
+        super().__init__(builders.cluster_policy(), "op", "default", self.snapshot.put)
+        self.random, self.now, self.step, self.build, self.boot = random.Random(seed), MONDAY, tick, build, boot
+        self.jobs, self.queue, self.evictions, self.gpu_seconds_lost = {}, [], 0, 0
         self.bad, self.pinning = set(), True  # The versions that never load, and whether admission is up.
         self.on_start = self.on_reboot = self.on_driver_stop = lambda host: None
         self.on_write = lambda: None  # After each write by the controller.
         self._kept, self._serial = {}, itertools.count(1)
-        self.snapshot.put(builders.cluster_policy())
-        self._install(builders.VALIDATOR, "v1")
+        self.install(VALIDATOR, "v1", next(self._serial))
         self.change_driver("580")
 
     def change_driver(self, version):
         self.version = version
         owner = self.snapshot.resources["ClusterPolicy"]["cluster-policy"]
         self.snapshot.put(builders.patched(owner, {"spec": {"driver": {"version": version}}}))
-        self._install(builders.DRIVER, version)
-
-    def add_policy(self, spec, name="default"):
-        self.snapshot.put(builders.policy(name, **spec))
-
-    def request_reboot(self, host, policy="default"):
-        boot_id = self.snapshot.node(host.name).boot_id
-        self.snapshot.put(builders.reboot(f"reboot-{host.name}", policy, host.name, boot_id))
-
-    def add_node(self, name, **details):
-        host = self.hosts[name] = Host(name, builders.node(name, **details))
-        self.patch(host, {})
-        self._put(host, builders.operand_pod(builders.DRIVER, name, self._admitted(host), created=self.now))
-        self._put(host, builders.operand_pod(builders.VALIDATOR, name, "v1", created=self.now))
-        return host
+        self.install(DRIVER, version, next(self._serial))
 
     def add_job(self, job, hosts):
         self.jobs[job.name] = job
@@ -101,7 +69,7 @@ class Model:
         self.patch(host, {"status": builders.readiness(ready)})
 
     def driver_of(self, host):
-        return next((pod for name, pod in host.pods.items() if name.startswith(builders.DRIVER)), None)
+        return next((pod for name, pod in host.pods.items() if name.startswith(DRIVER)), None)
 
     def version_of(self, host):
         return objects.labels(self.driver_of(host) or {}).get("controller-revision-hash")
@@ -153,7 +121,7 @@ class Model:
         job.pods = {}
 
     def remove(self, host, name):
-        if name.startswith(builders.DRIVER):
+        if name.startswith(DRIVER):
             self.on_driver_stop(host)
         del host.pods[name]
         self.snapshot.update(self._kept.pop(name), None)
@@ -198,24 +166,23 @@ class Model:
             self._put(host, driver)
 
     def _run_operands(self, host):
-        driver, serial = self.driver_of(host), next(self._serial)
-        if driver is None:
+        serial = next(self._serial)
+        if not self.driver_of(host):
             host.driver_ready_at = self.now + self.build - self.step
-            driver = builders.operand_pod(builders.DRIVER, host.name, self._admitted(host), self.now, False, serial)
-            self._put(host, driver)
-        loads = not host.broken and self.version_of(host) not in self.bad
+            self.start_pod(host, DRIVER, False, serial)
+        driver, loads = self.driver_of(host), not host.broken and self.version_of(host) not in self.bad
         if not objects.is_ready(driver) and self.now >= host.driver_ready_at and loads:
             self._put(host, builders.patched(driver, {"status": builders.readiness(True)}))
-        validator = next((name for name in host.pods if name.startswith(builders.VALIDATOR)), None)
-        wanted = objects.labels(host.obj)[builders.switch(builders.VALIDATOR)] == "true"
+        validator = next((name for name in host.pods if name.startswith(VALIDATOR)), None)
+        wanted = objects.labels(host.obj)[builders.switch(VALIDATOR)] == "true"
         if validator and not wanted:
             self.remove(host, validator)
         elif wanted and not validator:
-            self._put(host, builders.operand_pod(builders.VALIDATOR, host.name, "v1", self.now, True, serial))
+            self.start_pod(host, VALIDATOR, True, serial)
 
-    def _admitted(self, host):
-        pinned = pins.for_new_pod(self.snapshot.node(host.name), f"uid-{builders.DRIVER}") if self.pinning else None
-        return pinned or self.version
+    def _admitted(self, host, operand):
+        pinned = self.pinning and operand == DRIVER and pins.for_new_pod(self.snapshot.node(host.name), f"uid-{DRIVER}")
+        return pinned or super()._admitted(host, operand)
 
     def _schedule(self, job):
         """As kube-scheduler scores: away from PreferNoSchedule taints, then to the emptiest node."""
@@ -232,14 +199,9 @@ class Model:
             if (names.STEERING_TAINT in objects.taints(host.obj)) != (host.name in wanted):
                 self.patch(host, {"spec": {"taints": [names.STEERING_TAINT] if host.name in wanted else None}})
 
-    def _install(self, name, version):
-        on_delete = {"spec": {"updateStrategy": {"type": "OnDelete"}}}
-        self.snapshot.put(builders.patched(builders.daemon_set(name, version), on_delete))
-        self.snapshot.put(builders.revision(name, version, next(self._serial)))
-
     def _put(self, host, pod):
         name, kept = objects.name(pod), builders.kept(pod)
-        host.pods[name] = pod
+        super()._put(host, pod)
         self.snapshot.update(self._kept.get(name), kept)
         self._kept[name] = kept
 

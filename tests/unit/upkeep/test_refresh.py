@@ -72,7 +72,7 @@ def test_a_node_is_left_alone(obstacle, reason):
 
 def test_a_node_waits_for_the_reboot_that_was_asked_of_it():
     fleet = outdated(PLUGIN)
-    fleet.ask_for_reboot()
+    fleet.request_reboot(fleet.host)
     reboots = refresh.queued_reboots(fleet.snapshot())
     assert "reboot" in refresh.step(fleet.view(), (), reboots).wait
     fleet.reboot()
