@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from propcache import cached_property
 
@@ -19,7 +18,8 @@ from vendors.base import Role, Vendor
 _EDIT_POLICY = "in the policy (kubectl edit gpurolloutpolicy)"
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True)
+class Site:
     """What a drain needs to know of the cluster around the node."""
 
     own_namespace: str = ""
