@@ -72,6 +72,8 @@ class Module:
     """The name of the pod that loads and unloads it, in the owner's namespace."""
     build_labels: Mapping[str, str] = field(default_factory=dict)
     """What marks the pods that build it for this node's kernel."""
+    unloading_labels: Mapping[str, str] = field(default_factory=dict)
+    """What marks a worker that is to unload it."""
 
     @property
     def is_outdated(self) -> bool:

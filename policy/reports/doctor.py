@@ -16,6 +16,7 @@ from policy.cluster.snapshot import Snapshot
 from policy.model import Model
 from policy.reports import look_alikes, phrases
 from policy.rollout import cordoned, withheld
+from policy.rollout.drivers import stray_unloader
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.upkeep import pending
@@ -149,6 +150,7 @@ def _lost_drivers(fleet: Fleet) -> Iterator[Finding]:
     nodes = [node for node in fleet.nodes if not node.in_flight]
     found = {
         "a job holds the old module on these, so their driver cannot load": [n for n in nodes if n.holders],
+        "the driver of these will be unloaded as soon as their jobs end": [n for n in nodes if stray_unloader(n)],
         "these run an orphaned driver pod, which nothing would recreate": [n for n in nodes if n.orphans],
         "these have no allocatable GPU, and no driver of the operator's": [n for n in nodes if n.driver_missing],
         "these have no working driver, or no allocatable GPU": [n for n in nodes if _has_no_gpus(n)],

@@ -15,6 +15,7 @@ from policy.reports import drivers, phrases, reasons, restart, status, waits
 from policy.reports.reasons import Evidence, Reason, Why, with_command
 from policy.rollout import containment, deadlines, drain, journal, obstacles, schedule, standstills, steps, withheld
 from policy.rollout.drivers import of as drivers_of
+from policy.rollout.drivers import stray_unloader
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase, Rollout, Stage
 from policy.upkeep import pending, refresh
@@ -80,6 +81,9 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
         return
     if node.outage:
         yield with_command("Unavailable", node.outage, f"kubectl describe node {node.name}")
+    if pod := stray_unloader(node):
+        harm = f"pod {pod.key} keeps trying to unload its driver, as after a cordon, and will once its jobs end"
+        yield with_command("Unloading", harm, f"kubectl delete pod -n {pod.namespace} {pod.name}", "To call that off")
     if node.fenced:
         yield _fence(fleet, node, now)
     if rollout:

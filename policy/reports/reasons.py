@@ -27,6 +27,7 @@ Topic = Literal[
     "Pending",
     "Skipped",
     "Unavailable",
+    "Unloading",
     "Ahead",
     "Outdated",
     "Flapping",

@@ -3,7 +3,7 @@
 from basics import messages, words
 from policy import durations
 from policy.names import Task
-from policy.rollout import domains, health, steps
+from policy.rollout import domains, drivers, health, steps
 from policy.rollout.journal import Edit
 from policy.rollout.record import Stage
 from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs, task_awaited
@@ -79,6 +79,11 @@ def _checked(visit: Visit) -> Step | None:
         return Wait(health.cordoned_out(visit.node))
     if trouble := health.trouble(visit.node, visit.journal.involved, visit.journal.fault) or visit.node.activity:
         return Wait(trouble)
+    if pod := drivers.stray_unloader(visit.node):
+        is_between_tries = pod.trouble and not pod.terminating
+        if is_between_tries:
+            return Delete((pod,), "it would unload a driver that is wanted again")
+        return Wait(messages.see(f"waiting for {pod.key} to end", steps.describe(pod)))
     if visit.orders.policy.verify and not visit.journal.reason:
         task = visit.task(Task.VERIFY)
         kept_out = isolated(visit.edit, tainted=True)  # Keep jobs off until the test has passed.

@@ -78,7 +78,7 @@ def follow(trace: Trace | None, node: NodeView, vendor: Vendor, now: float) -> S
     if driver and driver.ready and not trace.loaded:
         took = now - (now if trace.loading_since is None else trace.loading_since)
         return Sighting(replace(trace, loaded=True, loading_since=None), restart, took)
-    return Sighting(trace, restart)
+    return Sighting(replace(trace, loading_since=None) if driver and driver.ready else trace, restart)
 
 
 def explain(restart: Restart, source: Obj, author: Author | None) -> tuple[Cause, str]:

@@ -46,6 +46,7 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
         tolerates_cordon=_tolerates_cordon(declared) and _tolerates_cordon(configured or declared),
         worker=names.WORKER.format(node=objects.name(node), name=identity["name"]),
         build_labels={names.BUILT_MODULE: identity["name"], names.BUILT_KERNEL: _normalised(kernel)},
+        unloading_labels=names.UNLOADING,
     )
 
 

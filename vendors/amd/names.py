@@ -13,6 +13,7 @@ VERSION_PREFIX = "kmm.node.kubernetes.io/version-module."
 VERSION = VERSION_PREFIX + "{namespace}.{name}"
 READY = "kmm.node.kubernetes.io/{namespace}.{name}.ready"
 WORKER = "kmm-worker-{node}-{name}"
+UNLOADING = {"kmm.node.kubernetes.io/worker-action": "Unload"}
 BUILT_MODULE = "kmm.node.kubernetes.io/module.name"
 BUILT_KERNEL = "kmm.node.kubernetes.io/target-kernel"
 HEALTH_PREFIX = "metricsexporter.amd.com.gpu."

@@ -174,6 +174,10 @@ class NodeDriver(ABC):
     def left_to_upgraders(self) -> set[str]:
         """The vendors whose own upgrader has a change to roll out here."""
 
+    def stray_unloader(self) -> Pod | None:
+        """A pod that keeps trying to unload it, though it is wanted."""
+        return None
+
     def keeps_operands_waiting(self) -> str | None:
         """Why no operand should be replaced before it has been."""
         return None

@@ -62,11 +62,11 @@ class ModuleDriver(NodeDriver):
         if vendor.name != self.vendor:
             return None
         node, module = self.node, self.module
-        loaded = module.ready and module.loaded_image is not None
+        runs = module.loaded_image is not None  # KMM also drops its ready label while a module stays loaded.
         config = {"image": module.loaded_image} | ({} if module.is_outdated else vendor.driver_settings(module.owner))
-        loading = node.ready and bool(module.requested) and not loaded
-        run = (node.boot_id, module.loaded_image) if loaded else None
-        return Instance(module.owner, None, run, loading, loaded, config)
+        loading = node.ready and bool(module.requested) and not (runs and module.ready)
+        run = (node.boot_id, module.loaded_image) if runs else None
+        return Instance(module.owner, None, run, loading, runs and module.ready, config)
 
     def loaded_without_a_pod(self) -> Loaded | None:
         module = self.module
@@ -100,6 +100,12 @@ class ModuleDriver(NodeDriver):
         vendor, module = VENDORS[self.vendor], self.module
         is_theirs = module.is_outdated and vendor.upgrader_off_command(module.owner, self.node.resources)
         return {self.vendor} if is_theirs else set()
+
+    def stray_unloader(self) -> Pod | None:
+        """KMM never calls off an unload. One that a job held up outlives the cordon or the taint that caused it."""
+        module, worker = self.module, self._worker
+        is_wanted = module.is_loaded and module.is_configured and not module.barred_by
+        return worker if is_wanted and worker and module.unloading_labels.items() <= worker.labels.items() else None
 
     def keeps_operands_waiting(self) -> str | None:
         return f"it has yet to be drained for driver {self.module.target}" if self.module.is_outdated else None

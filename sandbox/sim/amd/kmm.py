@@ -17,13 +17,12 @@ _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
 class Kmm:
-    """As upstream's v2.3.0. A worker is a pod only if it cannot pull its image."""
+    """As upstream's v2.3.0. A worker is a pod only if it cannot pull its image, or finds the module in use."""
 
     def __init__(self, world: World, client: Client) -> None:
         self._world, self._client = world, client
         self._modules = world.mirror(crds.MODULES)
         self._node_modules = world.mirror(crds.NODE_MODULES)
-        self._busy: set[str] = set()
         self._woken: set[str] = set()  # The nodes whose wanted module is to be worked out anew.
         self._queue = Queue(world.activity, self._reconcile)
         self._builds = Queue(world.activity, self._build)
@@ -69,10 +68,13 @@ class Kmm:
         if wanted and _is_barred(host.node, wanted["tolerations"]):
             await self._mark(host, ready=False)  # That is a change of labels, and so leads to an unload.
             return
-        if host.driver and self._entry(host, "status").get("config") != wanted.get("config"):
-            await self._unload(host)
-        elif host.driver:
+        is_as_wanted = self._entry(host, "status").get("config") == wanted.get("config")
+        if host.driver and is_as_wanted:
             await self._mark(host, ready=True)
+        if host.driver and (self._worker(host) or not is_as_wanted):  # An unload is never called off.
+            await self._unload(host)
+        if not host.driver:
+            await self._remove_worker(host)
         if host.up and not host.driver:
             await self._write(host, "status", {})
             await self._mark(host, ready=False)
@@ -125,24 +127,32 @@ class Kmm:
 
     async def _has_stuck_worker(self, host: Host) -> bool:
         """One that has yet to start is never replaced, whatever is wanted by now."""
-        name = kmm_pods.worker_name(host.name)
-        pod = self._world.pods.items.get(f"{names.NAMESPACE}/{name}")
-        if pod and objects.dig(pod, "status.phase") != "Pending":
+        pod = self._worker(host)
+        if pod is None or kmm_pods.is_unloading(pod):
+            return False
+        if objects.dig(pod, "status.phase") != "Pending":
+            await self._remove_worker(host)
+        return True
+
+    def _worker(self, host: Host) -> Obj | None:
+        return self._world.pods.items.get(f"{names.NAMESPACE}/{kmm_pods.worker_name(host.name)}")
+
+    async def _remove_worker(self, host: Host) -> None:
+        if pod := self._worker(host):
             with contextlib.suppress(errors.NotFound):
-                await self._client.patch(PODS, name, {"metadata": {"finalizers": None}}, names.NAMESPACE)
-                await self._client.delete(PODS, name, names.NAMESPACE)
-        return pod is not None
+                await self._client.patch(PODS, objects.name(pod), {"metadata": {"finalizers": None}}, names.NAMESPACE)
+                await self._client.delete(PODS, objects.name(pod), names.NAMESPACE)
 
     async def _unload(self, host: Host) -> None:
         await self._world.stages.run("unload", host.name, kmm_pods.worker_name(host.name))
         if not host.driver:
             return
         if not host.workloads:
-            self._busy.discard(host.name)
             host.record("driver-stopped", host.driver)
             host.unload_driver()
-        elif host.name not in self._busy:
-            self._busy.add(host.name)
+        elif not self._worker(host):
+            worker = kmm_pods.unloader(self._modules.items.get(names.KEY, {}), self._node_modules.items[host.name])
+            self._world.pods.observe(await self._client.create(PODS, worker))
             host.record("module-busy", host.driver)
 
     async def _load(self, host: Host, entry: Obj) -> None:

@@ -12,16 +12,32 @@ def worker_name(node: str) -> str:
     return f"kmm-worker-{node}-{names.CONFIG}"
 
 
+def unloader(module: Obj, node_modules: Obj) -> Obj:
+    """One that finds the module in use."""
+    return _worker(module, node_modules, "Unload", {"containers": [{"name": "busy-worker", "image": "kmm-worker"}]})
+
+
+def is_unloading(pod: Obj) -> bool:
+    return objects.labels(pod).get(f"{_PREFIX}worker-action") == "Unload" and not objects.is_terminating(pod)
+
+
 def loader(module: Obj, node_modules: Obj, image: str) -> Obj:
+    containers = {
+        "initContainers": [{"name": "image-extractor", "image": image}],
+        "containers": [{"name": "worker", "image": "kmm-worker"}],
+    }
+    return _worker(module, node_modules, "Load", containers)
+
+
+def _worker(module: Obj, node_modules: Obj, action: str, containers: Obj) -> Obj:
     node, secret = objects.name(node_modules), objects.dig(module, "spec.imageRepoSecret")
-    metadata = _metadata(worker_name(node), node_modules, {"worker-action": "Load"})
+    metadata = _metadata(worker_name(node), node_modules, {"worker-action": action})
     return {
         "metadata": {**metadata, "finalizers": [f"{_PREFIX}nodemodulesconfig-reconciler"]},
         "spec": {
             "nodeName": node,
             "restartPolicy": "OnFailure",
-            "initContainers": [{"name": "image-extractor", "image": image}],
-            "containers": [{"name": "worker", "image": "kmm-worker"}],
+            **containers,
             "imagePullSecrets": [secret] if secret else [],
             "tolerations": objects.dig(module, "spec.tolerations", []),
         },

@@ -2,7 +2,7 @@
 
 from sandbox.sim import dra, registry
 from sandbox.sim.amd import names
-from sandbox.sim.container import Container, Program
+from sandbox.sim.container import Container, Crash, Program
 
 
 async def _await_driver(container: Container) -> None:
@@ -30,6 +30,10 @@ async def _build(container: Container) -> None:
     container.host.record(registry.BUILT, container.argv[-1])
 
 
+async def _fail_to_unload(container: Container) -> None:
+    raise Crash("modprobe: FATAL: Module amdgpu is in use.")
+
+
 BY_CONTAINER: dict[str, Program] = {
     "driver-init": _await_driver,
     "device-plugin": _device_plugin,
@@ -37,4 +41,5 @@ BY_CONTAINER: dict[str, Program] = {
     "node-labeller-container": _label_node,
     "reboot-container": _reboot,
     "kaniko": _build,
+    "busy-worker": _fail_to_unload,
 }

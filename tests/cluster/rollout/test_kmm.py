@@ -1,8 +1,10 @@
 """The habits of the real Kernel Module Management."""
 
 import base64
+import json
 import os
 
+from basics import objects
 from kube import resources
 from sandbox import tools
 from sandbox.sim.amd import names
@@ -60,6 +62,54 @@ async def test_a_driver_that_a_cordon_unloads_during_verify_loads_again_once_it_
         await sim.until(lambda: sim.host("amd-1").driver == AMD_NEW)
 
     await driving.rollout(cluster, "Complete")
+
+
+async def cordon_under_a_job(cluster, sim):
+    await cluster.kubectl("cordon", "amd-1")
+    await sim.until(lambda: "CrashLoopBackOff" in str(sim.pods(prefix="kmm-worker")))
+    await cluster.kubectl("uncordon", "amd-1")
+    await sim.until(lambda: names.READY in objects.labels(sim.node("amd-1")))
+
+
+async def test_an_unload_that_outlives_its_cordon_is_called_off_before_the_node_is_released(cluster, sim, referee):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD, reboot=False)
+    await driving.start(cluster)
+    verify = {"template": {"spec": {"containers": [{"name": "smoke", "image": "smoke"}]}}}
+    await driving.policy(cluster, imageCheck=False, verify=verify)
+    referee.excuse(3, "amd-1")
+
+    with sim.hold("task") as verifying:
+        await sim.amd.set_driver(version=AMD_NEW)
+        await verifying.reached()
+        [job] = await sim.run_jobs(owner="Job", spec={"tolerations": [{"operator": "Exists"}]})
+        await cordon_under_a_job(cluster, sim)
+
+    await driving.rollout(cluster, "Complete")
+    assert not sim.pods(prefix="kmm-worker")
+    sim.finish(job)
+    await sim.settled()
+    assert [fact.subject for fact in sim.facts("driver-stopped")] == [AMD_OLD]
+
+
+async def test_outside_a_rollout_such_an_unload_is_named_with_the_command_that_ends_it(cluster, sim):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD)
+    [job] = await sim.run_jobs(owner="Job")
+    await driving.start(cluster)
+    await cordon_under_a_job(cluster, sim)
+
+    checkup, why = [
+        json.loads((await cluster.cli(*each, "-o", "json")).stdout) for each in (["doctor"], ["why", "amd-1"])
+    ]
+    [problem] = [each for each in checkup["findings"] if (each["check"], each["level"]) == ("drivers", "problem")]
+    [command] = next(each["commands"] for each in why["reasons"] if each["topic"] == "Unloading")
+    assert problem["items"] == ["amd-1"]
+
+    await cluster.kubectl(*command.split()[1:])
+    sim.finish(job)
+    await sim.settled()
+    assert (sim.facts("driver-stopped"), await driving.events(cluster, "DriverRestarted")) == ([], [])
 
 
 async def test_a_default_image_name_is_built_in_a_private_registry_and_one_command_lets_it_roll(cluster, sim, referee):

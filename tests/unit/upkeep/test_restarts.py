@@ -86,6 +86,24 @@ def upgrade(fleet):
     fleet.owner["spec"]["driver"]["version"] = fleet.labels[AMD_VERSION] = "2"
 
 
+def unlabel(fleet):
+    del fleet.labels[AMD_READY]
+
+
+def label(fleet):
+    fleet.labels[AMD_READY] = ""
+
+
+def unload(fleet):
+    unlabel(fleet)
+    fleet.unloaded_image, fleet.module_image = fleet.module_image, None
+
+
+def load(fleet):
+    label(fleet)
+    fleet.module_image = fleet.unloaded_image
+
+
 def reconfigure(fleet):
     fleet.owner["spec"]["driver"]["kernelModuleConfig"] = {"parameters": ["x=1"]}
 
@@ -100,7 +118,11 @@ def reconfigure(fleet):
     ],
 )
 def test_a_module_that_is_loaded_again_gets_a_cause(event, cause, words):
-    unload, load = (lambda fleet: fleet.labels.pop(AMD_READY)), (lambda fleet: fleet.labels.update({AMD_READY: ""}))
     [(found, story)], loads = watch(Fleet(vendor="amd"), unload, event, load)
     assert (found, loads) == (cause, [20])
     assert words in story
+
+
+def test_a_ready_label_that_goes_and_returns_is_no_restart_and_no_part_of_the_next_load():
+    assert watch(Fleet(vendor="amd"), unlabel, label) == ([], [])
+    assert watch(Fleet(vendor="amd"), unlabel, label, unload, load)[1] == [10]
