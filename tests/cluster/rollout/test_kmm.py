@@ -20,6 +20,14 @@ async def set_taints(cluster, sim, *added, removed=()):
     await cluster.client.patch(resources.NODES, "amd-1", {"spec": {"taints": [*taints, *added]}})
 
 
+async def one_node_with_a_smoke_test(cluster, sim):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD, reboot=False)
+    await driving.start(cluster)
+    verify = {"template": {"spec": {"containers": [{"name": "smoke", "image": "smoke"}]}}}
+    await driving.policy(cluster, imageCheck=False, verify=verify)
+
+
 async def test_a_taint_that_outlasts_the_reboot_does_not_keep_the_driver_from_loading(cluster, sim, referee):
     await sim.add_nodes(1, vendor="amd")
     await sim.install_amd(AMD_OLD)
@@ -42,11 +50,7 @@ async def test_a_taint_that_outlasts_the_reboot_does_not_keep_the_driver_from_lo
 
 
 async def test_a_driver_that_a_cordon_unloads_during_verify_loads_again_once_it_is_lifted(cluster, sim, referee):
-    await sim.add_nodes(1, vendor="amd")
-    await sim.install_amd(AMD_OLD, reboot=False)
-    await driving.start(cluster)
-    verify = {"template": {"spec": {"containers": [{"name": "smoke", "image": "smoke"}]}}}
-    await driving.policy(cluster, imageCheck=False, verify=verify)
+    await one_node_with_a_smoke_test(cluster, sim)
 
     async def until_it_says(text):
         await driving.rollout(cluster, check=lambda status: any(text in each["message"] for each in status["inFlight"]))
@@ -72,11 +76,7 @@ async def cordon_under_a_job(cluster, sim):
 
 
 async def test_an_unload_that_outlives_its_cordon_is_called_off_before_the_node_is_released(cluster, sim, referee):
-    await sim.add_nodes(1, vendor="amd")
-    await sim.install_amd(AMD_OLD, reboot=False)
-    await driving.start(cluster)
-    verify = {"template": {"spec": {"containers": [{"name": "smoke", "image": "smoke"}]}}}
-    await driving.policy(cluster, imageCheck=False, verify=verify)
+    await one_node_with_a_smoke_test(cluster, sim)
     referee.excuse(3, "amd-1")
 
     with sim.hold("task") as verifying:
