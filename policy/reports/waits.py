@@ -11,7 +11,7 @@ from policy.cluster.pods import Pod
 from policy.rollout import journal, spec, windows
 from policy.rollout.drain import NodeDrain
 from policy.rollout.fleet import Fleet
-from policy.rollout.record import Rollout, Stage
+from policy.rollout.record import Rollout
 
 
 class Wait(NamedTuple):
@@ -45,9 +45,7 @@ def times_out(node_drain: NodeDrain) -> float:
 def in_its_visit(node_drain: NodeDrain, now: float) -> Wait | None:
     """A node that is out anyway waits in its slot, and so does one that a marked pod reached at the last moment."""
     found = journal.peek(node_drain.node)
-    before_evicting = (Stage.ISOLATE, Stage.BEFORE_DRAIN, Stage.EVICT)
-    has_waited = found and (found.evicting_since is not None or found.stage not in before_evicting)
-    if has_waited or not node_drain.at(now).awaited:
+    if (found and found.is_past_waiting) or not node_drain.at(now).awaited:
         return None
     return _wait(node_drain, min(times_out(node_drain), now + durations.seconds(node_drain.rules.wait_timeout)), now)
 

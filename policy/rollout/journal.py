@@ -92,6 +92,10 @@ class Journal(Told):
         return self.stage == Stage.FAILED
 
     @property
+    def is_past_waiting(self) -> bool:
+        return self.evicting_since is not None or not STAGES[self.stage].may_wait
+
+    @property
     def given_back(self) -> bool:
         """Whether the node is returning to service as it was."""
         return bool(self.reason) and not self.failed

@@ -76,5 +76,5 @@ def _may_join(fleet: "Fleet", rollout: Rollout, node: NodeView) -> bool:
     if is_over or not takes_on_work(node) or not companions(fleet, rollout, node):
         return False
     # A wider drain may have more pods to wait for, and the time for waiting may have passed.
-    is_evicting = found is not None and (found.evicting_since is not None or STAGES[found.stage].is_drained)
+    is_evicting = found is not None and found.is_past_waiting
     return not (is_evicting and fleet.drain_of(rollout, node).awaited)

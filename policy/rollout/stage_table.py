@@ -17,8 +17,8 @@ class Traits(NamedTuple):
     """Whether it stops things, and so gives the node back at a standstill."""
     takes_on_work: bool = False
     """Whether it is early enough for another rollout to join the visit."""
-    is_drained: bool = False
-    """Whether that rollout would come too late to have a pod waited for."""
+    may_wait: bool = False
+    """Whether it is early enough to wait for a pod, in place of evicting it."""
     operands_run: bool = False
     """Whether the operands are let in, so that the node goes without a vendor's taint."""
     hangs_on_pods: bool = False
@@ -30,16 +30,16 @@ class Traits(NamedTuple):
 
 
 STAGES = {
-    Stage.ISOLATE: Traits(takes_on_work=True),
+    Stage.ISOLATE: Traits(takes_on_work=True, may_wait=True),
     Stage.BEFORE_DRAIN: Traits(
-        hook=Task.BEFORE_DRAIN, harmless=True, takes_out=True, takes_on_work=True, hangs_on_pods=True
+        hook=Task.BEFORE_DRAIN, harmless=True, takes_out=True, takes_on_work=True, may_wait=True, hangs_on_pods=True
     ),
-    Stage.EVICT: Traits(takes_out=True, takes_on_work=True),
+    Stage.EVICT: Traits(takes_out=True, takes_on_work=True, may_wait=True),
     Stage.STOP_OPERANDS: Traits(
-        "failures.timeouts.stop_operands", takes_out=True, stops_managers=True, takes_on_work=True, is_drained=True
+        "failures.timeouts.stop_operands", takes_out=True, stops_managers=True, takes_on_work=True
     ),
     Stage.AFTER_DRAIN: Traits(
-        hook=Task.AFTER_DRAIN, takes_out=True, takes_on_work=True, is_drained=True, ends_work=True, hangs_on_pods=True
+        hook=Task.AFTER_DRAIN, takes_out=True, takes_on_work=True, ends_work=True, hangs_on_pods=True
     ),
     Stage.UNLOAD: Traits("failures.timeouts.unload", takes_out=True, ends_work=True),
     Stage.REBOOT: Traits("failures.timeouts.reboot", takes_out=True, ends_work=True, hangs_on_pods=True),
