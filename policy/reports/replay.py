@@ -10,7 +10,7 @@ from basics import messages, objects
 from policy.cluster.nodes import NodeView
 from policy.reports import pace, waits
 from policy.reports.replayed_waits import Endings, Waiting, as_of
-from policy.rollout import canary, fences, in_memory, journal, schedule, windows, withheld
+from policy.rollout import canary, drivers, fences, in_memory, journal, schedule, windows, withheld
 from policy.rollout.fleet import Fleet
 from policy.rollout.in_memory import patched
 from policy.rollout.passes import Pass, Report
@@ -289,8 +289,8 @@ def _visited(fleet: Fleet, node: NodeView) -> NodeView:
     left = [need for need in fleet.needs(node) if id(need.owner) not in done]
     daemons = {objects.uid(need.daemon.obj): need.daemon for need in left if need.daemon}
     pods = tuple(pod for daemon, pod in node.operands if daemon in daemons.values())
-    modules = (each for each in node.modules.values() if all(need.owner is not each.owner for need in left))
-    obj = patched(node.obj, {"metadata": {"labels": dict.fromkeys(each.label for each in modules)}})
+    settled = (label for driver in drivers.of(node) for label in driver.labels_settled(left))
+    obj = patched(node.obj, {"metadata": {"labels": dict.fromkeys(settled)}})
     if found := journal.peek(node):
         obj = patched(obj, journal.Edit.of(node, found).final_patch())
     if any(slot.reboot or fleet.reboots(rollout, node) for rollout, slot in visitors):

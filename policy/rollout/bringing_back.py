@@ -61,9 +61,8 @@ def _taint_adjusted(visit: Visit) -> Step | None:
     node, edit = visit.node, visit.edit
     expected = health.expected_operands(node, visit.journal.involved)
     keeps_jobs_off = domains.together_keys(visit.orders.policy) or visit.task(Task.VERIFY)
-    # Without its module a node expects no operand, and KMM would not notice a cordon going while our taint stays.
-    has_its_modules = all(module.ready for vendor, module in node.modules.items() if vendor in visit.journal.vendors)
-    if not (has_its_modules and all((pod := node.pod_of(daemon)) and pod.bound for daemon in expected)):
+    are_placed = all((pod := node.pod_of(daemon)) and pod.bound for daemon in expected)
+    if not (are_placed and all(driver.lets_operands_in() for driver in visit.drivers)):
         edit = edit.untaint(*visit.journal.taints)
     elif keeps_jobs_off and not visit.journal.given_back:
         edit = isolated(edit, tainted=True)
@@ -74,8 +73,7 @@ def _checked(visit: Visit) -> Step | None:
     """The step towards knowing that the GPUs work."""
     if visit.orders.slot and (step := _validated_afresh(visit)):
         return step
-    has_lost_a_module = not all(module.ready or module.tolerates_cordon for module in visit.node.modules.values())
-    if has_lost_a_module and visit.node.cordoned and not visit.journal.cordoned:
+    if not visit.journal.cordoned and any(driver.is_kept_out_by_a_cordon() for driver in drivers.of(visit.node)):
         return Wait(health.cordoned_out(visit.node))
     if trouble := health.trouble(visit.node, visit.journal.involved, visit.journal.fault) or visit.node.activity:
         return Wait(trouble)

@@ -182,6 +182,14 @@ class NodeDriver(ABC):
         """Why no operand should be replaced before it has been."""
         return None
 
+    def is_kept_out_by_a_cordon(self) -> bool:
+        """Whether it is not loaded, and cannot load while the node is cordoned."""
+        return False
+
+    def labels_settled(self, left: Sequence[Need]) -> list[str]:
+        """The node labels that choose its version, unless one of the needs that are `left` is its own."""
+        return []
+
     def obstacle(self, rollout: Rollout, *, reboot: bool) -> str | None:
         """What keeps the node from starting."""
         return None
@@ -224,6 +232,10 @@ class NodeDriver(ABC):
     @abstractmethod
     def load(self, visit: "Visit") -> Step | None:
         """The step towards its being ready."""
+
+    def lets_operands_in(self) -> bool:
+        """Whether the node says yet which operands it expects."""
+        return True
 
     def unwound(self, edit: Edit) -> Edit:
         """What lets it load again, when a visit is given up in any stage."""

@@ -64,9 +64,8 @@ class ModuleDriver(NodeDriver):
         node, module = self.node, self.module
         runs = module.loaded_image is not None  # KMM also drops its ready label while a module stays loaded.
         config = {"image": module.loaded_image} | ({} if module.is_outdated else vendor.driver_settings(module.owner))
-        loading = node.ready and bool(module.requested) and not (runs and module.ready)
-        run = (node.boot_id, module.loaded_image) if runs else None
-        return Instance(module.owner, None, run, loading, runs and module.ready, config)
+        run, ready = (node.boot_id, module.loaded_image) if runs else None, runs and module.ready
+        return Instance(module.owner, None, run, node.ready and bool(module.requested) and not ready, ready, config)
 
     def loaded_without_a_pod(self) -> Loaded | None:
         module = self.module
@@ -110,10 +109,15 @@ class ModuleDriver(NodeDriver):
     def keeps_operands_waiting(self) -> str | None:
         return f"it has yet to be drained for driver {self.module.target}" if self.module.is_outdated else None
 
+    def is_kept_out_by_a_cordon(self) -> bool:
+        return self.node.cordoned and not (self.module.ready or self.module.tolerates_cordon)
+
+    def labels_settled(self, left: Sequence[Need]) -> list[str]:
+        return [] if any(need.owner is self.module.owner for need in left) else [self.module.label]
+
     def obstacle(self, rollout: Rollout, *, reboot: bool) -> str | None:
         node, module = self.node, self.module
-        cannot_load = node.cordoned and not (module.ready or module.tolerates_cordon)
-        if cannot_load and (reboot or self.vendor == rollout.spec.vendor):
+        if self.is_kept_out_by_a_cordon() and (reboot or self.vendor == rollout.spec.vendor):
             return health.cordoned_out(node)
         would_cordon = any(each.cordons and (reboot or each.name == rollout.spec.vendor) for each in node.vendors)
         if would_cordon and not module.tolerates_cordon:
@@ -176,6 +180,10 @@ class ModuleDriver(NodeDriver):
             barred = f"{waiting}; KMM does not tolerate the taint {words.some(module.barred_by)}"
             return self._wake_up(visit) or Wait(messages.run(barred, f"kubectl describe node {self.node.name}"))
         return self._wake_up(visit) or Wait(self._with_worker(waiting))
+
+    def lets_operands_in(self) -> bool:
+        """Until then our taint must stay off, or KMM would not notice a cordon going."""
+        return self.module.ready
 
     def unwound(self, edit: Edit) -> Edit:
         """Only the current version can be loaded."""
