@@ -48,6 +48,8 @@ class _WithOldNames(importlib.machinery.SourceFileLoader):
             before, after = (re.findall(r"\w+", name) for name in (old, new.partition(":")[2]))
             if old.endswith(")"):
                 vars(module)[after[0]] = _taking_either(vars(module)[after[0]], before[1], after[1])
+            elif old.endswith("]"):
+                _keep_length(vars(module)[after[0]], int(before[1]))
             elif "." in old:
                 _rename_member(vars(module)[after[0]], before[1], after[1])
 
@@ -73,6 +75,21 @@ def _rename_member(owner: Any, old: str, new: str) -> None:
     setattr(owner, old, property(operator.attrgetter(new), store))
     if new in getattr(owner, "__dataclass_fields__", ()):
         owner.__init__ = _taking_either(owner.__init__, old, new)
+
+
+def _keep_length(owner: Any, length: int) -> None:
+    """Have a named tuple unpack as it did. Its later fields go by name alone, as those of `os.stat_result` do."""
+
+    def whole(self: Any) -> tuple[object, ...]:
+        return tuple(tuple.__iter__(self))
+
+    owner.__iter__ = lambda self: iter(whole(self)[:length])
+    owner.__getitem__ = lambda self, index: whole(self)[:length][index]
+    owner.__len__ = lambda self: length
+    owner.__getnewargs__ = whole
+    owner._make = staticmethod(lambda values: owner(*values))
+    owner._replace = lambda self, **changes: owner(**dict(zip(owner._fields, whole(self), strict=True)) | changes)
+    owner.__replace__ = owner._replace
 
 
 def _taking_either(function: Callable[..., Any], old: str, new: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """What released modules and names are called now. `basics.compat` keeps each importable, and no code here uses one.
 
 The forms are `module`, `module:name`, `module:Class.member` and `module:function(parameter)`.
+`module:Tuple[:length]` is a named tuple that has gained fields.
 """
 
 OLD_NAMES = {
@@ -9,6 +10,7 @@ OLD_NAMES = {
     "cli.judging": "cli.reading.judging",
     "cli.manifests": "cli.reading.manifests",
     "cli.trees": "cli.reading.trees",
+    "cli.trees:Tree[:6]": "cli.reading.trees:Tree",
     "controller.adoption": "controller.upkeep.adoption",
     "controller.audit": "controller.admission.audit",
     "controller.build_cache": "controller.upkeep.build_cache",
@@ -57,6 +59,8 @@ OLD_NAMES = {
     "policy.explain.plan:ASSUMED_SECONDS": "policy.reports.pace:ASSUMED_SECONDS",
     "policy.explain.reasons": "policy.reports.reasons",
     "policy.explain.replay": "policy.reports.replay",
+    "policy.explain.replay:Outcome[:3]": "policy.reports.replay:Outcome",
+    "policy.explain.replay:Wave[:4]": "policy.reports.replay:Wave",
     "policy.explain.restart": "policy.reports.restart",
     "policy.explain.status": "policy.reports.status",
     "policy.flapping": "policy.upkeep.flapping",
@@ -108,6 +112,7 @@ OLD_NAMES = {
     "policy.rules.canary": "policy.admission.rules.dry_run",
     "policy.rules.catalogue": "policy.admission.rules.catalogue",
     "policy.rules.charts": "policy.admission.rules.charts",
+    "policy.rules.charts:Values[:3]": "policy.admission.rules.charts:Values",
     "policy.rules.charts:values_in": "policy.admission.rules.wrappers:values_in",
     "policy.rules.engine": "policy.admission.rules.engine",
     "policy.rules.reports": "policy.admission.rules.reports",
@@ -119,15 +124,17 @@ OLD_NAMES = {
     "policy.trim": "policy.cluster.trim",
     "policy.writers": "policy.admission.writers",
     "sandbox.canaries": "sandbox.probes",
+    "sandbox.sim.container:is_missing": "sandbox.sim.registry:is_missing",
     "sandbox.sim.world:Fact": "sandbox.sim.view:Fact",
     "sandbox.sim.world:Listener": "sandbox.sim.view:Listener",
     "sandbox.sim.world:Mirror": "sandbox.sim.view:Mirror",
     "sandbox.sim.world:ROLE_BINDINGS": "sandbox.sim.view:ROLE_BINDINGS",
+    "vendors.advice:Advice[:5]": "vendors.advice:Advice",
     "vendors.base:Kind": "basics.objects:Kind",
     "vendors.fields": "basics.fields",
-    "sandbox.sim.container:is_missing": "sandbox.sim.registry:is_missing",
     "vendors.helm": "basics.helm",
     "vendors.objects": "basics.objects",
+    "vendors.rules:Rulebook[:4]": "vendors.rules:Rulebook",
     "vendors.syntax": "basics.syntax",
     "vendors.words": "basics.words",
 }

@@ -196,7 +196,7 @@ class NodeView:
         return tuple(pod for pod in self.pods if not (pod.finished or pod.key in others or self._is_helper(pod)))
 
     def _is_helper(self, pod: Pod) -> bool:
-        return pod.owner is not None and pod.owner.group_kind in _OWNER_KINDS and pod.namespace in self.trust.namespaces
+        return pod.owner_group_kind in _OWNER_KINDS and pod.namespace in self.trust.namespaces
 
     @cached_property
     def tasks(self) -> tuple[Pod, ...]:

@@ -36,7 +36,6 @@ class Owner(NamedTuple):
     kind: str
     name: str
     uid: str
-    group_kind: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +90,7 @@ class Pod:
     """The time from which we have said that it may be evicted."""
     other_resources: tuple[str, ...] = ()
     """The extended resources that it asks for and no vendor knows. Some may stand for a GPU."""
+    owner_group_kind: str = ""
 
     @property
     def key(self) -> str:
@@ -116,7 +116,7 @@ class Pod:
 def of(pod: Obj) -> Pod:
     metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
     labels, annotations = objects.labels(pod), objects.annotations(pod)
-    owner = _owner(pod)
+    owner, owner_group_kind = _owner(pod)
     inits, mains = status.get("initContainerStatuses", ()), status.get("containerStatuses", ())
     waiting = [objects.dig(state, "state", "waiting", "reason") for state in (*inits, *mains)]
     trouble = next((reason for reason in waiting if reason and reason not in _STARTING_REASONS), "")
@@ -132,6 +132,7 @@ def of(pod: Obj) -> Pod:
         bound=bool(spec.get("nodeName")),
         labels=_shared_labels(tuple(labels.items())),
         owner=owner,
+        owner_group_kind=owner_group_kind,
         phase=sys.intern(phase),
         ready=objects.is_ready(pod),
         terminating=objects.is_deleting(pod),
@@ -149,7 +150,7 @@ def of(pod: Obj) -> Pod:
         gpus=gpus,
         other_resources=other_resources,
         claims=_claims(spec, status),
-        switches=_switches(spec) if owner and owner.group_kind == "DaemonSet.apps" else (),
+        switches=_switches(spec) if owner_group_kind == "DaemonSet.apps" else (),
         gang=_gang(metadata["namespace"], spec, {**annotations, **labels}, owner),
         protected=annotations.get(DO_NOT_DISRUPT, "false") != "false" or annotations.get(_SAFE_TO_EVICT) == "false",
         tolerates_isolation=bool(tolerated),
@@ -165,12 +166,14 @@ def of(pod: Obj) -> Pod:
     )
 
 
-_shared_owner = functools.lru_cache(maxsize=4096)(Owner)
+@functools.lru_cache(maxsize=4096)
+def _shared_owner(kind: str, name: str, uid: str, group_kind: str) -> tuple[Owner, str]:
+    return Owner(kind, name, uid), group_kind
 
 
-def _owner(pod: Obj) -> Owner | None:
+def _owner(pod: Obj) -> tuple[Owner | None, str]:
     if not (reference := objects.controller(pod)):
-        return None
+        return None, ""
     # The API server limits none of these.
     fields = (reference["kind"], reference["name"], reference["uid"], objects.group_kind(reference))
     return _shared_owner(*map(words.token, fields))

@@ -196,7 +196,7 @@ class Snapshot:
 
     def _note_build(self, pod: Pod, *, is_gone: bool) -> Changes:
         was_build = self.builds.get(pod.namespace, {}).pop(pod.name, None) is not None
-        is_build = not is_gone and pod.owner is not None and pod.owner.group_kind in _BUILDING_KINDS
+        is_build = not is_gone and pod.owner_group_kind in _BUILDING_KINDS
         if is_build:
             self.builds[pod.namespace][pod.name] = pod
         return Changes({"Pod"} if (was_build or is_build) and pod.namespace in self.trust.namespaces else set())

@@ -3,6 +3,7 @@
 released-names.txt has each public module, name and member of the release, a callable with its parameters.
 """
 
+import copy
 import importlib
 import inspect
 import re
@@ -51,8 +52,26 @@ def test_every_name_of_the_release_still_works_with_its_arguments():
     assert {entry: lost for entry in RELEASED if (lost := loss(entry))} == {}
 
 
+def released_tuples():
+    for entry in RELEASED:
+        if parts := re.fullmatch(r"([\w.]+):([A-Z]\w*)\((.*)\)", entry):
+            found = getattr(importlib.import_module(parts[1]), parts[2])
+            if hasattr(found, "_fields"):
+                yield found, len(parts[3].split())
+
+
+def test_a_named_tuple_has_its_released_length_and_keeps_its_later_fields():
+    tuples = dict(released_tuples())
+    assert any(len(kind._fields) > length for kind, length in tuples.items())
+    for kind, length in tuples.items():
+        values, whole = list(range(length)), kind(*range(len(kind._fields)))
+        assert ([*whole], len(whole), whole[-1]) == (values, length, values[-1]), kind
+        assert kind._make(values) == kind(*values)
+        assert copy.copy(whole) == whole._replace() == whole
+
+
 def test_the_table_has_only_released_names_and_the_code_uses_none():
-    assert {old.partition("(")[0] for old in OLD_NAMES} <= {entry.partition("(")[0] for entry in RELEASED}
+    assert {re.split(r"[(\[]", old)[0] for old in OLD_NAMES} <= {entry.partition("(")[0] for entry in RELEASED}
     imports = {
         f"{module}.{name}" if separator == "." else f"{module}:{name}" if name else module
         for path in ROOT.glob("[a-z]*/**/*.py")
