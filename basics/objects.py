@@ -10,6 +10,7 @@ from urllib.parse import quote
 Obj = dict[str, Any]
 
 CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+NODE_DOWN_TAINT_KEYS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
 class Kind(NamedTuple):

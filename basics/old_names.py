@@ -130,6 +130,7 @@ OLD_NAMES = {
     "sandbox.sim.world:Mirror": "sandbox.sim.view:Mirror",
     "sandbox.sim.world:ROLE_BINDINGS": "sandbox.sim.view:ROLE_BINDINGS",
     "vendors.advice:Advice[:5]": "vendors.advice:Advice",
+    "vendors.amd.names:NODE_DOWN_TAINT_KEYS": "basics.objects:NODE_DOWN_TAINT_KEYS",
     "vendors.base:Kind": "basics.objects:Kind",
     "vendors.fields": "basics.fields",
     "vendors.helm": "basics.helm",

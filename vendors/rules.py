@@ -104,6 +104,8 @@ def defined_in(module: Mapping[str, object]) -> tuple[Rule, ...]:
 
 def no_longer_tolerated(old: Field, new: Field, taints: Iterable[tuple[str, Obj]]) -> list[str]:
     """Of these nodes' taints, those that only the old list of tolerations covers, as `NODE (KEY)`."""
+    if old.value == new.value:  # As in most writes, which then cost no walk over the nodes.
+        return []
     was, now = ([item.mapping() for item in field.items()] for field in (old, new))
     lost = ((node, each) for node, each in taints if objects.tolerates(was, each) and not objects.tolerates(now, each))
     return sorted({f"{node} ({taint['key']})" for node, taint in lost})

@@ -10,7 +10,7 @@ from kube import cache, errors
 from kube.client import Client
 from policy.cluster import trust
 from policy.settings import Settings
-from vendors import VENDORS
+from vendors import vendor_of
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Trusted:
         if self.has(daemon_set) or not all(store.is_current for store in self._stores.values()):
             return True
         reference = objects.controller(daemon_set) or {}
-        kind = next(filter(None, (vendor.owner_kind(reference) for vendor in VENDORS.values())), None)
+        kind = vendor.owner_kind(reference) if (vendor := vendor_of(reference)) else None
         if kind is None or kind.namespaced:
             return False
         try:

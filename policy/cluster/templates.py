@@ -11,10 +11,7 @@ from basics.objects import Obj
 from policy.cluster import build_cache
 
 # Kubernetes gives DaemonSet pods only the NoExecute forms of these.
-TOLERATIONS: tuple[Obj, ...] = (
-    {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoSchedule"},
-    {"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoSchedule"},
-)
+TOLERATIONS = tuple({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in objects.NODE_DOWN_TAINT_KEYS)
 
 RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 

@@ -11,7 +11,7 @@ from itertools import chain
 from basics import objects
 from basics.objects import Obj
 from policy.settings import Settings
-from vendors import VENDORS
+from vendors import VENDORS, vendor_of
 from vendors.base import Resources, Vendor
 
 OWNER_KINDS = frozenset(kind.kind for vendor in VENDORS.values() for kind in vendor.owner_kinds)
@@ -55,7 +55,7 @@ def of(settings: Settings, own_namespace: str, *parts: Resources) -> Trust:
 def may_change(obj: Obj, outside: Resources) -> bool:
     """Whether a change to this object bears on `of`. `outside` has what is not trusted so far."""
     if obj.get("kind") == "DaemonSet":
-        return any(vendor.owner_kind(objects.controller(obj) or {}) for vendor in VENDORS.values())
+        return vendor_of(objects.controller(obj) or {}) is not None
     if obj.get("kind") == "Node":
         return any(vendor.is_served(obj, owner) for vendor in VENDORS.values() for owner in vendor.owners(outside))
     return obj.get("kind") in OWNER_KINDS

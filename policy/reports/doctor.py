@@ -21,7 +21,7 @@ from policy.rollout.fleet import Fleet
 from policy.rollout.record import Phase
 from policy.upkeep import pending
 from policy.upkeep.handover import Handover
-from vendors import ADVISORS, VENDORS, nfd
+from vendors import ADVISORS, VENDORS, nfd, vendor_of
 from vendors.advice import Host
 from vendors.base import Resources, Role, Vendor
 
@@ -282,7 +282,7 @@ def _rules(fleet: Fleet, cluster: Resources) -> Iterator[Finding]:
 
 
 def _edit_command(obj: Obj) -> str:
-    vendor = next((vendor for vendor in VENDORS.values() if vendor.owner_kind(obj)), None)
+    vendor = vendor_of(obj)
     return vendor.edit_command(obj) if vendor else helm_releases.edit(obj)
 
 

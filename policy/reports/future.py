@@ -10,7 +10,7 @@ from policy.cluster.snapshot import POLICY, Snapshot
 from policy.reports.edits import Edit
 from policy.rollout import in_memory, policies
 from policy.rollout.fleet import Fleet
-from vendors import ADVISORS, VENDORS
+from vendors import ADVISORS, vendor_of
 
 
 class Future(NamedTuple):
@@ -66,7 +66,7 @@ def _copy(present: Snapshot) -> Snapshot:
 
 def _apply(snapshot: Snapshot, edit: Edit) -> list[str]:
     """Make the edit and the operator's answer to it. Returns the caveats."""
-    vendor = next((vendor for vendor in VENDORS.values() if vendor.owner_kind(edit.new)), None)
+    vendor = vendor_of(edit.new)
     caveats = [edit.caveat] if edit.caveat else []
     if vendor and edit.old:
         forecast = ADVISORS[vendor.name].forecast(edit.old, edit.new, snapshot.resources)

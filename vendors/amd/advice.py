@@ -69,7 +69,7 @@ def _only_from_admission(operand: config.OperandFields, owner: Obj, daemon_set: 
     settings: Obj = {"upgradePolicy": {"upgradeStrategy": "OnDelete"}} if operand.rolls(fields.spec_of(owner)) else {}
     own = objects.dig(owner, "spec", operand.section, operand.tolerations, default=[])
     live = daemon_set["spec"]["template"]["spec"].get("tolerations", ())
-    if added := [each for each in live if each.get("key") in names.NODE_DOWN_TAINT_KEYS and each not in own]:
+    if added := [each for each in live if each.get("key") in objects.NODE_DOWN_TAINT_KEYS and each not in own]:
         settings[operand.tolerations] = [*own, *added]
     return settings
 

@@ -21,6 +21,5 @@ HEALTH_PREFIX = "metricsexporter.amd.com.gpu."
 UPGRADE_TAINT = {"key": "amd-gpu-driver-upgrade", "value": "true", "effect": "NoSchedule"}
 REMEDIATION_TAINT_KEY = "amd-gpu-unhealthy"
 PARTITION_TAINT_KEY = "amd-dcm"
-NODE_DOWN_TAINT_KEYS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 UPGRADING_STATES = ("Upgrade-Started", "Reboot-In-Progress", "Upgrade-In-Progress")

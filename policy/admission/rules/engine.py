@@ -10,7 +10,7 @@ from policy import names
 from policy.admission.rules import catalogue, verdicts
 from policy.admission.rules.verdicts import Effect, Excuse, Finding, Verdict
 from policy.settings import Settings
-from vendors import RULEBOOKS, VENDORS
+from vendors import RULEBOOKS, vendor_of
 from vendors.base import Resources
 from vendors.rules import Rule, Subject, Violation
 
@@ -100,9 +100,8 @@ def _is_rollback(subject: Subject) -> bool:
     undo, previous = (objects.dig(obj, "metadata", "annotations", names.UNDO) for obj in (subject.obj, subject.old))
     if undo and undo != previous:
         return True
-    books = (RULEBOOKS[name] for name, vendor in VENDORS.items() if vendor.owner_kind(subject.obj))
     try:
-        return any(book.is_rollback(subject) for book in books)
+        return (vendor := vendor_of(subject.obj)) is not None and RULEBOOKS[vendor.name].is_rollback(subject)
     except Exception:
         return True  # It may be one, and a rollback always passes.
 

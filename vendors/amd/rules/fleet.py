@@ -64,7 +64,7 @@ def upgrading(subject: Subject) -> list[str]:
     if any(state.endswith(("-Failed", "-Timed-Out")) for state in states.values()):
         return []  # Halted: the next change is the repair.
     queued = {name for name, state in states.items() if state == _QUEUED} | _about_to_queue(subject)
-    skipped = (node for node in nodes(subject) or () if _has_taint(node, _CORDONED, *names.NODE_DOWN_TAINT_KEYS))
+    skipped = (node for node in nodes(subject) or () if _has_taint(node, _CORDONED, *objects.NODE_DOWN_TAINT_KEYS))
     return sorted(queued - set(map(objects.name, skipped)))
 
 
@@ -72,7 +72,7 @@ def rolling(subject: Subject) -> Iterator[Obj]:
     """The operand DaemonSets whose pods may be pulling images, now or in a moment."""
     # A pod on a node that is down or has no driver is unavailable for that reason, and pulls nothing.
     stranded = sum(
-        _has_taint(node, *names.NODE_DOWN_TAINT_KEYS) or loaded_version(node, subject.old) is None
+        _has_taint(node, *objects.NODE_DOWN_TAINT_KEYS) or loaded_version(node, subject.old) is None
         for node in nodes(subject) or ()
     )
     for operand in config.OPERANDS:

@@ -13,7 +13,6 @@ from vendors.rules import Subject, Violation, at, defined_in, no_longer_tolerate
 
 _ALL_AT_ONCE = "on all nodes at once, under running jobs and past any upgrade policy"
 _KEEP_OR_EMPTY = "keep the old value, or move GPU workloads off every node and accept the risk"
-_TOLERATED_BY_EVERY_DAEMON_SET = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _WORKLOAD = "nvidia.com/gpu.workload.config"
 # By a node's workload, the deploy label of its driver and that driver's section.
 _DRIVERS = {
@@ -157,11 +156,11 @@ def driver_toleration_dropped(subject: Subject) -> Iterator[Violation]:
     is_policy = subject.obj["kind"] == CLUSTER_POLICY.kind
     was, now = ((spec["daemonsets"] if is_policy else spec)["tolerations"] for spec in (subject.old_spec, subject.spec))
     drivers = [each for switch, _ in _DRIVERS.values() for each in running.daemon_sets(subject, subject.old, switch)]
-    taints = (
+    taints = (  # Kubernetes has every DaemonSet's pod tolerate a node that is down.
         (name, taint)
         for name, node in subject.cluster.get("Node", {}).items()
         for taint in objects.taints(node)
-        if taint["effect"] == "NoExecute" and taint["key"] not in _TOLERATED_BY_EVERY_DAEMON_SET
+        if taint["effect"] == "NoExecute" and taint["key"] not in objects.NODE_DOWN_TAINT_KEYS
         if any(objects.node_selector(each).items() <= objects.labels(node).items() for each in drivers)
     )
     if lost := no_longer_tolerated(was, now, taints):
