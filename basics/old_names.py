@@ -87,7 +87,6 @@ OLD_NAMES = {
     "policy.rollout.flight": "policy.rollout.visit",
     "policy.rollout.flight:Flight": "policy.rollout.visit:Visit",
     "policy.rollout.flight:Flight.departure": "policy.rollout.visit:Visit.drain",
-    "policy.rollout.flight:Flight.modules": "policy.rollout.visit:Visit.drivers",
     "policy.rollout.flight:logs": "policy.rollout.steps:logs",
     "policy.rollout.flight:workers": "policy.rollout.drivers.module:workers",
     "policy.rollout.inbound": "policy.rollout.bringing_back",

@@ -12,6 +12,9 @@ import sys
 from pathlib import Path
 
 from basics.old_names import OLD_NAMES
+from policy.rollout import journal, steps
+from tests.support.amd_model import AmdModel
+from tests.support.model import run_until
 
 ROOT = Path(__file__).parents[3]
 RELEASED = Path(__file__).with_name("released-names.txt").read_text().splitlines()
@@ -68,6 +71,17 @@ def test_a_named_tuple_has_its_released_length_and_keeps_its_later_fields():
         assert ([*whole], len(whole), whole[-1]) == (values, length, values[-1]), kind
         assert kind._make(values) == kind(*values)
         assert copy.copy(whole) == whole._replace() == whole
+
+
+def test_a_flights_modules_are_still_modules():
+    model = AmdModel()
+    host = model.add_node("n1")
+    model.add_policy({"imageCheck": False, "reboot": "Never"})
+    model.change_module("595")
+    run_until(model, host, "Load")
+    node, flight = model.snapshot.node("n1"), importlib.import_module("policy.rollout.flight")
+
+    assert flight.Flight(node, journal.peek(node), steps.Orders(), model.now).modules == [node.modules["amd"]]
 
 
 def test_the_table_has_only_released_names_and_the_code_uses_none():
