@@ -16,6 +16,7 @@ from typing import Any
 from basics.old_names import OLD_NAMES
 
 _MODULES = {old: new for old, new in OLD_NAMES.items() if ":" not in old}
+_PACKAGES = _MODULES.keys() & {old.rpartition(".")[0] for old in _MODULES}
 # By the module in which a program would look for them today.
 _NAMES: dict[str, dict[str, str]] = defaultdict(dict)
 for _old, _new in OLD_NAMES.items():
@@ -28,7 +29,9 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, _: object = None) -> Any:
         if name not in _MODULES and name not in _NAMES:
             return None
-        found = importlib.machinery.PathFinder.find_spec(name, path) if _is_current(name) else None
+        if name in _PACKAGES:  # Empty, and no alias: a name in the old package may be another module's in the new.
+            return importlib.machinery.ModuleSpec(name, None, is_package=True)
+        found = importlib.machinery.PathFinder.find_spec(name, path)
         if found and found.origin:
             found.loader = _WithOldNames(name, found.origin)
             return found
@@ -60,12 +63,6 @@ class _WithOldNames(importlib.machinery.SourceFileLoader):
         if self.name in _MODULES and not importlib.util.find_spec(f"{self.name}.{name}"):
             return getattr(importlib.import_module(_MODULES[self.name]), name)
         raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
-
-
-def _is_current(name: str) -> bool:
-    """Not so a module under a package's old name, where a search would find a second copy of it."""
-    package = name.rpartition(".")[0]
-    return sys.modules[package].__name__ == package
 
 
 def _rename_member(owner: Any, old: str, new: str) -> None:

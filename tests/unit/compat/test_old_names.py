@@ -97,6 +97,20 @@ def test_the_table_has_only_released_names_and_the_code_uses_none():
     assert imports & OLD_NAMES.keys() == set()
 
 
+def test_a_module_is_the_same_however_it_is_imported_and_hides_no_new_one():
+    program = """
+import importlib, sys
+from policy.reports import history
+
+for name in sys.argv[1:]:
+    package, _, module = name.rpartition(".")
+    assert getattr(__import__(package, fromlist=[module]), module) is importlib.import_module(name), name
+assert sys.modules["policy.reports"].history is history
+"""
+    modules = [entry for entry in RELEASED if "." in entry and ":" not in entry]
+    subprocess.run([sys.executable, "-c", program, *modules], cwd=ROOT, check=True)
+
+
 def test_an_old_name_is_the_very_thing_that_it_became_in_a_new_process():
     program = """
 import policy.explain.history, policy.reports.activity
