@@ -10,7 +10,9 @@ from policy import names
 from policy.history import evictions
 from policy.reports import doctor, reasons, status
 from policy.reports import node as why_node
+from policy.rollout import journal
 from policy.rollout.fleet import Fleet
+from policy.rollout.record import Stage
 from policy.rollout.toll import Toll
 from policy.upkeep import uninstall
 from tests.support import fleets
@@ -93,6 +95,18 @@ def test_a_node_that_waits_in_its_visit_makes_the_time_unknown_too():
     pass_time(model, 5)
 
     assert "1/2 done, time left unknown, at most 4h" in prose(view.draw, report(model))
+
+
+@pytest.mark.parametrize(("stage", "waits"), [("BeforeDrain", True), ("Evict", True), ("Load", False)])
+def test_a_node_waits_for_its_jobs_only_before_its_drain(stage, waits):
+    model, (host,) = rolling(1, drain=WAIT)
+    run(model, [host])
+    model.patch(host, {"metadata": {"labels": {"gpuguard.io/despite-cordon": "true"}}, "spec": {"unschedulable": True}})
+    pass_time(model, 5)
+    node = model.snapshot.node(host.name)
+    model.patch(host, journal.Edit.of(node, journal.read(node)).enter(Stage(stage), model.now).patch())
+
+    assert ("time left unknown" in prose(view.draw, report(model))) == waits
 
 
 def test_status_and_why_name_what_will_outlast_the_deadline():
