@@ -45,7 +45,7 @@ dist: $(READY) ## Build the wheel, the chart, install.yaml, an SBOM and checksum
 	rm -rf dist
 	$(BIN)/python -m scripts.dist --image '$(IMAGE)' dist
 
-test-exhaustive: $(READY) ## Run the slow tests, such as the upgrade from the last release
+test-exhaustive: $(READY) ## Run the rest: more seeds and flavours, the last release, packaging
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m exhaustive
 
 test-node: $(READY) ## As root: build the image and install the chart on a real kubelet

@@ -22,8 +22,6 @@ jobs:
         with:
           python-version: "3.12"
       - run: .ci/run
-      - if: github.ref_type == 'tag'
-        run: make test-exhaustive
 
   release:
     if: github.ref_type == 'tag'

@@ -1,8 +1,12 @@
 """Two seeds of `make soak`, chosen for being cheap."""
 
+import pytest
+
 from tests.soak.run import Run
 from tests.soak.scenario import Scenario
 from tests.soak.site import Site
+
+pytestmark = pytest.mark.exhaustive
 
 SEEDS = (170, 410)
 

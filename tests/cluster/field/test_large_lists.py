@@ -15,7 +15,7 @@ from sandbox.install import Installation
 from sandbox.proxy import Proxy
 from tests.support import builders, eventually, samples
 
-pytestmark = pytest.mark.control_plane
+pytestmark = [pytest.mark.exhaustive, pytest.mark.control_plane]
 
 NODE_COUNT, PODS_ON_A_NODE = 500, 10
 ETCD_SOCKET = "etcd:0"

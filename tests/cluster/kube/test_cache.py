@@ -52,6 +52,7 @@ async def test_health_follows_real_progress(client, proxy, background, monkeypat
     await eventually(lambda: store.is_current)
 
 
+@pytest.mark.exhaustive
 async def test_a_watch_that_gets_410_lists_again_and_forgets_what_was_deleted(cluster, client, proxy, put, background):
     await put("deleted")
     store = store_of(client)

@@ -6,6 +6,7 @@ from sandbox.sim import neighbours
 from sandbox.sim.nvidia.install import DRA_CHART
 from tests.support import driving
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
+from tests.support.tiers import sampled
 
 LONGHORN = {"longhorn.io/component": "instance-manager"}
 CORDON = {"key": "node.kubernetes.io/unschedulable", "operator": "Exists", "effect": "NoSchedule"}
@@ -56,7 +57,7 @@ async def test_an_amd_node_is_cordoned_for_longhorn_only_once_its_driver_is_gone
     assert not sim.node(node)["spec"].get("unschedulable")
 
 
-@pytest.mark.parametrize("strategy", ["Evict", "WhenIdle"])
+@pytest.mark.parametrize("strategy", sampled(["WhenIdle", "Evict"]))
 async def test_slurm_is_drained_by_a_cordon_where_amds_module_tolerates_one(cluster, sim, referee, strategy):
     (node,) = await sim.add_nodes(1, vendor="amd")
     await sim.install_amd(AMD_OLD, reboot=False)

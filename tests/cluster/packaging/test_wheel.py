@@ -11,6 +11,8 @@ import pytest
 from sandbox import tools
 from tests.support import eventually, processes
 
+pytestmark = [pytest.mark.exhaustive, pytest.mark.control_plane]
+
 ROOT = Path(__file__).resolve().parents[3]
 CHART = ROOT / "charts" / "gpuguard"
 
@@ -46,7 +48,6 @@ def files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.control_plane
 async def test_the_installed_package_checks_manifests_and_keeps_a_sandbox(installed, shell, tmp_path):
     assert files(installed / "sandbox" / "chart") == files(CHART)
     chart = shell(f"{sys.executable} -c 'from sandbox import install; print(install.CHART)'")

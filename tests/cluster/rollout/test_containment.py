@@ -5,6 +5,7 @@ import pytest
 from kube import resources
 from tests.support import driving, eventually
 from tests.support.driving import AMD_OLD, BAD, NEW, OLD
+from tests.support.tiers import sampled
 
 
 async def recreate(cluster, sim, node, prefix="nvidia-"):
@@ -61,11 +62,13 @@ async def test_promise_9_halted_with_every_other_driver_pod_deleted_and_two_node
 
 @pytest.mark.parametrize(
     ("install", "node", "old", "new"),
-    [
-        ({"flavour": "nvidia-driver"}, {}, OLD, NEW),
-        ({"flavour": "openshift"}, {"rhcos": "418.94.202501221327-0"}, OLD, NEW),
-        ({"precompiled": True}, {}, "580", "595"),
-    ],
+    sampled(
+        [
+            ({"flavour": "nvidia-driver"}, {}, OLD, NEW),
+            ({"flavour": "openshift"}, {"rhcos": "418.94.202501221327-0"}, OLD, NEW),
+            ({"precompiled": True}, {}, "580", "595"),
+        ]
+    ),
     ids=["pool", "driver-toolkit", "precompiled"],
 )
 async def test_promise_9_each_flavour_of_driver_is_pinned_until_it_is_approved(cluster, sim, install, node, old, new):
@@ -100,7 +103,7 @@ async def test_a_pool_stays_pinned_through_more_changes_than_kubernetes_remember
         await sim.settled()
 
 
-@pytest.mark.parametrize("values", [{"pin": {"enabled": False}}, {"mode": "audit"}], ids=["off", "audit"])
+@pytest.mark.parametrize("values", sampled([{"pin": {"enabled": False}}, {"mode": "audit"}]), ids=["off", "audit"])
 async def test_a_node_that_gets_ahead_is_named_and_stays_in_the_totals(cluster, sim, values):
     await sim.add_nodes(2)
     await sim.install_nvidia(OLD)

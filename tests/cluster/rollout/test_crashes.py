@@ -11,6 +11,7 @@ from controller.cluster.context import Context
 from kube import resources
 from tests.support import driving
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
+from tests.support.tiers import sampled
 
 
 async def one_write(client, settings):
@@ -80,8 +81,8 @@ async def test_promise_6_killed_after_every_write_the_rollout_still_finishes(clu
     assert await driving.marks(cluster) == before
 
 
-@pytest.mark.parametrize("size", [1, pytest.param(3, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+@pytest.mark.parametrize("size", sampled([1, 3]))
+@pytest.mark.parametrize("vendor", sampled(["nvidia", "amd"]))
 async def test_promise_6_killed_after_every_write_all_work_shares_one_visit(cluster, sim, referee, vendor, size):
     nodes = await sim.add_nodes(size, vendor=vendor)
     await (sim.install_nvidia(OLD) if vendor == "nvidia" else sim.install_amd(AMD_OLD, dra=True))

@@ -5,6 +5,7 @@ import pytest
 from kube import resources
 from tests.support import driving, eventually, incidents
 from tests.support.driving import NEW, OLD
+from tests.support.tiers import sampled
 
 
 async def test_promise_3_a_driver_change_rolls_through_the_fleet_and_leaves_no_mark(cluster, sim, referee):
@@ -119,12 +120,14 @@ async def test_a_staged_reboot_into_a_new_kernel_moves_to_its_precompiled_driver
 
 @pytest.mark.parametrize(
     ("flavour", "node", "claim"),
-    [
-        ("nvidia-driver", {}, False),
-        ("gpu-cluster", {}, True),
-        ("openshift", {"rhcos": "418.94.202501221327-0"}, False),
-    ],
-    ids=["pool", "dra", "driver-toolkit"],
+    sampled(
+        [
+            ("gpu-cluster", {}, True),
+            ("nvidia-driver", {}, False),
+            ("openshift", {"rhcos": "418.94.202501221327-0"}, False),
+        ]
+    ),
+    ids=["dra", "pool", "driver-toolkit"],
 )
 async def test_each_flavour_of_driver_rolls(cluster, sim, referee, flavour, node, claim):
     nodes = await sim.add_nodes(1, **node)

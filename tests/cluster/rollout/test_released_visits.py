@@ -13,6 +13,8 @@ from kube import resources
 from tests.support import driving
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
 
+pytestmark = pytest.mark.exhaustive
+
 
 async def leave_as_captured(release, sim, name, captured):
     """Returns the node's slot."""

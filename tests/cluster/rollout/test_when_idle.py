@@ -6,6 +6,7 @@ from basics import objects
 from kube import resources
 from tests.support import driving, eventually
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
+from tests.support.tiers import sampled
 
 FENCED, NOTICE = "gpuguard.io/fenced", "gpuguard.io/eviction-after"
 UNHARMED = {"Pending", "Running", "Succeeded"}
@@ -19,7 +20,7 @@ def running(sim, node):
     return [pod for pod in sim.pods(node, "queue") if objects.is_ready(pod)]
 
 
-@pytest.mark.parametrize(("vendor", "old", "new"), [("nvidia", OLD, NEW), ("amd", AMD_OLD, AMD_NEW)])
+@pytest.mark.parametrize(("vendor", "old", "new"), sampled([("nvidia", OLD, NEW), ("amd", AMD_OLD, AMD_NEW)]))
 async def test_promise_3_a_full_cluster_is_upgraded_between_jobs(cluster, sim, referee, vendor, old, new):
     nodes = await sim.add_nodes(2, vendor=vendor)
     await getattr(sim, f"install_{vendor}")(old)

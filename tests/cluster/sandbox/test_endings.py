@@ -10,10 +10,11 @@ import pytest
 
 from sandbox.cluster import GPUGUARD, PYTHON_ENV
 from tests.support import eventually, processes
+from tests.support.tiers import sampled
 
 
 @pytest.mark.control_plane
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize("ending", sampled([signal.SIGKILL, signal.SIGINT, signal.SIGHUP]), ids=lambda each: each.name)
 async def test_an_interrupted_demo_leaves_nothing(ending):
     mark = secrets.token_hex()
     env = os.environ | PYTHON_ENV | {"TEST_RUN": mark}

@@ -1,10 +1,13 @@
 import json
 
+import pytest
+
 from kube.resources import DEPLOYMENTS, MUTATING_WEBHOOKS, PODS, VALIDATING_WEBHOOKS
 from sandbox import probes
 from tests.support import eventually
 
 
+@pytest.mark.exhaustive
 async def test_local_processes_follow_the_chart_from_install_to_uninstall(cluster):
     gpuguard = await cluster.install({"webhook": {"replicas": 2}})
     assert json.loads(gpuguard.settings_json)["flapping"]["settle"] == "1s"

@@ -1,10 +1,13 @@
 """The simulated AMD operator and KMM have the real ones' habits."""
 
+import pytest
+
 from kube.resources import DAEMON_SETS, NODES
 from sandbox.sim import crds, objects
 from sandbox.sim.amd import names
 
 
+@pytest.mark.exhaustive
 async def test_kmm_follows_the_version_label_through_an_api_server_restart(sim, cluster):
     await sim.add_nodes(vendor="amd")
     await sim.install_amd()

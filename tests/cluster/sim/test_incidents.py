@@ -1,7 +1,11 @@
 """Without gpuguard, every incident happens."""
 
+import pytest
+
 from sandbox.sim import objects
 from tests.support import incidents
+
+pytestmark = pytest.mark.exhaustive
 
 
 def crash_message(pod):

@@ -1,8 +1,12 @@
 """The simulated NVIDIA operator has the real one's habits, bad ones included."""
 
+import pytest
+
 from kube.resources import NODES, PODS, RESOURCE_SLICES
 from sandbox.sim import objects
 from sandbox.sim.nvidia import upgrader
+
+pytestmark = pytest.mark.exhaustive
 
 PLUGIN_LABEL = "nvidia.com/gpu.deploy.device-plugin"
 

@@ -12,6 +12,8 @@ from tests.support import driving, eventually, oddities
 from tests.support.driving import NEW, OLD
 from tests.support.observing import metric
 
+pytestmark = pytest.mark.exhaustive
+
 SEEDS = range(int(os.environ.get("GPUGUARD_TENANT_SEEDS", "1")))
 TEAM = "team"
 

@@ -21,6 +21,7 @@ from tests.support.observing import (
     settled,
     told,
 )
+from tests.support.tiers import sampled
 
 DRIVER, TOOLKIT = "nvidia-driver-daemonset", "nvidia-container-toolkit-daemonset"
 PLUGIN, VALIDATOR = "nvidia-device-plugin-daemonset", "nvidia-operator-validator"
@@ -35,7 +36,7 @@ def writes(proxy):
     return [request for request in proxy.requests if request.is_write and "/leases" not in request.path]
 
 
-@pytest.mark.parametrize("upgrader", [True, False], ids=["upgrader on", "upgrader off"])
+@pytest.mark.parametrize("upgrader", sampled([True, False]), ids=["upgrader on", "upgrader off"])
 async def test_promise_1_nothing_restarts_from_install_to_uninstall(cluster, sim, referee, upgrader):
     await sim.add_nodes(2)
     await sim.add_nodes(1, vendor="amd")

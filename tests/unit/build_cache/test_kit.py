@@ -93,6 +93,7 @@ def driver(directory, counts):
     return Driver(directory)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not HEADERS, reason="needs kernel headers, such as Debian's linux-headers-amd64")
 def test_rebuild_on_reboot_compiles_no_source_of_a_real_module_again(driver, counts):
     make = f"make -s -j2 -C {HEADERS.parent} M=$PWD modules"

@@ -105,6 +105,7 @@ def test_a_forged_journal_is_named_and_not_believed():
     assert "$ gpuguard release --node n0" in prose(view.draw, report(model))
 
 
+@pytest.mark.exhaustive
 def test_two_thousand_nodes_take_one_screen():
     model = fleet_of(2000, {"maxUnavailable": 60})
     for number in range(1900, 1940):

@@ -9,6 +9,7 @@ import pytest
 
 from basics import objects
 from tests.support.model import Job, Model
+from tests.support.tiers import sampled
 
 ZONE = "topology.kubernetes.io/zone"
 CLIQUE = "nvidia.com/gpu.clique"
@@ -96,7 +97,7 @@ class Judge:
                 self.released.setdefault(name, self.model.now - self.model.step)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sampled(range(40), quick=10))
 def test_a_rollout_with_no_blocker_ends_within_budgets_windows_and_canary_order(seed):
     model, spec, _ = random_fleet(seed)
     before = {name: (host.obj["spec"], objects.labels(host.obj)) for name, host in model.hosts.items()}
@@ -115,7 +116,7 @@ def test_a_rollout_with_no_blocker_ends_within_budgets_windows_and_canary_order(
         assert {len(times) for times in starts.values()} == {1}
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", sampled(range(100, 130), quick=8))
 def test_promise_4_the_budget_holds_and_every_stop_has_a_reason_while_nodes_fail(seed):
     model, spec, chance = random_fleet(seed)
     judge, hosts = Judge(model, spec), list(model.hosts.values())

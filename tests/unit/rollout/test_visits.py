@@ -17,6 +17,7 @@ from tests.support import builders
 from tests.support.amd_model import AmdModel
 from tests.support.model import Job, Model, run_until, stage_of
 from tests.support.reports import planned, prose
+from tests.support.tiers import sampled
 
 HOOK = {"template": {"spec": {"containers": [{"name": "hook", "image": "hook"}]}}}
 CANARY = {"nodes": 1, "soak": "30m"}
@@ -312,7 +313,7 @@ def test_promise_6_one_drain_and_one_reboot_with_the_controller_killed_after_eve
     assert killed(vendor, lambda _: True) > 50
 
 
-@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", sampled([29, 1]))
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_promise_6_one_drain_and_one_reboot_with_the_controller_killed_after_each_write_in_turn(vendor, stride):
     for fatal in range(0, killed(vendor, lambda _: False), stride):

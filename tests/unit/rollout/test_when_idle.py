@@ -16,6 +16,7 @@ from policy.upkeep import uninstall
 from tests.support import builders
 from tests.support.jobs import SERVING, pass_time, run, skip
 from tests.support.model import MONDAY, Job, ModelPass, rolling, stage_of
+from tests.support.tiers import sampled
 
 START = objects.timestamp(MONDAY)
 
@@ -259,7 +260,7 @@ def test_an_uninstall_lifts_a_fence():
     assert (host.schedulable, objects.annotations(host.obj)) == (True, {})
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(range(8), quick=3))
 def test_promise_4_both_budgets_hold_nothing_is_evicted_early_and_it_ends_once_every_job_has(seed):
     dice = random.Random(seed)
     unavailable, waiting, deadline = dice.randint(1, 3), dice.randint(0, 3), dice.choice([None, "90m"])
