@@ -9,32 +9,32 @@ from sandbox.servers import Webhook
 
 _OPERAND: Obj = {
     "metadata": {
-        "name": "canary",
+        "name": "probe",
         "namespace": "default",
         "ownerReferences": [
             {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "name": "none", "uid": "none", "controller": True}
         ],
     },
     "spec": {
-        "selector": {"matchLabels": {"app": "canary"}},
+        "selector": {"matchLabels": {"app": "probe"}},
         "template": {
-            "metadata": {"labels": {"app": "canary"}},
-            "spec": {"containers": [{"name": "canary", "image": "canary"}]},
+            "metadata": {"labels": {"app": "probe"}},
+            "spec": {"containers": [{"name": "probe", "image": "probe"}]},
         },
     },
 }
 # Each route has a configuration of its own, and the API server learns of each in its own time.
 _BY_ROUTE = {
     "mutate": (DAEMON_SETS, _OPERAND),
-    "validate": (POLICIES, {"metadata": {"name": "canary"}, "spec": {}}),
+    "validate": (POLICIES, {"metadata": {"name": "probe"}, "spec": {}}),
 }
 
 
 async def get_through(webhook: Webhook) -> bool:
     before = await _review_counts(webhook)
-    for resource, canary in _BY_ROUTE.values():
+    for resource, probe in _BY_ROUTE.values():
         with contextlib.suppress(errors.ApiError):  # With failurePolicy Fail, until the API server has the CA.
-            await webhook.cluster.client.create(resource, canary, dry_run=True)
+            await webhook.cluster.client.create(resource, probe, dry_run=True)
     risen = await _review_counts(webhook) - before
     return all(any(f'route="{route}"' in line for _, line in risen) for route in _BY_ROUTE)
 

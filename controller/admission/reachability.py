@@ -47,7 +47,7 @@ async def probe(client: Client) -> Result:
     try:
         await client.create(resources.POLICIES, dry_run.PROBE, dry_run=True)
     except errors.Conflict:
-        pass  # A policy has the canary's name, which the API server notices only after admission.
+        pass  # A policy has the probe's name, which the API server notices only after admission.
     except errors.NotFound:
         return Result(None, "the GPURolloutPolicy CRD is not installed")
     except errors.KubeError as error:

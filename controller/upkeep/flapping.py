@@ -61,7 +61,7 @@ class Flapping:
         return max(self._histories[key].settles_at(self._settings), rendered)
 
     async def _await_handovers(self) -> None:
-        reasons = await self._handovers.holds()
+        reasons = await self._handovers.waits()
         ended = [key for key, at in self._handed_over.items() if at == math.inf and key not in reasons]
         self._handed_over |= dict.fromkeys(reasons, math.inf) | dict.fromkeys(ended, self._context.clock())
         reasons |= {key: self._histories[key].reason(self._settings) for key in ended}

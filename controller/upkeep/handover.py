@@ -33,7 +33,7 @@ class Handovers:
         self._context = context
         self._told: set[str] = set()
 
-    async def holds(self) -> dict[str, str]:
+    async def waits(self) -> dict[str, str]:
         """Why a vendor's resource has to wait, by its identity."""
         found = await read(self._context)
         STALLED.set(sum(each.is_stalled for each in found))

@@ -120,7 +120,7 @@ async def test_the_audit_reports_what_slipped_through_once_and_is_then_silent(cl
     assert [each["metadata"]["name"] for each in left] == ["kyverno"]
 
 
-async def test_the_canary_notices_a_webhook_that_fails_open(cluster):
+async def test_the_probe_notices_a_webhook_that_fails_open(cluster):
     gpuguard = await cluster.install({"mode": "audit"}, controller=False)
     client, clock = await gpuguard.client("controller"), Clock()
     reconciler = reachability.Reachability(Context.create(client, Settings(), "gpuguard", clock))

@@ -87,7 +87,7 @@ CASES = {
         {REACHABLE: flag(0, 59), UP_A: flag(0, 59), UP_B: flag(0, 59)},
         {"WebhookUnreachable": (67, END)},
     ),
-    "webhook down without a canary": ({REACHABLE: {}, UP_A: during(1, 0, 59), UP_B: {}}, {"WebhookDown": (70, END)}),
+    "webhook down without a probe": ({REACHABLE: {}, UP_A: during(1, 0, 59), UP_B: {}}, {"WebhookDown": (70, END)}),
     "one unchecked write": ({UNCHECKED: counting(60, 61)}, {}),
     "unchecked writes": ({UNCHECKED: counting(60, 120)}, {"WritesUnchecked": (76, 129)}),
     "one internal error": ({BUGS: counting(60, 61)}, {}),
