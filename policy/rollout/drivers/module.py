@@ -64,8 +64,10 @@ class ModuleDriver(NodeDriver):
         node, module = self.node, self.module
         runs = module.loaded_image is not None  # KMM also drops its ready label while a module stays loaded.
         config = {"image": module.loaded_image} | ({} if module.is_outdated else vendor.driver_settings(module.owner))
-        run, ready = (node.boot_id, module.loaded_image) if runs else None, runs and module.ready
-        return Instance(module.owner, None, run, node.ready and bool(module.requested) and not ready, ready, config)
+        ready = runs and module.ready
+        loading = node.ready and bool(module.requested) and not ready
+        run = (node.boot_id, module.loaded_image) if runs else None
+        return Instance(module.owner, None, run, loading, ready, config)
 
     def loaded_without_a_pod(self) -> Loaded | None:
         module = self.module
