@@ -27,11 +27,16 @@ class Fleet:
         self.down_since: dict[str, float] = {}
         self._gpu_nodes: set[str] = set()
         self._driver_ready: dict[str, bool | None] = {}  # None once its pod has gone.
+        self._device_plugins: dict[str, Obj] = {}  # By UID, the nodes that each selects.
 
     def advance(self, version: Version) -> None:
         name = version.name
         if version.kind == "GPURolloutPolicy":
             self.policies.append(version)
+        elif version.kind == "DaemonSet" and version.deleted:
+            self._device_plugins.pop(version.uid, None)
+        elif version.kind == "DaemonSet" and "device-plugin" in name:
+            self._device_plugins[version.uid] = version.obj["spec"]["template"]["spec"].get("nodeSelector", {})
         elif version.kind == "Pod":
             name = version.obj["spec"].get("nodeName", "")
             self._driver_ready[name] = None if version.deleted else is_ready(version.obj)
@@ -47,8 +52,18 @@ class Fleet:
             self.down_since.pop(name, None)
 
     def is_in_service(self, name: str) -> bool:
-        working = name in self.nodes and self._driver_ready.get(name, True) and not _lost_its_gpus(self.nodes[name])
+        working = name in self.nodes and self._driver_ready.get(name, True) and not self._lacks_gpus(self.nodes[name])
         return bool(working) and name not in self.down_since
+
+    def _lacks_gpus(self, node: Version) -> bool:
+        """Such a node needs no slot. It is not counted as down, since restarting a device plugin looks the same."""
+        if any(key.startswith(_KMM_VERSION) for key in node.labels) and not any(map(_KMM_READY.fullmatch, node.labels)):
+            return True
+        allocatable = node.obj["status"].get("allocatable", {})
+        if amounts := {amount for resource, amount in allocatable.items() if resource.startswith(GPU_RESOURCES)}:
+            return amounts == {"0"}
+        # It has just joined, and its plugin has yet to register. With DRA, none ever will.
+        return any(selector.items() <= node.labels.items() for selector in self._device_plugins.values())
 
     def gpu_nodes(self) -> list[Version]:
         return [node for name, node in self.nodes.items() if name in self._gpu_nodes]
@@ -134,11 +149,3 @@ def _is_out(node: Version) -> bool:
         or is_claimed(node)
         or not is_ready(node.obj)
     )
-
-
-def _lost_its_gpus(node: Version) -> bool:
-    """Such a node needs no slot. It is not counted as down, since restarting a device plugin looks the same."""
-    if any(key.startswith(_KMM_VERSION) for key in node.labels) and not any(map(_KMM_READY.fullmatch, node.labels)):
-        return True
-    allocatable = node.obj["status"].get("allocatable", {})
-    return {amount for resource, amount in allocatable.items() if resource.startswith(GPU_RESOURCES)} == {"0"}

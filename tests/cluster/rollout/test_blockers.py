@@ -2,6 +2,7 @@
 
 import json
 
+from basics import objects
 from kube import resources
 from tests.support import driving, eventually
 from tests.support.driving import NEW, OLD
@@ -66,6 +67,25 @@ async def test_promise_4_a_dead_node_uses_up_the_budget_and_a_replaced_one_frees
     await driving.rollout(cluster, "Blocked", says="gpu-3: it is not ready")
     await sim.until(lambda: sim.host("gpu-1").driver == NEW)
     assert "gpuguard.io/journal" not in sim.node("gpu-1")["metadata"].get("annotations", {})
+
+
+async def test_promise_4_a_joining_node_that_has_yet_to_offer_a_gpu_needs_no_room(cluster, sim, referee):
+    await sim.add_nodes(2)
+    await sim.install_nvidia(OLD)
+    await sim.host("gpu-2").power_off()
+    await driving.start(cluster)
+    await driving.policy(cluster, paused=True)
+    await sim.nvidia.set_driver(version=NEW)
+    await driving.rollout(cluster, "Paused")
+
+    with sim.hold("pull", node="gpu-3", subject="device-plugin"):
+        await sim.add_nodes(1, names=["gpu-3"])
+        await sim.until(lambda: any(map(objects.is_ready, sim.pods("gpu-3", prefix="nvidia-driver"))))
+        assert sim.host("gpu-3").driver == OLD
+        await driving.edit_policy(cluster, paused=False)
+        await sim.until(lambda: sim.host("gpu-3").driver == NEW)
+    await driving.rollout(cluster, "Blocked", says="maxUnavailable of 1 is used up by gpu-2")
+    assert sim.host("gpu-1").driver == OLD
 
 
 async def test_protected_jobs_are_waited_for_then_passed_over_then_taken_once_idle(cluster, sim, referee):

@@ -22,14 +22,19 @@ class Story:
         for name in labels:
             self.someone_sets(name)
 
-    def someone_sets(self, name, stage=None, annotations=None, ready=True, **spec):
+    def someone_sets(self, name, stage=None, annotations=None, ready=True, gpus=None, **spec):
         labels = {"nvidia.com/gpu.present": "true", **self._labels[name], **({STAGE: stage} if stage else {})}
         metadata = {"name": name, "uid": name, "labels": labels, "annotations": annotations}
         status = {"conditions": [{"type": "Ready", "status": str(ready)}]}
+        status |= {"allocatable": {"nvidia.com/gpu": gpus}} if gpus else {}
         return self._add({"kind": "Node", "metadata": metadata, "spec": spec, "status": status})
 
     def gpuguard_sets(self, name, stage=None, **state):
         self._writes.append(Write("patch", "nodes", "", name, None, self.someone_sets(name, stage, **state)))
+
+    def install(self, name, selector):
+        template = {"spec": {"nodeSelector": selector}}
+        self._add({"kind": "DaemonSet", "metadata": {"name": name, "uid": name}, "spec": {"template": template}})
 
     def record(self):
         return Record(self._versions, self._writes, {})
@@ -89,6 +94,19 @@ def test_an_outage_uses_up_the_budget_of_its_own_zone_only(outage):
         story.gpuguard_sets(name, "Isolate")
 
     assert [breach.node for breach in budget.breaches(story.record())] == ["a2"]
+
+
+@pytest.mark.parametrize(
+    ("plugin_in", "gpus", "needs_room"), [("a", "8", True), ("a", "0", False), ("a", None, False), ("b", None, True)]
+)
+def test_a_node_whose_device_plugin_offers_no_gpu_needs_no_room(plugin_in, gpus, needs_room):
+    story = Story(ZONES)
+    story.install("nvidia-device-plugin-daemonset", {"zone": plugin_in})
+    story.someone_sets("b1", ready=False)
+    story.someone_sets("a1", gpus=gpus)
+    story.gpuguard_sets("a1", "Isolate")
+
+    assert [breach.node for breach in budget.breaches(story.record())] == ["a1"] * needs_room
 
 
 @pytest.mark.parametrize(
