@@ -87,7 +87,7 @@ OLD_NAMES = {
     "policy.rollout.flight": "policy.rollout.visit",
     "policy.rollout.flight:Flight": "policy.rollout.visit:Visit",
     "policy.rollout.flight:Flight.departure": "policy.rollout.visit:Visit.drain",
-    "policy.rollout.flight:logs": "policy.rollout.steps:logs",
+    "policy.rollout.flight:logs": "policy.cluster.pods:logs",
     "policy.rollout.flight:workers": "policy.rollout.drivers.module:workers",
     "policy.rollout.inbound": "policy.rollout.bringing_back",
     "policy.rollout.inbound:MAX_DRIVER_RESTARTS": "policy.rollout.drivers.pod:MAX_DRIVER_RESTARTS",

@@ -14,7 +14,7 @@ from kube import errors, resources
 from policy import names
 from policy.admission.rules import verdicts
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, logs
 from policy.cluster.snapshot import Changes
 from policy.names import Task
 from policy.upkeep import build_cache_tasks as cache_tasks
@@ -142,7 +142,7 @@ class BuildCache:
         else:
             driver = next((pod for daemon, pod in node.operands if daemon.operand.builds_in), None)
             note = "The driver started without asking the compiler cache: it built nothing, or built without the kit."
-            hint = f" See: kubectl logs -n {driver.namespace} {driver.name}" if driver else ""
+            hint = f" See: {logs(driver)}" if driver else ""
             self._context.events.emit(node.obj, "BuildCacheUnused", note + hint)
 
     async def _fail(self, node: NodeView, goal: Record, cause: str, command: str) -> None:

@@ -249,6 +249,11 @@ class NodeView:
         amounts = objects.dig(self.obj, "status", "allocatable", default={})
         return sum(objects.count(amount) for resource, amount in amounts.items() if vendor.is_gpu_resource(resource))
 
+    @property
+    def gpus_offered(self) -> int:
+        """By device plugins. Those that DRA alone offers are not counted."""
+        return sum(map(self.allocatable, self.vendors))
+
     @cached_property
     def modules(self) -> Mapping[str, Module]:
         """By vendor, the drivers whose version a node label chooses."""

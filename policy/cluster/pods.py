@@ -113,6 +113,14 @@ class Pod:
         return self.labels.get(names.TASK, "")
 
 
+def logs(pod: Pod) -> str:
+    return f"kubectl logs -n {pod.namespace} {pod.name}"
+
+
+def describe(pod: Pod) -> str:
+    return f"kubectl describe pod -n {pod.namespace} {pod.name}"
+
+
 def of(pod: Obj) -> Pod:
     metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
     labels, annotations = objects.labels(pod), objects.annotations(pod)

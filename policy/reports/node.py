@@ -10,10 +10,10 @@ from policy import durations
 from policy.admission import holds, pinning
 from policy.cluster import selectors
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, describe
 from policy.reports import drivers, phrases, reasons, restart, status, waits
 from policy.reports.reasons import Evidence, Reason, Why, with_command
-from policy.rollout import containment, deadlines, drain, journal, obstacles, schedule, standstills, steps, withheld
+from policy.rollout import containment, deadlines, drain, journal, obstacles, schedule, standstills, withheld
 from policy.rollout.drivers import of as drivers_of
 from policy.rollout.drivers import stray_unloader
 from policy.rollout.fleet import Fleet
@@ -229,7 +229,7 @@ def _operands(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
     for daemon, pod, _ in step.laggards if node.ready else ():
         if pod:
             state = f"pod {pod.name} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")
-            command = steps.describe(pod)
+            command = describe(pod)
         else:
             state, command = f"{daemon.name} has no pod here", f"kubectl describe {objects.kubectl_name(daemon.obj)}"
         yield with_command("Operands", state, command)

@@ -7,7 +7,7 @@ from basics import messages, objects
 from basics.words import counted
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView, OperandPod
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, logs
 from policy.reports import phrases, reasons
 from policy.reports.reasons import Evidence, Reason
 from policy.rollout import drivers
@@ -61,7 +61,7 @@ def _restarted_in_place(pod: Pod, evidence: Evidence, now: float) -> Reason:
     node_came_back = (evidence.ready_since or 0) > pod.created
     if node_came_back and pod.started and _follows(pod.started, evidence.ready_since):
         return _restart(f"{restarted}, just as the node became ready again: most likely a reboot")
-    return _restart(messages.run(restarted, f"kubectl logs -n {pod.namespace} {pod.name} --all-containers --previous"))
+    return _restart(messages.run(restarted, f"{logs(pod)} --all-containers --previous"))
 
 
 def _replaced(fleet: Fleet, node: NodeView, daemon: Daemon, pod: Pod, evidence: Evidence, now: float) -> Reason:

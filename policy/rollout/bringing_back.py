@@ -2,11 +2,12 @@
 
 from basics import messages, words
 from policy import durations
+from policy.cluster.pods import describe, logs
 from policy.names import Task
 from policy.rollout import domains, drivers, health, steps
 from policy.rollout.journal import Edit
 from policy.rollout.record import Stage
-from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs, task_awaited
+from policy.rollout.steps import Delete, Run, Step, Wait, Write, task_awaited
 from policy.rollout.visit import Visit, isolated
 
 
@@ -81,7 +82,7 @@ def _checked(visit: Visit) -> Step | None:
         is_between_tries = pod.trouble and not pod.terminating
         if is_between_tries:
             return Delete((pod,), "it would unload a driver that is wanted again")
-        return Wait(messages.see(f"waiting for {pod.key} to end", steps.describe(pod)))
+        return Wait(messages.see(f"waiting for {pod.key} to end", describe(pod)))
     if visit.orders.policy.verify and not visit.journal.reason:
         task = visit.task(Task.VERIFY)
         kept_out = isolated(visit.edit, tainted=True)  # Keep jobs off until the test has passed.

@@ -11,7 +11,7 @@ from policy.cluster import leavers, selectors
 from policy.cluster.daemons import Daemon
 from policy.cluster.leavers import Turn
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, describe
 from policy.rollout.spec import Drain, Selector
 from vendors.base import Role, Vendor
 
@@ -205,7 +205,7 @@ class NodeDrain:
         if pod.owner and pod in self.gpu_users and (way := self._way_back(pod)):
             return messages.run(
                 f"pod {pod.key} would come straight back, as {way}; let it finish, or change that in its template",
-                f"kubectl describe pod -n {pod.namespace} {pod.name}",
+                describe(pod),
             )
         keeps_data_elsewhere = leavers.turn(pod.labels) and pod not in self.gpu_users
         if pod.disk_scratch and not (self.rules.delete_empty_dir_data or keeps_data_elsewhere):

@@ -149,8 +149,7 @@ def _jobs_short_of_a_pod(fleet: Fleet) -> set[str]:
 
 
 def _is_filled_by_one_job(node: NodeView, pods: Sequence[Pod]) -> bool:
-    capacity = sum(node.allocatable(vendor) for vendor in node.vendors)  # With DRA alone we do not count.
-    return len(set(map(_job, pods))) == 1 and sum(map(node.gpus_held, pods)) >= capacity
+    return len(set(map(_job, pods))) == 1 and sum(map(node.gpus_held, pods)) >= node.gpus_offered
 
 
 def _keeps_an_operand_off(node: NodeView) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from basics import messages
 from policy.cluster.daemons import Daemon
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
-from policy.rollout import drain, steps
+from policy.cluster.pods import Pod, describe
+from policy.rollout import drain
 from vendors.base import Role, Vendor
 
 
@@ -65,7 +65,7 @@ def _operand_trouble(node: NodeView, vendor: Vendor) -> str | None:
             return f"{daemon.name} has no pod there yet"
         if not pod.ready:
             state = f" ({pod.trouble})" if pod.trouble else ""
-            return messages.see(f"pod {pod.key} is not ready{state}", steps.describe(pod))
+            return messages.see(f"pod {pod.key} is not ready{state}", describe(pod))
         if daemon.operand.role == Role.DEVICE_PLUGIN and not node.allocatable(vendor):
             return "no GPU is allocatable"
         # Before 1.34 the slices have another API version, which we do not read.

@@ -6,10 +6,11 @@ So no crash runs a finished hook again.
 
 from basics import messages, objects
 from policy import durations
+from policy.cluster.pods import logs
 from policy.names import Task
 from policy.rollout.record import GIVEN_BACK, Stage
 from policy.rollout.spec import Hook, PolicySpec
-from policy.rollout.steps import Run, Step, Write, logs, task_awaited
+from policy.rollout.steps import Run, Step, Write, task_awaited
 from policy.rollout.visit import Visit
 from vendors import VENDORS
 

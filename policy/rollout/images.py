@@ -5,10 +5,9 @@ import shlex
 
 from basics import messages, objects
 from policy import names
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, describe, logs
 from policy.names import Task
 from policy.rollout.fleet import Fleet
-from policy.rollout.steps import describe, logs
 from vendors.base import Module
 
 _OPENSHIFT_REGISTRY = "image-registry.openshift-image-registry.svc:5000"

@@ -3,23 +3,24 @@
 from basics import messages, objects, words
 from policy import platforms
 from policy.cluster.nodes import NodeView
-from policy.rollout import cordoned, drivers, hooks, images, journal, rebootable, sharing, steps
+from policy.cluster.pods import describe
+from policy.rollout import cordoned, drivers, hooks, images, journal, rebootable, sharing
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
 
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first obstacle, with the command that follows from it."""
-    describe = f"kubectl describe node {node.name}"
+    look = f"kubectl describe node {node.name}"
     if reason := sharing.obstacle(fleet, rollout, node):
         return reason
     is_known = sharing.others(fleet, rollout, node) or ((found := journal.peek(node)) and found.failed)
     if node.in_flight and not is_known:
         return messages.run("it has a journal from no known rollout", f"gpuguard why {node.name}")
     if not node.ready:
-        return messages.run("it is not ready", describe)
+        return messages.run("it is not ready", look)
     if activity := node.taken or node.activity:
-        return messages.run(activity, describe)
+        return messages.run(activity, look)
     if reason := cordoned.obstacle(node):
         return reason
     if daemon := platforms.misfit(node, rollout.spec.vendor):
@@ -39,7 +40,7 @@ def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         return reason
     starting = (pod for pod in node.workloads if node_drain.reboot and pod.starting and not pod.terminating)
     if pod := next((pod for pod in starting if pod not in node_drain.leaving), None):
-        return messages.run(f"pod {pod.key} is still starting, and a reboot has to wait for that", steps.describe(pod))
+        return messages.run(f"pod {pod.key} is still starting, and a reboot has to wait for that", describe(pod))
     return _driver_obstacle(fleet, rollout, node, node_drain.reboot) or next(iter(node_drain.blockers), None)
 
 

@@ -9,11 +9,10 @@ from collections.abc import Iterable
 
 from basics import messages, objects
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, describe, logs
 from policy.names import Task
 from policy.rollout.fleet import Fleet
 from policy.rollout.record import Rollout
-from policy.rollout.steps import describe, logs
 
 MAX_FAILURES = 3  # One may be that host's own. After this many, the image is at fault.
 

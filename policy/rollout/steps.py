@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from basics import messages
 from basics.objects import Obj
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, describe, logs
 from policy.names import Task
 from policy.rollout.drain import Site
 from policy.rollout.record import Rollout, Slot
@@ -81,14 +81,6 @@ class Run:
 
 
 Step = Wait | Write | Evict | Delete | Run
-
-
-def logs(pod: Pod) -> str:
-    return f"kubectl logs -n {pod.namespace} {pod.name}"
-
-
-def describe(pod: Pod) -> str:
-    return f"kubectl describe pod -n {pod.namespace} {pod.name}"
 
 
 def task_awaited(what: str, pod: Pod) -> Wait:

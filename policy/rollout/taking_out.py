@@ -4,11 +4,11 @@ from basics import messages
 from policy import durations
 from policy.cluster.daemons import Daemon
 from policy.cluster.leavers import Turn
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, logs
 from policy.names import Task
 from policy.rollout import cordoned, drain, hooks, steps
 from policy.rollout.record import Stage
-from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write, logs
+from policy.rollout.steps import Delete, Evict, Run, Step, Wait, Write
 from policy.rollout.visit import Visit
 from vendors.base import Role
 

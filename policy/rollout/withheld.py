@@ -25,7 +25,7 @@ def strays(fleet: Fleet) -> list[NodeView]:
 
 def installed(node: NodeView, slot: Slot | None = None) -> int:
     """A node advertises no GPU while its device plugin is stopped, so its slot remembers them."""
-    return max(sum(map(node.allocatable, node.vendors)), slot.gpus if slot else 0)
+    return max(node.gpus_offered, slot.gpus if slot else 0)
 
 
 def free(node: NodeView, slot: Slot | None = None) -> int:

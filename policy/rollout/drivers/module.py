@@ -9,14 +9,14 @@ from basics import messages, objects, words
 from basics.objects import Obj
 from policy import names
 from policy.cluster.nodes import NodeView
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, describe
 from policy.cluster.snapshot import Snapshot
 from policy.rollout import health
 from policy.rollout.drivers.base import NOT_LOADED, Drift, Driver, Instance, Loaded, Need, NodeDriver, Pending, Source
 from policy.rollout.journal import Edit, Journal
 from policy.rollout.record import Rollout
 from policy.rollout.spec import PolicySpec
-from policy.rollout.steps import Delete, Step, Wait, Write, describe
+from policy.rollout.steps import Delete, Step, Wait, Write
 from vendors import VENDORS
 from vendors.base import Module, Vendor
 

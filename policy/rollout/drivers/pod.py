@@ -10,7 +10,7 @@ from policy import platforms
 from policy.cluster import diff, strategy, templates
 from policy.cluster.daemons import REVISION_LABEL, Change, Daemon
 from policy.cluster.nodes import NodeView, OperandPod
-from policy.cluster.pods import Pod
+from policy.cluster.pods import Pod, logs
 from policy.cluster.snapshot import Snapshot
 from policy.names import Task
 from policy.rollout import drain, health, pins
@@ -27,7 +27,7 @@ from policy.rollout.drivers.base import (
     Source,
 )
 from policy.rollout.record import OwnerRef
-from policy.rollout.steps import Delete, Run, Step, Wait, Write, logs
+from policy.rollout.steps import Delete, Run, Step, Wait, Write
 from policy.upkeep import adoption, readiness, refreshable
 from vendors import VENDORS, nfd
 from vendors.base import Resources, Role, Vendor
