@@ -174,7 +174,7 @@ class Topology(Section):
     max_unavailable: Budget | None = None
     """The most nodes of one domain that may be out at once."""
     together: bool = False
-    """Start all nodes of a domain at once. The policy's maxUnavailable must have room for them."""
+    """Start and return all nodes of a domain at once. The policy's maxUnavailable must have room for them."""
 
     @model_validator(mode="after")
     def _has_one_purpose(self) -> Self:

@@ -324,7 +324,8 @@ spec:
                       description: The most nodes of one domain that may be out at once.
                       x-kubernetes-int-or-string: true
                     together:
-                      description: Start all nodes of a domain at once. The policy's maxUnavailable must have room for them.
+                      description: Start and return all nodes of a domain at once. The policy's maxUnavailable must have room
+                        for them.
                       type: boolean
               windows:
                 description: When nodes may start and reboot. Always, if there are none.
