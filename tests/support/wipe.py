@@ -5,6 +5,7 @@ looks a namespace of a deleted one's name up at every write.
 """
 
 import base64
+import itertools
 
 from kube import resources
 from tests.support import eventually
@@ -40,7 +41,7 @@ async def wipe(cluster, built_in):
     async def is_empty():
         lagging = [obj for kind in CACHED for obj in await cluster.client.list(kind, cached=True)]
         left = await stored(cluster.plane) - built_in
-        await _delete(cluster.plane, sorted(left, key=_turn))
+        await _delete(cluster.plane, _transactions(left))
         assert not left, "Kubernetes' controllers may still have had a write under way"
         assert not lagging
 
@@ -52,11 +53,25 @@ def _turn(key):
     return not key.startswith(b"namespaces/"), key.startswith(b"events/"), key.startswith((b"pods/", b"minions/"))
 
 
-async def _delete(plane, keys):
-    deletions = [{"requestDeleteRange": {"key": _text(_ROOT + key)}} for key in keys]
+def _transactions(keys):
+    """One object of a kind in each: a watch resumes after the last revision that it saw, and would miss the others."""
+    for _, turn in itertools.groupby(sorted(sorted(keys), key=_turn), _turn):
+        kinds = [list(each) for _, each in itertools.groupby(turn, _watched_as)]
+        for row in itertools.zip_longest(*kinds):
+            found = list(filter(None, row))
+            for start in range(0, len(found), _MOST_IN_A_TRANSACTION):
+                yield found[start : start + _MOST_IN_A_TRANSACTION]
+
+
+def _watched_as(key):
+    """Events are the most by far, and no component watches them."""
+    return key if key.startswith(b"events/") else key.partition(b"/")[0]
+
+
+async def _delete(plane, transactions):
     async with plane.etcd_api() as etcd:
-        for start in range(0, len(deletions), _MOST_IN_A_TRANSACTION):
-            transaction = {"success": deletions[start : start + _MOST_IN_A_TRANSACTION]}
+        for keys in transactions:
+            transaction = {"success": [{"requestDeleteRange": {"key": _text(_ROOT + key)}} for key in keys]}
             async with etcd.post("/v3/kv/txn", json=transaction, raise_for_status=True) as answer:
                 await answer.read()
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from kube import errors
@@ -51,3 +53,18 @@ async def test_daemon_set_pods_are_scheduled_and_a_wipe_leaves_nothing(cluster, 
     assert [await cluster.client.list(kind) for kind in (NODES, PODS, DAEMON_SETS)] == [[], [], []]
     assert await cluster.client.find(NAMESPACES, "team") is None
     await cluster.plane.compact()
+
+
+async def test_a_watch_that_breaks_in_mid_wipe_misses_no_deletion(cluster, built_in):
+    for name in ("a", "b", "c"):
+        await add_node(cluster.client, name)
+    version = (await cluster.client.get(NODES, "a"))["metadata"]["resourceVersion"]
+
+    await wipe.wipe(cluster, built_in[cluster.plane])
+
+    deleted = set()
+    while deleted != {"a", "b", "c"}:
+        async with contextlib.aclosing(cluster.client.watch(NODES, version, seconds=5)) as events:
+            event, node = await anext(events)
+        version = node["metadata"]["resourceVersion"]
+        deleted |= {node["metadata"]["name"]} if event == "DELETED" else set()
