@@ -1,6 +1,6 @@
 """A node's orders: the slots that rollouts hold there, taken together. One that stands still has no say in them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ from policy import durations, platforms
 from policy.cluster.nodes import NodeView
 from policy.rollout import cordoned, drivers, journal, sharing, windows
 from policy.rollout.record import Phase, Rollout, Slot, Stage
+from policy.rollout.stage_table import STAGES
 from policy.rollout.standstills import Standstill
 from policy.rollout.steps import Orders
 
@@ -77,13 +78,19 @@ def _unwanted(fleet: "Fleet", rollout: Rollout, node: NodeView) -> str | None:
 
 
 def _undecided(
-    fleet: "Fleet", node: NodeView, orders: Orders, standstills: Iterable[Standstill], now: float
+    fleet: "Fleet", node: NodeView, orders: Orders, standstills: Collection[Standstill], now: float
 ) -> tuple[str, float] | None:
     """A short wait, and its end, where going on or giving the node back would have it drained twice."""
     settle = durations.seconds(fleet.snapshot.settings.flapping.settle) + SETTLE_MARGIN_SECONDS
     waiting = next((each for each in standstills if each.phase == Phase.WAITING), None)
     if waiting and now < orders.awake_since + settle:
         return waiting.reason, orders.awake_since + settle
+    settling, found = next((each for each in standstills if each.is_settling), None), journal.peek(node)
+    if settling and found and STAGES[found.stage].takes_out:
+        # A template may never come to rest, so the node waits no longer than its drain may take.
+        until = max(found.since, found.evicting_since or 0) + durations.seconds(orders.policy.drain.timeout) + settle
+        if now < until:
+            return settling.reason, until
     only_reboots = not orders.standstill and all(each.spec.type == "Reboot" for each in orders.rollouts)
     if only_reboots and sharing.takes_on_work(node) and (reason := sharing.change_settling(fleet, node)):
         return reason, now + SETTLE_MARGIN_SECONDS

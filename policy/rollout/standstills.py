@@ -8,6 +8,7 @@ from policy import helm
 from policy.rollout import failures, needs, order, undo
 from policy.rollout.policies import Policy
 from policy.rollout.record import Phase, Rollout
+from policy.upkeep import flapping
 from vendors import VENDORS
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class Standstill:
     reason: str
     is_brief: bool = False
     """Whether it only awaits the answer to a question about the nodes that were to start."""
+    is_settling: bool = False
+    """Whether it only awaits the outcome of a change to a template or an operator, which comes soon."""
 
 
 def of(fleet: "Fleet", rollout: Rollout) -> Standstill | None:
@@ -83,9 +86,9 @@ def _change_not_ready(fleet: "Fleet", rollout: Rollout, policy: Policy) -> Stand
         retry = f"gpuguard rollout retry {failed.name}"
         return Standstill(Phase.BLOCKED, messages.offer(f"{cause}. To go on with it", retry))
     if reason := needs.unsettled(owner, snapshot):
-        return Standstill(Phase.WAITING, reason)
+        return Standstill(Phase.WAITING, reason, is_settling=not flapping.is_flap(reason))
     if not needs.same_targets(spec.targets, needs.targets(vendor, owner, snapshot)):
-        return Standstill(Phase.WAITING, "the target has changed")
+        return Standstill(Phase.WAITING, "the target has changed", is_settling=True)
     if spec.to_version and (command := vendor.upgrader_off_command(owner, snapshot.resources)):
         cause = f"{vendor.title}'s own upgrader is on"
         return Standstill(Phase.BLOCKED, messages.offer(f"{cause}. To hand over to gpuguard", command))

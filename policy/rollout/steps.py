@@ -29,7 +29,7 @@ class Orders:
     awake_since: float = 0
     """When this controller began leading. Time without one does not count against a node."""
     undecided_until: float = 0
-    """Until then the standstill may only mean that this controller has not yet watched the target for long enough."""
+    """Until then the standstill may only mean that the target has not been watched for long enough."""
     stragglers: tuple[str, ...] = ()
     """The nodes that return to service together with this one, and have yet to get as far."""
     along: tuple[Rollout, ...] = ()

@@ -19,6 +19,7 @@ from vendors.base import Role, Vendor
 # A rollback is one return to an earlier form, and trying the change again is a second.
 REPEATS = 3
 MAX_REMEMBERED = 32
+_FLAPPING = "it is flapping"
 
 
 class Form(NamedTuple):
@@ -44,12 +45,17 @@ class History:
 
     def reason(self, settings: Flapping) -> str:
         if self.flap:
-            return f"it is flapping: {self.flap}; nothing rolls until it has stayed the same for {settings.window}"
+            return f"{_FLAPPING}: {self.flap}; nothing rolls until it has stayed the same for {settings.window}"
         return settling(settings)
 
 
 def settling(settings: Flapping) -> str:
     return f"waiting until it has stayed the same for {settings.settle}"
+
+
+def is_flap(reason: str) -> bool:
+    """Of the reasons for being unsettled, the one that is sure to last."""
+    return reason.startswith(_FLAPPING)
 
 
 def subjects(

@@ -187,3 +187,26 @@ async def test_evicted_pods_are_steered_to_upgraded_nodes_and_move_only_once(clu
 
     assert len(driving.stopped(sim)) == 3
     await sim.until(lambda: not any(sim.node(node)["spec"].get("taints") for node in nodes))
+
+
+async def test_a_drained_node_waits_for_a_new_target_to_settle_and_is_not_drained_again(cluster, sim, referee):
+    nodes = await sim.add_nodes(1)
+    await sim.install_nvidia(OLD)
+    await sim.run_jobs()
+    clock = await driving.start(cluster, flapping={"settle": "5m"})
+    await cluster.client.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": {}})
+
+    async def change(version):
+        await sim.nvidia.set_driver(version=version)
+        await eventually(lambda: version in str([each.template for each in clock.context.snapshot.daemons.values()]))
+
+    with sim.hold("stop", subject="validator") as stopping:
+        await change(NEW)
+        clock.skip(301)
+        await stopping.reached()
+        await change("600.1")
+        await driving.rollout(cluster, "Waiting", check=lambda status: "same" in status["inFlight"][0]["message"])
+    clock.skip(301)
+
+    await driving.rollout(cluster, "Complete", "default-2")
+    assert (driving.drivers(sim, nodes), driving.stopped(sim)) == (["600.1"], nodes)

@@ -1,5 +1,7 @@
 """What can change between a decision and its step, or between one leader and the next."""
 
+import pytest
+
 from policy import names
 from policy.rollout import stages, undo
 from policy.rollout.budget import Budget
@@ -46,10 +48,73 @@ def test_promise_6_a_new_leader_keeps_a_node_in_flight_while_it_waits_for_the_ta
     model, hosts = rolling(1, drain={"waitFor": {}})
     model.on_start = lambda host: model.add_job(Job("train"), [host])
     run_until(model, hosts[0], "Evict")
-    model.snapshot.unsettled["op/driver"] = "waiting until it has stayed the same for 15s"
+    model.snapshot.unsettled["op/driver"] = "it is flapping"
 
     assert isinstance(next_step(model, hosts[0], awake_since=model.now - 14), Wait)
     assert "Standing down" in next_step(model, hosts[0], awake_since=model.now - 60).note
+
+
+def edit_cosmetically(model):
+    """The DaemonSet controller takes a moment to make the revision."""
+    tolerating = {"spec": {"template": {"spec": {"tolerations": [{"key": "team", "operator": "Exists"}]}}}}
+    model.snapshot.put(builders.patched(model.daemon_sets["driver"], tolerating))
+    return lambda: model.install("driver", "595", 99, tolerating)
+
+
+def touch(model):
+    model.unsettle({"op/driver": "waiting until it has stayed the same for 15s"})
+    return lambda: model.unsettle({})
+
+
+def change_the_target(model):
+    model.change_driver("600")
+    return touch(model)
+
+
+def replace_the_operator(model):
+    model.unsettle({"op/driver": "waiting for the new operator to lead"})
+    return lambda: model.unsettle({})
+
+
+def disturbed_in(stage, disturb):
+    """A node whose job has been evicted, and what ends the disturbance."""
+    model, (host,) = rolling(1, reboot="Always")
+    model.add_job(Job("train"), [host])
+    endings = []
+    model.on_write = lambda: endings or (model.evictions and stage_of(host) == stage and endings.append(disturb(model)))
+    run_until(model, host, stage)
+    return model, host, endings[0]
+
+
+@pytest.mark.parametrize("disturb", [edit_cosmetically, touch, change_the_target, replace_the_operator])
+@pytest.mark.parametrize("stage", ["StopOperands", "Unload", "Reboot"])
+def test_a_drained_node_waits_out_a_change_that_is_settling_and_is_drained_once(stage, disturb):
+    model, host, end = disturbed_in(stage, disturb)
+    for _ in range(3):
+        model.tick()
+        model.reconcile()
+    assert (stage_of(host), host.reboots) == (stage, 0)
+
+    end()
+
+    assert model.run(hours=1) == "Complete"
+    assert (model.evictions, host.reboots, model.version_of(host)) == (1, 1, model.version)
+
+
+def test_a_drained_node_is_kept_when_a_new_target_settles_in_the_middle_of_a_pass():
+    model, host, end = disturbed_in("StopOperands", change_the_target)
+
+    end()
+
+    assert next_step(model, host).reason == "the target has changed"
+
+
+@pytest.mark.parametrize("disturb", [edit_cosmetically, touch])
+def test_a_drained_node_is_given_back_if_nothing_settles(disturb):
+    model, host, _ = disturbed_in("StopOperands", disturb)
+
+    assert model.run(hours=0.25) == "Waiting"
+    assert (stage_of(host), model.version_of(host), model.queue) == (None, "580", [])
 
 
 def test_a_driver_pod_that_is_newer_than_the_reboot_is_not_expected_to_restart():
