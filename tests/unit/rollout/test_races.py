@@ -81,7 +81,12 @@ def disturbed_in(stage, disturb):
     model, (host,) = rolling(1, reboot="Always")
     model.add_job(Job("train"), [host])
     endings = []
-    model.on_write = lambda: endings or (model.evictions and stage_of(host) == stage and endings.append(disturb(model)))
+
+    def disturb_once():
+        if model.evictions and stage_of(host) == stage and not endings:
+            endings.append(disturb(model))
+
+    model.on_write = disturb_once
     run_until(model, host, stage)
     return model, host, endings[0]
 
