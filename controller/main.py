@@ -24,7 +24,7 @@ LEADER = Gauge("gpuguard_leader", "1 on the controller replica that holds the Le
 async def run(client: Client, settings: Settings, namespace: str, host: str, port: int, lease_seconds: float) -> None:
     identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
     lease = Lease(client, settings.install.name, namespace, identity, lease_seconds)
-    context = Context.create(client.fenced(lease.check), settings, namespace)
+    context = Context.create(client.checking_before_writes(lease.check), settings, namespace)
     server = await _serve_health(context.cluster, host, port)
     try:
         async with asyncio.TaskGroup() as tasks:

@@ -27,7 +27,7 @@ class Reporter:
         self._recorder = recorder
         self._clock = clock
         self._awaited: dict[tuple[str, str], tuple[float, str, list[Report]]] = {}
-        self._told: dict[int, None] = {}
+        self._reported: dict[int, None] = {}
 
     def report(self, review: Review, reports: list[Report], *, denied: bool = False) -> bool:
         """Returns whether the reports went out now."""
@@ -45,11 +45,11 @@ class Reporter:
         if not denied:  # Other operators repeat a write on every reconcile. Each denial counts, in one merged Event.
             version = subject["metadata"].get("generation") or subject["metadata"].get("resourceVersion")
             write = hash((review.kind, objects.key(subject), objects.uid(subject), str(version), *reports))
-            if write in self._told:
+            if write in self._reported:
                 return False
-            self._told[write] = None
-            _trim(self._told)
-        self._tell(subject, review.username, reports)
+            self._reported[write] = None
+            _trim(self._reported)
+        self._report(subject, review.username, reports)
         return True
 
     def mutation(self, review: Review, reason: str, note: str, *, enforcing: bool) -> bool:
@@ -64,9 +64,9 @@ class Reporter:
         if awaited := self._awaited.pop((obj["kind"], objects.key(obj)), None):
             deadline, username, reports = awaited
             if self._clock() < deadline:
-                self._tell(obj, username, reports)
+                self._report(obj, username, reports)
 
-    def _tell(self, subject: Obj, username: str, reports: list[Report]) -> None:
+    def _report(self, subject: Obj, username: str, reports: list[Report]) -> None:
         for reason, note, warning in reports:
             details = {"reason": reason, "object": objects.kubectl_name(subject), "user": username}
             log.log(logging.WARNING if warning else logging.INFO, "%s", note, extra=details)

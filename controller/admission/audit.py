@@ -36,7 +36,7 @@ class Audit:
         self._context = context
         # The audit denies nothing in either mode, so it reports each rule's action as configured.
         self._settings = context.settings.but(mode="enforce")
-        self._told: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str]] = set()
         self._published: list[Obj] | None = None
         self._due = 0.0
 
@@ -51,7 +51,7 @@ class Audit:
             for obj in found:
                 with self._context.cluster.faults.contained(obj):
                     judged.append((obj, engine.judge(obj, None, self._settings, cluster)))
-            self._tell(judged)
+            self._report(judged)
             _count(judged)
             wanted = [reports.policy_report(obj, verdict, self._settings) for obj, verdict in judged]
             if now >= self._due or wanted != self._published:
@@ -61,16 +61,16 @@ class Audit:
                 self._published, self._due = wanted, now + durations.seconds(self._settings.audit.interval)
         return self._due - now
 
-    def _tell(self, judged: list[tuple[Obj, Verdict]]) -> None:
+    def _report(self, judged: list[tuple[Obj, Verdict]]) -> None:
         """One Event for a violation, however long it stays."""
         standing = set()
         for obj, verdict in judged:
             notes = [finding.message for finding in verdict.findings if finding.excuse != "accepted"]
             for note in (*notes, *verdict.notices):
                 standing.add((objects.uid(obj), note))
-                if (objects.uid(obj), note) not in self._told:
+                if (objects.uid(obj), note) not in self._reported:
                     self._context.events.emit(obj, "PolicyViolation", note, warning=True, action="Audit")
-        self._told = standing
+        self._reported = standing
 
     async def _publish(self, resource: Kind, everything: list[Obj]) -> None:
         wanted = [each for each in everything if bool(objects.namespace(each)) == resource.namespaced]

@@ -22,7 +22,7 @@ class LabelHolds:
         self._context = context
         self._grace = durations.seconds(context.settings.label_hold.grace)
         self._due: dict[str, float | None] = {}  # Each node with a hold. None: only a change to it can end one.
-        self._told_overdue: set[str] = set()
+        self._reported_overdue: set[str] = set()
 
     async def reconcile(self, changes: Changes) -> float | None:
         if not self._context.settings.enforcing:
@@ -46,7 +46,7 @@ class LabelHolds:
             node = await context.fresh_node(name, with_pods=bool(foreseen.removed))
         if node is None:
             self._due.pop(name, None)
-            self._told_overdue.discard(name)
+            self._reported_overdue.discard(name)
             return
         settlement = self._decide(node)
         if settlement.removed and not foreseen.removed:  # It fell due just now, and its pods are from the cache.
@@ -72,8 +72,8 @@ class LabelHolds:
             _REMOVED.inc()
             note = f"Removed the held label {label}: {cause}. See what NFD finds: kubectl get nodefeatures -A"
             emit(node.obj, "LabelsRemoved", note, warning=True)
-        if settlement.overdue and node.name not in self._told_overdue:
-            self._told_overdue.add(node.name)
+        if settlement.overdue and node.name not in self._reported_overdue:
+            self._reported_overdue.add(node.name)
             user = f"pod {node.gpu_users[0].key} uses a GPU" if node.gpu_users else "a rollout has the node in flight"
             note = (
                 f"Still holding {holds.listed(settlement.overdue)} past the grace period, as {user}. "

@@ -39,14 +39,14 @@ def news(before: Rollout, after: Rollout) -> str | None:
         return f"{title} finished as {new.phase}: {new.message}"
     if new.halt and not old.halt:
         return f"{title} halted at {new.progress}: {new.message}"
-    told = []
+    lines = []
     if new.phase == Phase.AWAITING_APPROVAL != old.phase:
-        told.append(f"{title} awaits approval: {new.message}")
+        lines.append(f"{title} awaits approval: {new.message}")
     if new.started_at and not old.started_at:
-        told.append(f"{title} started on {words.counted(new.total, 'node')}")
+        lines.append(f"{title} started on {words.counted(new.total, 'node')}")
     if _deadline_risk(after) and not _deadline_risk(before):
-        told.append(f"{title} may miss its deadline: {_deadline_risk(after)}")
-    return "\n".join(told) or None
+        lines.append(f"{title} may miss its deadline: {_deadline_risk(after)}")
+    return "\n".join(lines) or None
 
 
 def _deadline_risk(rollout: Rollout) -> str:

@@ -32,9 +32,13 @@ def verify(context: Context, node: NodeView, test: Verify) -> Obj:
 
 
 def hook(context: Context, node: NodeView, task: Task, wanted: Hook, rollout: Rollout) -> Obj:
-    told = {"GPUGUARD_NODE": node.name, "GPUGUARD_ROLLOUT": rollout.name, "GPUGUARD_DRIVER": rollout.spec.to_version}
+    environment = {
+        "GPUGUARD_NODE": node.name,
+        "GPUGUARD_ROLLOUT": rollout.name,
+        "GPUGUARD_DRIVER": rollout.spec.to_version,
+    }
     # The kubelet would expand $(NAME).
-    variables = [{"name": name, "value": value.replace("$", "$$")} for name, value in told.items()]
+    variables = [{"name": name, "value": value.replace("$", "$$")} for name, value in environment.items()]
     pod = _from_template(context, node, task, wanted.template)
     for container in objects.containers(pod["spec"]):
         container["env"] = [*variables, *(container.get("env") or ())]

@@ -31,18 +31,18 @@ async def read(context: Context) -> list[Handover]:
 class Handovers:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     async def waits(self) -> dict[str, str]:
         """Why a vendor's resource has to wait, by its identity."""
         found = await read(self._context)
         STALLED.set(sum(each.is_stalled for each in found))
-        told, self._told = self._told, {each.message for each in found}
+        reported, self._reported = self._reported, {each.message for each in found}
         reasons = {}
         for each in found:
             for owner in each.vendor.owners(self._context.snapshot.resources):
                 reasons[objects.identity(owner)] = each.message
-                if each.message not in told:
+                if each.message not in reported:
                     event = "HandoverStalled" if each.is_stalled else "Handover"
                     self._context.events.emit(owner, event, each.message, warning=each.is_stalled)
         return reasons

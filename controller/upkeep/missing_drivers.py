@@ -22,7 +22,7 @@ class MissingDrivers:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._due: dict[str, float] = {}  # By node that lacks a driver pod, when to have it tried again.
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     async def reconcile(self, changes: Changes) -> float | None:
         context, now = self._context, self._context.clock()
@@ -34,7 +34,7 @@ class MissingDrivers:
                 if (node := context.snapshot.node(name)) and (daemons := node.derived(backstop.missing_on)):
                     missing[name] = daemons
         self._due = {name: self._due.get(name, now + RETRY_SECONDS) for name in missing}
-        self._told &= missing.keys()
+        self._reported &= missing.keys()
         if overdue := {name: daemons for name, daemons in missing.items() if self._due[name] <= now}:
             self._report(overdue)
             self._due = dict.fromkeys(missing, now + RETRY_SECONDS)
@@ -44,10 +44,10 @@ class MissingDrivers:
 
     def _report(self, missing: dict[str, list[OperandDaemonSet]]) -> None:
         context = self._context
-        if untold := missing.keys() - self._told:
+        if unreported := missing.keys() - self._reported:
             for node in pins.refused_nodes(Fleet(context.snapshot)):
-                if node.name in untold:
-                    self._told.add(node.name)
+                if node.name in unreported:
+                    self._reported.add(node.name)
                     note = f"This node has no driver pod. {pins.WHY_REFUSED}. See: gpuguard doctor"
                     context.events.emit(node.obj, "DriverRefused", note, warning=True)
 

@@ -17,7 +17,7 @@ class Pending:
         self._context = context
         self._nodes: set[str] = set()
         self._specs: list[object] = []
-        self._told: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str]] = set()
 
     async def reconcile(self, changes: Changes) -> None:
         snapshot = self._context.snapshot
@@ -34,10 +34,10 @@ class Pending:
                 found |= here
         PENDING.set(len(self._nodes))
         if changes.everything:
-            self._told &= found.keys()
+            self._reported &= found.keys()
         for (key, target), item in found.items():
-            if (key, target) not in self._told and key not in snapshot.unsettled:
-                self._told.add((key, target))
+            if (key, target) not in self._reported and key not in snapshot.unsettled:
+                self._reported.add((key, target))
                 note = (
                     "A change is pending: no GPURolloutPolicy selects its nodes, and the vendor's upgrader will not "
                     f"roll it. To start it, {pending.command(snapshot.resources)} (the change: {item.change})"

@@ -44,8 +44,8 @@ class Refresh:
         self._lagging: dict[str, tuple[float, tuple[UnreadyOperand, ...]]] = {}
         self._deleted: dict[str, set[str]] = {}  # By node, the UIDs of pods that the cache may still show as live.
         self._reboots: set[tuple[str, str]] = set()
-        self._told_waiting: set[str] = set()
-        self._told_failed: set[tuple[str, str]] = set()
+        self._reported_waiting: set[str] = set()
+        self._reported_failed: set[tuple[str, str]] = set()
 
     async def reconcile(self, changes: Changes) -> float | None:
         if not (self._context.settings.enforcing and self._settings.enabled):
@@ -97,8 +97,8 @@ class Refresh:
                 step.outdated, unready_operands=tuple(UnreadyOperand(operand.daemon, None) for operand in going)
             )
         self._index(name, step)
-        if node and step.outdated and step.wait and name not in self._told_waiting:
-            self._told_waiting.add(name)
+        if node and step.outdated and step.wait and name not in self._reported_waiting:
+            self._reported_waiting.add(name)
             note = "Its outdated operands stay for now, as " + refresh.waiting_for(step.wait, f"gpuguard why {name}")
             self._context.events.emit(node.obj, "RefreshWaiting", note)
         return node
@@ -109,7 +109,7 @@ class Refresh:
             self._outdated[name] = [operand.daemon.key for operand in step.outdated]
             self._rolling.update(self._outdated[name])
         else:
-            self._told_waiting.discard(name)
+            self._reported_waiting.discard(name)
         before = self._lagging.pop(name, None)
         if step.unready_operands:
             self._lagging[name] = (before[0] if before else self._context.clock(), step.unready_operands)
@@ -163,10 +163,10 @@ class Refresh:
         if found != stops.noted(self._context.snapshot):
             stops.note(self._context.snapshot, found)
             self._context.cluster.announce(Changes({POLICY}))  # For the policies' conditions.
-        told, self._told_failed = self._told_failed, set()
+        reported, self._reported_failed = self._reported_failed, set()
         for vendor, (_, unready) in standing.failed.items():
-            self._told_failed.add(occasion := (unready.daemon.key, unready.daemon.fingerprint))
-            if occasion not in told:
+            self._reported_failed.add(occasion := (unready.daemon.key, unready.daemon.fingerprint))
+            if occasion not in reported:
                 self._context.events.emit(unready.daemon.obj, "RefreshStopped", found[vendor].message, warning=True)
 
 

@@ -28,7 +28,7 @@ class Restarts:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._traces: dict[tuple[str, str], tuple[str, restarts.Trace]] = {}  # By node and vendor, with the node's UID.
-        self._untold: collections.deque[tuple[Obj, str, restarts.Restart]] = collections.deque()
+        self._unreported: collections.deque[tuple[Obj, str, restarts.Restart]] = collections.deque()
         for vendor in VENDORS:
             for cause in restarts.Cause:  # So that a rate sees the first one.
                 RESTARTS.labels(vendor, cause)
@@ -38,10 +38,10 @@ class Restarts:
     async def reconcile(self, changes: Changes) -> None:
         if changes.everything:
             self._look(scope.nodes(self._context.snapshot, changes))
-        while self._untold:
-            with self._context.cluster.faults.contained(self._untold[0][0]):
-                await self._tell(*self._untold[0])
-            self._untold.popleft()
+        while self._unreported:
+            with self._context.cluster.faults.contained(self._unreported[0][0]):
+                await self._report(*self._unreported[0])
+            self._unreported.popleft()
 
     def _look(self, names: list[str]) -> None:
         for name in names:
@@ -58,11 +58,11 @@ class Restarts:
             if seen.trace:
                 self._traces[name, vendor.name] = (node.uid, seen.trace)
             if seen.restart:
-                self._untold.append((node.obj, vendor.name, seen.restart))
+                self._unreported.append((node.obj, vendor.name, seen.restart))
             if seen.load_seconds is not None:
                 LOAD_SECONDS.labels(vendor.name).observe(seen.load_seconds)
 
-    async def _tell(self, node: Obj, vendor: str, restart: restarts.Restart) -> None:
+    async def _report(self, node: Obj, vendor: str, restart: restarts.Restart) -> None:
         cached = restart.after.source
         resource = VENDOR_RESOURCES.get(cached["kind"], resources.DAEMON_SETS)
         source = await self._context.client.find(resource, objects.name(cached), objects.namespace(cached)) or cached

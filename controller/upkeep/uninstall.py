@@ -166,11 +166,11 @@ async def _restore_strategy(context: Context, daemon: OperandDaemonSet, say: Say
 async def _withdraw_notices(context: Context, say: Say, deadline: float) -> None:
     """Nobody is going to evict these pods. A team's admission policy may refuse, and must not stop the uninstall."""
     pods = (pod for node in context.snapshot.nodes() for pod in node.pods)
-    told = [pod for pod in pods if pod.notice is not None or pod.lifetime.waited_for]
+    notified = [pod for pod in pods if pod.notice is not None or pod.lifetime.waited_for]
     patch = {"metadata": {"annotations": {names.EVICTION_NOTICE: None, names.WAITED_FOR: None}}}
-    for done, pod in enumerate(sorted(told, key=lambda pod: pod.notice is None)):
+    for done, pod in enumerate(sorted(notified, key=lambda pod: pod.notice is None)):
         if time.monotonic() > deadline:  # Every job of a large fleet may have been told.
-            say(f"Time ran out. {len(told) - done:,} of the pods keep a notice, which no longer holds.")
+            say(f"Time ran out. {len(notified) - done:,} of the pods keep a notice, which no longer holds.")
             return
         try:
             await context.client.patch(resources.PODS, pod.name, patch, pod.namespace)

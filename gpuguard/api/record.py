@@ -10,7 +10,7 @@ from pydantic import Field
 
 from gpuguard.api.cost import EvictionCost, Meter
 from gpuguard.api.model import Model
-from gpuguard.api.told import Told
+from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.basics.messages import Kind
 from gpuguard.basics.objects import Obj
@@ -84,7 +84,7 @@ class Boot(Model):
     boot_id: str = Field(alias="bootID")
 
 
-class Failure(Told):
+class Failure(WithReasons):
     """Why a toolkit has failed. It is in the spec, so that a backup keeps it."""
 
     node: str
@@ -173,7 +173,7 @@ class RolloutSpec(Model):
     """Set once it has ended, so that a backup without a status keeps that."""
 
 
-class Slot(Told):
+class Slot(WithReasons):
     """A node's place in the budget, and the authority for what is done to it.
 
     A node can write its own annotations, so its journal alone never justifies an eviction or a reboot.
@@ -204,7 +204,7 @@ class Slot(Told):
         return self.stage == Stage.FAILED
 
 
-class Waiting(Told):
+class Waiting(WithReasons):
     node: str
     reason: str
     kept_by: str = Field(default="", exclude_if=lambda namespace: not namespace)
@@ -244,7 +244,7 @@ class Deadline(Model):
     """The first twelve digits of the SHA-256 of each one's UID, with spaces between."""
 
 
-class RolloutStatus(Told):
+class RolloutStatus(WithReasons):
     phase: Phase = Phase.PENDING
     message: str = ""
     """What it is doing or waiting for, and the command to run."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuguard.api.model import Model
 from gpuguard.api.record import CanaryNode, OwnerRef, Slot
-from gpuguard.api.told import Told
+from gpuguard.api.with_reasons import WithReasons
 
 
 class State(StrEnum):
@@ -20,7 +20,7 @@ class Result(StrEnum):
     UNDONE = "Undone"
 
 
-class Evidence(Told):
+class Evidence(WithReasons):
     """What one attempt of one rollout showed."""
 
     result: Result

@@ -28,7 +28,7 @@ class Kind(StrEnum):
     """Whoever asked lacks a permission, so the answer says nothing of the node."""
 
 
-class Message(str):
+class Reason(str):
     """`+` keeps the commands, but makes a new reason of no special kind. Any other edit keeps nothing."""
 
     commands: tuple[str, ...]
@@ -40,15 +40,15 @@ class Message(str):
         self.commands = tuple(dict.fromkeys(each for each in commands if each and each in text))
         return self
 
-    def __add__(self, other: str) -> "Message":
-        return Message(f"{self}{other}", (*self.commands, *commands_of(other)))
+    def __add__(self, other: str) -> "Reason":
+        return Reason(f"{self}{other}", (*self.commands, *commands_of(other)))
 
-    def __radd__(self, other: str) -> "Message":
-        return Message(f"{other}{self}", self.commands)
+    def __radd__(self, other: str) -> "Reason":
+        return Reason(f"{other}{self}", self.commands)
 
 
-def command(text: str) -> Message:
-    return Message(text, [text])
+def command(text: str) -> Reason:
+    return Reason(text, [text])
 
 
 def offer(text: str, then: str) -> str:
@@ -66,24 +66,24 @@ def see(text: str, then: str) -> str:
     return text + "; see " + command(then)
 
 
-def typed(kind: Kind, text: str, *, until: float = math.inf) -> Message:
-    reason = Message(text, commands_of(text))
+def typed(kind: Kind, text: str, *, until: float = math.inf) -> Reason:
+    reason = Reason(text, commands_of(text))
     reason.kind, reason.until = kind, until
     return reason
 
 
 def kind_of(text: object) -> Kind:
-    return text.kind if isinstance(text, Message) else Kind.OTHER
+    return text.kind if isinstance(text, Reason) else Kind.OTHER
 
 
 def is_under_way(text: object, now: float) -> bool:
-    return isinstance(text, Message) and text.kind == Kind.UNDER_WAY and now < text.until
+    return isinstance(text, Reason) and text.kind == Kind.UNDER_WAY and now < text.until
 
 
 def commands_of(text: object) -> tuple[str, ...]:
-    return text.commands if isinstance(text, Message) else ()
+    return text.commands if isinstance(text, Reason) else ()
 
 
-def edited(original: str, text: str) -> Message:
+def edited(original: str, text: str) -> Reason:
     """`text`, with those of the original's commands that are still in it."""
-    return Message(text, commands_of(original))
+    return Reason(text, commands_of(original))

@@ -51,13 +51,13 @@ def up(
 
     Only the lines to export go to standard output, so this works: eval "$(gpuguard sandbox up)"
     """
-    from gpuguard.sandbox import keeper
+    from gpuguard.sandbox import background
 
     vendors = [Vendor.NVIDIA.value, Vendor.AMD.value] if vendor == Vendor.BOTH else [vendor.value]
     with _failing_an_eval(), _errors_as_one_line():
         if precompiled and vendor == Vendor.AMD:
             common.fail("--precompiled is about NVIDIA's drivers; leave it out, or use --vendor both", 2)
-        home = keeper.up(keeper.Fleet(vendors, nodes, precompiled, jobs), _say)
+        home = background.up(background.Fleet(vendors, nodes, precompiled, jobs), _say)
     _say("\nThe sandbox is up." + (" To point this shell at it:\n" if sys.stdout.isatty() else ""))
     typer.echo(f"export KUBECONFIG={shlex.quote(str(home.kubeconfig))}")
     typer.echo(f'export PATH={shlex.quote(str(home.bin))}:"$PATH"')
@@ -69,10 +69,10 @@ def up(
 @app.command()
 def down() -> None:
     """Stop the cluster that `up` started, and remove its files."""
-    from gpuguard.sandbox import keeper
+    from gpuguard.sandbox import background
 
     with _errors_as_one_line():
-        _say("The sandbox is down." if keeper.down() else "No sandbox was up.")
+        _say("The sandbox is down." if background.down() else "No sandbox was up.")
 
 
 def _things_to_try(vendors: list[str], precompiled: bool) -> dict[str, list[str]]:

@@ -96,7 +96,7 @@ def _brief(flap: Obj) -> str:
     """Its first changed field is enough to recognise a flap."""
     note = event(flap).message.removeprefix("It is flapping: ")
     brief = re.sub(r"(\([^;]*); .*(\); nothing rolls)", r"\1; ...\2", note)
-    return messages.Message(brief, [flapping_policy.writers_command(_subject(flap))])
+    return messages.Reason(brief, [flapping_policy.writers_command(_subject(flap))])
 
 
 def controller_trouble(lease: Obj | None, snapshot: Snapshot, now: float) -> str | None:

@@ -10,7 +10,7 @@ from gpuguard.cluster.daemons import Change, OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.pods import Pod
 from gpuguard.explain import operands, phrases, reasons
-from gpuguard.explain.reasons import Evidence, Reason, Why, with_command
+from gpuguard.explain.reasons import Answer, Evidence, Why, with_command
 from gpuguard.operands import pending, toolkit_records
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.vendors import VENDORS
@@ -44,9 +44,9 @@ def why(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence, now: float) 
     )
 
 
-def _standing(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence) -> Iterator[Reason]:
+def _standing(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence) -> Iterator[Answer]:
     if evidence.controller_trouble:
-        yield Reason(topic="Controller", message=evidence.controller_trouble)
+        yield Answer(topic="Controller", message=evidence.controller_trouble)
     if daemon.ignored:
         command = phrases.opt_in_command(daemon.obj)
         yield with_command("Unprotected", "it opts out, so gpuguard leaves it alone", command, "To end that")
@@ -55,15 +55,15 @@ def _standing(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence) -> Ite
         yield with_command("Unprotected", message, "gpuguard doctor")
     for obj in reasons.sources(fleet, daemon):
         if flap := fleet.snapshot.unsettled.get(objects.identity(obj)):
-            yield Reason(topic="Flapping", message=flap.partition(". See who writes it")[0])
+            yield Answer(topic="Flapping", message=flap.partition(". See who writes it")[0])
     kernel = daemon.operand.kernel
     if kernel and not any(daemon in node.wanted or node.kernel == kernel for node in fleet.snapshot.nodes()):
         cleanup = fleet.snapshot.settings.cleanup
         fate = f"gpuguard deletes it once that has held for {cleanup.grace}" if cleanup.enabled else "cleanup is off"
-        yield Reason(topic="Unneeded", message=f"no node runs kernel {kernel}; {fate}")
+        yield Answer(topic="Unneeded", message=f"no node runs kernel {kernel}; {fate}")
 
 
-def _who_rolls(fleet: Fleet, daemon: OperandDaemonSet, outdated: list[NodeView], now: float) -> Iterator[Reason]:
+def _who_rolls(fleet: Fleet, daemon: OperandDaemonSet, outdated: list[NodeView], now: float) -> Iterator[Answer]:
     for rollout in (*fleet.active, *toolkit_records.active(fleet)):
         if daemon.key in rollout.spec.targets and outdated:
             message = f"rollout {rollout.name} is {rollout.status.phase}, at {rollout.status.progress or '0'}"
@@ -72,14 +72,14 @@ def _who_rolls(fleet: Fleet, daemon: OperandDaemonSet, outdated: list[NodeView],
     waiting = ((node, each) for node in outdated for each in pending.on(node, refreshing=on))
     if stranded := [node.name for node, each in waiting if each.source is daemon.obj]:
         message = f"nobody will roll the change out on {some(stranded)}"
-        yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(fleet.snapshot.resources))
+        yield Answer(topic="Pending", message=f"{message}. To start, " + pending.command(fleet.snapshot.resources))
     for label in sorted({node.skip_label for node in outdated if node.skip_label}):
         skipped = [node.name for node in outdated if node.skip_label == label]
         command = phrases.unskip_command(skipped[0], label)
         yield with_command("Skipped", f"{label} keeps it from {some(skipped)}", command)
     ungoverned = [node for node in outdated if not fleet.policy_of(node)]
     if ungoverned and adoption.wakes_upgrader(daemon, fleet.snapshot.resources):
-        yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
+        yield Answer(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
     if outdated and not daemon.operand.is_disruptive:
         how = "gpuguard replaces them node by node, with no drain" if on else "refresh.enabled is off: delete them"
         yield with_command("Operands", how, f"gpuguard why {outdated[0].name}", "If one stays")
@@ -88,17 +88,17 @@ def _who_rolls(fleet: Fleet, daemon: OperandDaemonSet, outdated: list[NodeView],
         for reason in filter(None, (reason for each, reason in outlook.holds(node) if each.daemon is daemon)):
             held[reason].append(node.name)
     for reason, nodes in sorted(held.items(), key=lambda each: -len(each[1]))[:MAX_REASONS]:
-        yield Reason(topic="Operands", message=f"on {some(nodes)} it waits, because " + reason)
+        yield Answer(topic="Operands", message=f"on {some(nodes)} it waits, because " + reason)
 
 
-def _unready(pods: list[tuple[NodeView, Pod]]) -> Iterator[Reason]:
+def _unready(pods: list[tuple[NodeView, Pod]]) -> Iterator[Answer]:
     if nodes := [node.name for node, pod in pods if not pod.ready and not node.in_flight]:
         yield with_command("Unavailable", f"not ready on {some(nodes)}", f"gpuguard why {nodes[0]}")
 
 
 def _changes(
     fleet: Fleet, daemon: OperandDaemonSet, behind: dict[str, list[NodeView]], evidence: Evidence
-) -> Iterator[Reason]:
+) -> Iterator[Answer]:
     """`behind` has the nodes of each outdated revision."""
     writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
     for revision in sorted(behind, key=lambda each: -len(behind[each]))[:MAX_REVISIONS]:
@@ -108,8 +108,8 @@ def _changes(
         else:
             message = f"it differs from the deleted DaemonSet that left orphaned pods on {nodes}"
         changes = reasons.changes_since(daemon, revision)
-        yield Reason(topic="Outdated", message=message, changes=changes, writers=writers)
+        yield Answer(topic="Outdated", message=message, changes=changes, writers=writers)
     if not behind:
         changes = reasons.last_change(daemon)
         message = "no pod is behind it" if changes else "none that its revisions remember"
-        yield Reason(topic="LastChange", message=message, changes=changes, writers=writers)
+        yield Answer(topic="LastChange", message=message, changes=changes, writers=writers)

@@ -33,7 +33,7 @@ class Finding(NamedTuple):
     @property
     def sentence(self) -> str:
         """The message with its commands."""
-        return messages.Message(f"{self.message}. Run: {'. Then: '.join(self.commands)}", self.commands)
+        return messages.Reason(f"{self.message}. Run: {'. Then: '.join(self.commands)}", self.commands)
 
 
 def gather(fleet: Fleet) -> list[Finding]:

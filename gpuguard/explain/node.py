@@ -13,7 +13,7 @@ from gpuguard.cluster import selectors
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.pods import Pod, describe
 from gpuguard.explain import drivers, findings, operands, phrases, reasons, restart, status, unsupported
-from gpuguard.explain.reasons import Evidence, Reason, Why, with_command
+from gpuguard.explain.reasons import Answer, Evidence, Why, with_command
 from gpuguard.operands import pending
 from gpuguard.rollout.drain import drain
 from gpuguard.rollout.drivers import on_node as drivers_of
@@ -83,9 +83,9 @@ def _described(driver: Driver) -> str:
     return f"{VENDORS[driver.vendor].title} driver {driver.version}" + (f" ({', '.join(states)})" if states else "")
 
 
-def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Reason]:
+def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Answer]:
     if evidence.controller_trouble:
-        yield Reason(topic="Controller", message=evidence.controller_trouble)
+        yield Answer(topic="Controller", message=evidence.controller_trouble)
     rollout = rollout_of(fleet, node)
     if state := status.in_flight(fleet, node):
         yield _in_flight(fleet, state, rollout, now)
@@ -106,60 +106,60 @@ def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> I
         yield with_command("Skipped", f"its label {node.skip_label} keeps rollouts away", command)
     elif any(pending.on(node, refreshing=fleet.snapshot.settings.refresh.enabled)):
         message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
-        yield Reason(topic="Pending", message=f"{message}. To start, " + pending.command(node.resources))
+        yield Answer(topic="Pending", message=f"{message}. To start, " + pending.command(node.resources))
     elif fleet.needs(node) and fleet.policy_of(node):
         yield with_command("Queued", "a rollout opens once the change has settled", "gpuguard status --watch")
     elif fleet.needs(node):
-        yield Reason(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
+        yield Answer(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
 
 
-def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, now: float) -> Reason:
+def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, now: float) -> Answer:
     since = objects.seconds(state.since)
     age = "" if since is None else durations.describe(now - since)
     if state.stage != Stage.FAILED:
         who = f"rollout {rollout.name}" if rollout else "a rollout that no longer exists"
         doing = ": " + state.message if state.message else ""
-        return Reason(topic="InFlight", message=f"{who} has had it in stage {state.stage} for {age or '0s'}" + doing)
+        return Answer(topic="InFlight", message=f"{who} has had it in stage {state.stage} for {age or '0s'}" + doing)
     if not age:  # Its journal is unusable.
-        return Reason(topic="Failed", message=state.message)
+        return Answer(topic="Failed", message=state.message)
     stop_reason = stop_reasons.find(fleet, rollout) if rollout else None
     if rollout and stop_reason and stop_reason.phase != Phase.HALTED:
         # Such as the approval of the revert that is to repair it.
         waits = f"It stays isolated while {rollout.name} waits: " + stop_reason.reason
-        return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". " + waits)
+        return Answer(topic="Failed", message=f"{age} ago, " + state.message + ". " + waits)
     ways = (
         stop_reasons.ways_on(fleet, rollout) if rollout else messages.command(f"gpuguard release --node {state.name}")
     )
-    return Reason(topic="Failed", message=f"{age} ago, " + state.message + ". It stays isolated until you run: " + ways)
+    return Answer(topic="Failed", message=f"{age} ago, " + state.message + ". It stays isolated until you run: " + ways)
 
 
-def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Reason:
+def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Answer:
     refusals = rollout.blocked | ({node.name: evidence.refusal} if evidence.refusal else {})
     choice = schedule.choose(fleet, rollout, schedule.Findings(refusals), now)
     if blocker := choice.blocked.get(node.name):
         untouched = "" if node.fenced else ", untouched"
-        return Reason(topic="Blocked", message=f"rollout {rollout.name} passes it over{untouched}: " + blocker)
+        return Answer(topic="Blocked", message=f"rollout {rollout.name} passes it over{untouched}: " + blocker)
     if reason := choice.waiting.get(node.name):
         until = _end_of_waiting(fleet, rollout, node, now)
         if choice.stop_reason and stop_reasons.find(fleet, rollout):
             until += ". The rollout itself waits: " + choice.stop_reason.reason
-        return Reason(topic="Waiting", message=f"rollout {rollout.name} has put off its turn: {reason}" + until)
+        return Answer(topic="Waiting", message=f"rollout {rollout.name} has put off its turn: {reason}" + until)
     wait = _what_it_waits_for(fleet, rollout, node, choice)
-    return Reason(topic="Queued", message=f"rollout {rollout.name} has yet to start it: " + wait)
+    return Answer(topic="Queued", message=f"rollout {rollout.name} has yet to start it: " + wait)
 
 
-def _fence(fleet: Fleet, node: NodeView, now: float) -> Reason:
+def _fence(fleet: Fleet, node: NodeView, now: float) -> Answer:
     if node.exposed and not node.closed_by_fence:
         holders = words.some([each.workload for each in node.exposed])
         fact = f"its fence stands open, or Kueue could evict {holders}. It closes before Kueue assigns the node again"
-        return Reason(topic="Fenced", message=fact)
+        return Answer(topic="Fenced", message=fact)
     age, free = durations.describe(now - (node.fenced_since or now)), counted(withheld.free(node), "free GPU")
     fact = f"gpuguard has kept new work off it for {age}, with {fences.described(node)}, which withholds {free}"
     if way := fences.way_made(node):
         fact += f". It makes way now and then for {words.some(sorted(way.daemon_sets))}, whose pod is missing there"
     if node in withheld.strays(fleet):
         return with_command("Fenced", f"{fact}. No rollout wants that any more", f"gpuguard release --node {node.name}")
-    return Reason(topic="Fenced", message=f"{fact}. Its turn comes as its jobs end")
+    return Answer(topic="Fenced", message=f"{fact}. Its turn comes as its jobs end")
 
 
 def _end_of_waiting(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) -> str:
@@ -192,14 +192,14 @@ def _what_it_waits_for(fleet: Fleet, rollout: Rollout, node: NodeView, choice: s
     return messages.offer("other nodes go first. For the order", "gpuguard plan")
 
 
-def _budgets(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Reason]:
+def _budgets(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Answer]:
     for budget in evidence.budgets:
         spec, state, namespace = budget["spec"], budget.get("status", {}), objects.namespace(budget)
         covered = [pod for pod in to_evict(fleet, node, now) if _covers(budget, pod)]
         if covered and not state.get("disruptionsAllowed"):
             limit = next((f" ({key}: {spec[key]})" for key in ("minAvailable", "maxUnavailable") if key in spec), "")
             healthy = f"{state.get('currentHealthy', 0)} of {state.get('expectedPods', 0)} pods are healthy"
-            yield Reason(
+            yield Answer(
                 topic="Budget",
                 message=f"PodDisruptionBudget {objects.key(budget)}{limit} protects {drain.listed(covered)}: "
                 f"{healthy}, and it wants {state.get('desiredHealthy', 0)}. gpuguard never forces it, and goes on "
@@ -215,15 +215,15 @@ def _covers(budget: Obj, pod: Pod) -> bool:
     )
 
 
-def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Answer]:
     concerned = [obj for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
     concerned += [obj for driver in drivers_of(node) for obj in driver.sources()]
     for key in dict.fromkeys(map(objects.identity, concerned)):
         if flap := fleet.snapshot.unsettled.get(key):
-            yield Reason(topic="Flapping", message=f"{key}: " + flap)
+            yield Answer(topic="Flapping", message=f"{key}: " + flap)
 
 
-def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+def _containment(fleet: Fleet, node: NodeView) -> Iterator[Answer]:
     policy = fleet.policy_of(node)
     for each in containment.ahead(fleet, policy.name) if policy else ():
         if each.node is node:
@@ -233,22 +233,22 @@ def _containment(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
         yield with_command("Pending", phrases.WITHHELD, "gpuguard status")
 
 
-def _outdated(node: NodeView, evidence: Evidence) -> Iterator[Reason]:
+def _outdated(node: NodeView, evidence: Evidence) -> Iterator[Answer]:
     for driver in drivers_of(node):
         for message, changes, sources in driver.drift():
-            yield Reason(topic="Outdated", message=message, changes=changes, writers=reasons.writers(sources, evidence))
+            yield Answer(topic="Outdated", message=message, changes=changes, writers=reasons.writers(sources, evidence))
 
 
-def _findings(fleet: Fleet, node: NodeView) -> Iterator[Reason]:
+def _findings(fleet: Fleet, node: NodeView) -> Iterator[Answer]:
     for each in findings.gather(fleet):
         if node.name in each.nodes:
-            yield Reason(topic=_TOPICS[each.kind], message=each.sentence)
+            yield Answer(topic=_TOPICS[each.kind], message=each.sentence)
 
 
-def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:
+def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Answer]:
     if held := holds.held(node.obj):
         grace, age = fleet.snapshot.settings.label_hold.grace, durations.describe(now - min(held.values()))
-        yield Reason(
+        yield Answer(
             topic="Held",
             message=f"Node Feature Discovery dropped {holds.listed(sorted(held))} {age} ago. Losing that would stop "
             f"the driver, so gpuguard keeps it for {grace}, and after that while a GPU workload runs. Look for "
@@ -256,20 +256,20 @@ def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:
         )
 
 
-def _operands(fleet: Fleet, node: NodeView, now: float) -> Iterator[Reason]:
+def _operands(fleet: Fleet, node: NodeView, now: float) -> Iterator[Answer]:
     outlook = operands.Outlook(fleet, now)
     step, wait = outlook.step(node), outlook.wait(node)
     yield from (
-        Reason(topic="Operands", message=each.message) for each in outlook.stops.values() if each.node == node.name
+        Answer(topic="Operands", message=each.message) for each in outlook.stops.values() if each.node == node.name
     )
     if outdated := [each.daemon.name for each in step.outdated if each.role != Role.DRIVER]:
         state = "They wait, because " + wait if wait else "They are replaced in turn, with no drain"
         message = f"outdated pods of {', '.join(outdated)}. " + state
-        yield Reason(
+        yield Answer(
             topic="Operands", message=messages.offer(message + ". For the diff", f"gpuguard why {outdated[0]}")
         )
     if story := operands.toolkit_story(fleet, node):
-        yield Reason(topic="Operands", message=story)
+        yield Answer(topic="Operands", message=story)
     for daemon, pod, _ in step.unready_operands if node.ready else ():
         if pod:
             state = f"pod {pod.name} is not ready" + (f" ({pod.trouble})" if pod.trouble else "")

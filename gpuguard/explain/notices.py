@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from gpuguard.admission import holds, pinning
-from gpuguard.api.told import Told
+from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.explain import findings, operands, phrases, unsupported
@@ -40,7 +40,7 @@ _SHOWN_AS: dict[findings.Kind, Kind] = {
 }
 
 
-class Notice(Told):
+class Notice(WithReasons):
     kind: Kind
     message: str
     nodes: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ def _general(fleet: Fleet) -> Iterator[Notice]:
             yield Notice(kind="Policy", message=message)
         for condition in policy.status.conditions:
             if (condition.type, condition.status) == ("Overlapping", "True"):
-                yield Notice(kind="Policy", message=messages.Message(f"{name}: {condition.message}", [edit]))
+                yield Notice(kind="Policy", message=messages.Reason(f"{name}: {condition.message}", [edit]))
     for rollout in (each for each in fleet.rollouts if each.spec.undo and not each.is_active):  # Or that says so.
         if overwritten := undo.why_overwritten(fleet, rollout):
             yield Notice(kind="Undo", message=overwritten)

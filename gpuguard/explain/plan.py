@@ -8,7 +8,7 @@ from gpuguard.admission.rules.verdicts import Verdict
 from gpuguard.api import durations
 from gpuguard.api.model import Model
 from gpuguard.api.record import Rollout
-from gpuguard.api.told import Told
+from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.basics.words import counted, some
 from gpuguard.cluster import diff
@@ -64,12 +64,12 @@ class Wave(Model):
     nodes: tuple[PlannedNode, ...]
 
 
-class Blocked(Told):
+class Blocked(WithReasons):
     name: str
     message: str
 
 
-class PlannedRollout(Told):
+class PlannedRollout(WithReasons):
     name: str
     exists: bool
     type: str
@@ -95,7 +95,7 @@ class PlannedRollout(Told):
     """For the policy as it is, and then for the other strategy."""
 
 
-class Held(Told):
+class Held(WithReasons):
     pods: int
     message: str
 
@@ -107,7 +107,7 @@ class Refresh(Model):
     """Those of the pods that wait for more than their turn, the commonest reason first."""
 
 
-class Plan(Told):
+class Plan(WithReasons):
     time: str
     edits: tuple[PlannedEdit, ...]
     rehearsal: bool
@@ -328,7 +328,7 @@ def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout])
         if wanted := canary.rules(fleet, rollout):
             yield f"Canaries must stay healthy for {durations.describe(durations.seconds(wanted.soak))}"
         if (owner := fleet.owner_of(rollout)) and (advice := ADVISORS[rollout.spec.vendor].installer_wait(owner)):
-            yield messages.Message(f"{advice.message}. Run: {'. Then: '.join(advice.commands)}", advice.commands)
+            yield messages.Reason(f"{advice.message}. Run: {'. Then: '.join(advice.commands)}", advice.commands)
         awaited = (each for node in fleet.pending(rollout) for each in fleet.drain_of(rollout, node).awaited(0))
         if policy.deadline and (endless := [each for each in awaited if each.never_ends]):
             yield f"{drain.named(endless)} will not end before the deadline. drain.evictAtOnce moves such pods at once"

@@ -9,7 +9,7 @@ from gpuguard.cluster import wait_notes
 from gpuguard.cluster.pods import Pod
 from gpuguard.cluster.wait_notes import Limit, Note
 from gpuguard.explain.activity import in_order
-from gpuguard.explain.reasons import Reason, Why
+from gpuguard.explain.reasons import Answer, Why
 
 _WITHOUT_A_DATE = {
     Limit.NO_DEADLINE: "The policy sets no deadline, so it may run until it ends.",
@@ -69,7 +69,7 @@ def why(pod: Pod, events: Sequence[Obj] | None, now: float) -> Why:
             "A rollout does not wait for a job that is marked restartable, for a replica that another can stand in "
             "for, or for a pod that the policy evicts at once. Those are stopped when their node's turn comes."
         )
-        reasons = [Reason(topic="Eviction", message=unannounced)]
+        reasons = [Answer(topic="Eviction", message=unannounced)]
     own_events = [each for each in events or () if each["regarding"].get("uid", pod.uid) == pod.uid]
     return Why(
         time=objects.timestamp(now),
@@ -91,9 +91,9 @@ def _summary(note: Note, now: float) -> str:
     return f"waited for until {until}, which is in {durations.describe(note.until - now)}"
 
 
-def _reasons(pod: Pod, note: Note) -> Iterator[Reason]:
-    yield Reason(topic="Waiting", message=f"Rollout {note.rollout} has maintenance to do on a node that this job uses.")
-    yield Reason(topic="Eviction", message=outlook(note))
+def _reasons(pod: Pod, note: Note) -> Iterator[Answer]:
+    yield Answer(topic="Waiting", message=f"Rollout {note.rollout} has maintenance to do on a node that this job uses.")
+    yield Answer(topic="Eviction", message=outlook(note))
     annotate = f"kubectl annotate --overwrite -n {pod.namespace} {note.job or f'pod/{pod.name}'}"
     if note.limit == Limit.DEADLINE:
         if note.extendable_to > note.until:
@@ -102,13 +102,13 @@ def _reasons(pod: Pod, note: Note) -> Iterator[Reason]:
             offer = messages.offer(f"You can ask for time up to {latest}", ask)
         else:
             offer = "Only an administrator can give it more time."
-        yield Reason(topic="MoreTime", message=answer(note) + " " + offer if note.needed_until else offer)
+        yield Answer(topic="MoreTime", message=answer(note) + " " + offer if note.needed_until else offer)
     if note.limit in (Limit.PROTECTED, Limit.TIMEOUT):
         return  # The mark would not get past its protection.
     if note.job or (pod.lifetime.endless and pod.owner):
         consent = "If it saves its state on SIGTERM, you can have it stopped now and restarted on an upgraded node"
         mark = f"{annotate} {names.RESTARTABLE}=true"
-        yield Reason(topic="Restartable", message=messages.offer(consent, mark))
+        yield Answer(topic="Restartable", message=messages.offer(consent, mark))
     else:
         by_hand = "gpuguard cannot restart a pod of this kind. To go sooner, save its state and stop it yourself."
-        yield Reason(topic="Restartable", message=by_hand)
+        yield Answer(topic="Restartable", message=by_hand)

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from gpuguard.api.model import Model
-from gpuguard.api.told import Told
+from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.basics.objects import Obj
 from gpuguard.cluster.authors import Author
@@ -53,7 +53,7 @@ class Writer(Model):
     at: str
 
 
-class Reason(Told):
+class Answer(WithReasons):
     topic: Topic
     message: str
     changes: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ class Why(Model):
     kind: Literal["Node", "DaemonSet", "Pod"]
     name: str
     summary: str
-    reasons: tuple[Reason, ...]
+    reasons: tuple[Answer, ...]
     journal: Obj | None = None
     wait: Obj | None = Field(default=None, exclude_if=lambda wait: wait is None)
     """The note on a pod that a rollout waits for."""
@@ -86,17 +86,17 @@ class Evidence:
     ready_since: float | None = None
     handovers: Sequence[Handover] = ()
 
-    def awaited_operators(self, *vendors: str) -> list[Reason]:
+    def awaited_operators(self, *vendors: str) -> list[Answer]:
         awaited = (each for each in self.handovers if each.vendor.name in vendors)
-        return [Reason(topic="Handover", message=each.message) for each in awaited]
+        return [Answer(topic="Handover", message=each.message) for each in awaited]
 
     @property
     def history(self) -> tuple[Event, ...] | None:
         return None if self.events is None else tuple(in_order(self.events))
 
 
-def with_command(topic: Topic, text: str, command: str, lead: str = "Run") -> Reason:
-    return Reason(topic=topic, message=messages.offer(text + f". {lead}", command))
+def with_command(topic: Topic, text: str, command: str, lead: str = "Run") -> Answer:
+    return Answer(topic=topic, message=messages.offer(text + f". {lead}", command))
 
 
 def sources(fleet: Fleet, daemon: OperandDaemonSet) -> list[Obj]:

@@ -10,7 +10,7 @@ from gpuguard.cluster.daemons import OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView, OperandPod
 from gpuguard.cluster.pods import Pod, logs
 from gpuguard.explain import phrases, reasons
-from gpuguard.explain.reasons import Evidence, Reason
+from gpuguard.explain.reasons import Answer, Evidence
 from gpuguard.rollout import drivers
 from gpuguard.rollout.drivers.base import Loaded
 from gpuguard.rollout.fleet import Fleet
@@ -21,7 +21,7 @@ SOON_SECONDS = 600
 _EVENT_SKEW_SECONDS = 30
 
 
-def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Reason]:
+def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Answer]:
     running = [each for each in node.operands if each.role == Role.DRIVER and not each.pod.terminating]
     if told := _from_event(fleet, node, running, evidence, now):
         yield told
@@ -38,7 +38,7 @@ def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) ->
 
 def _from_event(
     fleet: Fleet, node: NodeView, running: list[OperandPod], evidence: Evidence, now: float
-) -> Reason | None:
+) -> Answer | None:
     """None if no Event tells of the latest start."""
     told = [event for event in evidence.history or () if event.reason == "DriverRestarted"]
     at = objects.seconds(told[-1].at) if told else None
@@ -55,7 +55,7 @@ def _from_event(
     return _restart(message)
 
 
-def _restarted_in_place(pod: Pod, evidence: Evidence, now: float) -> Reason:
+def _restarted_in_place(pod: Pod, evidence: Evidence, now: float) -> Answer:
     when = f", last {phrases.ago(pod.started, now)}" if pod.started else ""
     restarted = f"containers of pod {pod.name} have restarted {counted(pod.most_restarts, 'time')}{when}"
     node_came_back = (evidence.ready_since or 0) > pod.created
@@ -66,7 +66,7 @@ def _restarted_in_place(pod: Pod, evidence: Evidence, now: float) -> Reason:
 
 def _replaced(
     fleet: Fleet, node: NodeView, daemon: OperandDaemonSet, pod: Pod, evidence: Evidence, now: float
-) -> Reason:
+) -> Answer:
     made = f"pod {pod.name} was made {phrases.ago(pod.created, now)}"
     if rollout := _rollout_at(fleet, daemon, pod):
         return _restart(f"{made}, during rollout {rollout.name}", rollout.spec.changes)
@@ -82,7 +82,7 @@ def _replaced(
     return _restart(f"{made}{back}. No Event tells why any more: the pod was deleted, or the node lost a label")
 
 
-def _loaded(fleet: Fleet, loaded: Loaded, evidence: Evidence, now: float) -> Reason:
+def _loaded(fleet: Fleet, loaded: Loaded, evidence: Evidence, now: float) -> Answer:
     message = f"{loaded.image} is loaded, and no Event tells of a restart"
     if evidence.ready_since:
         message += f". The node last became ready {phrases.ago(evidence.ready_since, now)}"
@@ -93,13 +93,13 @@ def _loaded(fleet: Fleet, loaded: Loaded, evidence: Evidence, now: float) -> Rea
     return _restart(message)
 
 
-def _restart(message: str, changes: tuple[str, ...] = ()) -> Reason:
-    return Reason(topic="Restart", message=message, changes=changes)
+def _restart(message: str, changes: tuple[str, ...] = ()) -> Answer:
+    return Answer(topic="Restart", message=message, changes=changes)
 
 
-def _with_last_change(message: str, fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence) -> Reason:
+def _with_last_change(message: str, fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence) -> Answer:
     writers = reasons.writers(reasons.sources(fleet, daemon), evidence)
-    return Reason(topic="Restart", message=message, changes=reasons.last_change(daemon), writers=writers)
+    return Answer(topic="Restart", message=message, changes=reasons.last_change(daemon), writers=writers)
 
 
 def _follows(effect: float, cause: float | None) -> bool:

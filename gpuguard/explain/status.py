@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from gpuguard.api.model import Model
 from gpuguard.api.record import Phase, Rollout, Stage
-from gpuguard.api.told import Told
+from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.explain import bills, drivers, notices, pace, waits
@@ -23,7 +23,7 @@ WAITING = "Waiting"
 UNAVAILABLE = "Unavailable"
 
 
-class RolloutSummary(Told):
+class RolloutSummary(WithReasons):
     name: str
     type: str
     policy: str
@@ -61,7 +61,7 @@ class DriverCount(Driver):
     nodes: int
 
 
-class NodeState(Told):
+class NodeState(WithReasons):
     name: str
     stage: str
     """A rollout's stage; `Fenced` or `Waiting` while its jobs finish; `Blocked` if it cannot start; or `Unavailable`

@@ -62,7 +62,7 @@ class Client:
         self.manager = manager
         self._page_size = page_size
         self._rest = Transport(configuration, impersonate)
-        self._fence: Callable[[], None] | None = None
+        self._before_write: Callable[[], None] | None = None
 
     @classmethod
     async def connect(
@@ -107,13 +107,13 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def fenced(self, fence: Callable[[], None]) -> Self:
-        """A client on the same connections that calls `fence` just before each write. It raises to stop one.
+    def checking_before_writes(self, check: Callable[[], None]) -> Self:
+        """A client on the same connections that calls `check` just before each write. It raises to stop one.
 
         It never repeats a write that the server put off: what the write was decided on may be over by then.
         """
         twin = copy.copy(self)
-        twin._fence = fence
+        twin._before_write = check
         return twin
 
     async def get(self, resource: Kind, name: str, namespace: str | None = None) -> Obj:
@@ -287,8 +287,8 @@ class Client:
             headers = {"Content-Type": content_type, "Accept": accept, "User-Agent": self.manager}
             if token := await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization"):
                 headers["Authorization"] = token
-            if method != "GET" and self._fence:
-                self._fence()
+            if method != "GET" and self._before_write:
+                self._before_write()
             return await self._rest.send(method, url, headers, body, timeout)
 
         async def send_authenticated() -> aiohttp.ClientResponse:
@@ -301,7 +301,7 @@ class Client:
                 await self._reload_credentials()
             return await send()
 
-        may_repeat = method == "GET" or bool(query.get("dryRun")) or self._fence is None
+        may_repeat = method == "GET" or bool(query.get("dryRun")) or self._before_write is None
         pauses: builtins.list[int] = []
         while (response := await send_authenticated()).status >= 400:
             status = _status(await response.read())

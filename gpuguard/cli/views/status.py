@@ -171,7 +171,7 @@ def _about_first_node(notice: Notice) -> str:
     def named(text: str) -> str:
         return re.sub(r"\bNODE\b", notice.nodes[0], text) if notice.nodes else text
 
-    return messages.Message(named(notice.message), map(named, notice.commands))
+    return messages.Reason(named(notice.message), map(named, notice.commands))
 
 
 def _notices(page: Page, notices: Sequence[Notice]) -> None:

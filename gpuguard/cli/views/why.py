@@ -8,7 +8,7 @@ from gpuguard.basics.words import some
 from gpuguard.cli.views.page import Page
 from gpuguard.explain import phrases
 from gpuguard.explain.activity import Event
-from gpuguard.explain.reasons import Reason, Why
+from gpuguard.explain.reasons import Answer, Why
 from gpuguard.rollout.state.journal import Journal
 
 MAX_CHANGES = 12
@@ -44,7 +44,7 @@ def draw(page: Page, why: Why) -> None:
         _events(page, events, why.name, now)
 
 
-def _reason(page: Page, reason: Reason, now: float) -> None:
+def _reason(page: Page, reason: Answer, now: float) -> None:
     page.gap()
     title = (f"{_TITLES.get(reason.topic, reason.topic)}: ", _STYLES.get(reason.topic, "bold"))
     page.message(reason.message, title, hang=2)

@@ -206,8 +206,8 @@ def _after_its_notice(workload: Workload, terms: Terms) -> float:
     times.append(min(workload.wishes.needed_until, terms.extendable_to))  # Its owner may have asked for more.
     for pod in workload.pods:
         # A pod that came while no controller ran was told late. Its team can edit the annotation, so that has a cap.
-        told = min(pod.notice or NEVER, terms.watched_since + notice)
-        times += [pod.placed + notice, told]
+        after_notice = min(pod.notice or NEVER, terms.watched_since + notice)
+        times += [pod.placed + notice, after_notice]
     return math.ceil(min(max(times), terms.cut_off))
 
 

@@ -169,20 +169,20 @@ def _timed(policy: PolicySpec, known: Deadline, now: float) -> Deadline:
     notice = durations.seconds(policy.drain.notice)
     runs_out = _time(known.since) + durations.seconds(policy.deadline)
     if known.announced:
-        told_at = objects.seconds(known.announced_at) or _time(known.at) - notice
-        at = max(_time(known.at), runs_out, told_at + notice)
+        notified_at = objects.seconds(known.announced_at) or _time(known.at) - notice
+        at = max(_time(known.at), runs_out, notified_at + notice)
         if at == _time(known.at):
             return known.but(setting=policy.deadline, passed=now >= at)
         at = windows.earliest(policy.windows, at)
     else:
-        told_at = max(math.ceil(now), _time(known.since))
-        at = windows.earliest(policy.windows, max(runs_out, told_at + notice))
+        notified_at = max(math.ceil(now), _time(known.since))
+        at = windows.earliest(policy.windows, max(runs_out, notified_at + notice))
     is_announced = at <= math.ceil(now) + notice
     return known.but(
         setting=policy.deadline,
         at=objects.timestamp(math.ceil(at)),
         announced=is_announced,
-        announced_at=objects.timestamp(told_at) if is_announced else "",
+        announced_at=objects.timestamp(notified_at) if is_announced else "",
         passed=now >= math.ceil(at),
     )
 

@@ -12,7 +12,7 @@ from gpuguard.api import names
 from gpuguard.api.model import Model
 from gpuguard.api.record import Stage
 from gpuguard.api.stage_table import STAGES
-from gpuguard.api.told import Told
+from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects, words
 from gpuguard.basics.objects import Obj
 from gpuguard.cluster import marks
@@ -43,7 +43,7 @@ class Inhibitor(Model):
     """The UID of the last reboot task that ran into it."""
 
 
-class Journal(Told):
+class Journal(WithReasons):
     """Give a new field a default. The version has to rise only if an earlier release must not act without it."""
 
     version: Literal[1, 2]

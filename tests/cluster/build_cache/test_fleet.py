@@ -24,7 +24,7 @@ class Controller:
         """Returns how many writes the pass made."""
         writes = []
         settings = Settings.model_validate({"buildCache": {"enabled": True}} | values)
-        client = self.client.fenced(lambda: writes.append(None))
+        client = self.client.checking_before_writes(lambda: writes.append(None))
         context = Context.create(client, settings, "gpuguard", lambda: time.time() + self.ahead)
         await context.cluster.load()
         await build_cache.BuildCache(context).reconcile(Changes(everything=True))

@@ -39,20 +39,20 @@ async def test_one_of_many_leads_and_a_release_hands_over_at_once(client):
 async def test_a_paused_leader_is_fenced_before_its_successor_starts(client, proxy):
     clock = Clock()
     old, new = candidates(client, clock, "old", "new")
-    fenced = client.fenced(old.check)
+    leader = client.checking_before_writes(old.check)
     assert await old.try_hold()
     assert not await new.try_hold()
-    await fenced.create(CONFIG_MAPS, {"metadata": {"name": "in-time", "namespace": "default"}})
+    await leader.create(CONFIG_MAPS, {"metadata": {"name": "in-time", "namespace": "default"}})
 
     clock.now = 11
     with pytest.raises(NotLeader):
-        await fenced.delete(CONFIG_MAPS, "in-time", "default")
+        await leader.delete(CONFIG_MAPS, "in-time", "default")
     assert not await new.try_hold()
 
     clock.now = 16
     assert await new.try_hold()
     assert not await old.try_hold()
-    assert await fenced.get(CONFIG_MAPS, "in-time", "default")
+    assert await leader.get(CONFIG_MAPS, "in-time", "default")
     assert proxy.count("DELETE") == 0
 
 

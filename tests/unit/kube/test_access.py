@@ -125,7 +125,7 @@ async def test_neither_a_refused_eviction_nor_a_controller_s_write_is_repeated(s
     configure({"token": "t"})
     by_budget = {"kind": "Status", "details": {"causes": [{"reason": "DisruptionBudget"}], "retryAfterSeconds": 10}}
     async with await Client.connect() as client:
-        controller = client.fenced(lambda: None)
+        controller = client.checking_before_writes(lambda: None)
         server.canned = [web.json_response(by_budget, status=429, headers={"Retry-After": "0"})]
         with pytest.raises(errors.Throttled):
             await client.evict("job", "team", "uid", dry_run=True)

@@ -16,7 +16,7 @@ from gpuguard.cli.views import commands, why
 from gpuguard.cli.views.page import Page
 from gpuguard.cluster import helm
 from gpuguard.explain.activity import Event
-from gpuguard.explain.reasons import Reason, Why
+from gpuguard.explain.reasons import Answer, Why
 from scripts import dist
 from scripts.generate.chart import VERSION
 from tests.support import chart, reports
@@ -30,7 +30,7 @@ def prod():
 
 
 def story(message="", events=()):
-    reasons = [Reason(topic="Blocked", message=message)] if message else []
+    reasons = [Answer(topic="Blocked", message=message)] if message else []
     return Why(time="2026-01-01T00:00:00Z", kind="Node", name="gpu-1", summary="", reasons=reasons, events=events)
 
 

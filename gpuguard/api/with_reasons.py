@@ -9,7 +9,7 @@ from gpuguard.api.model import Model
 from gpuguard.basics import messages
 
 
-class Told(Model):
+class WithReasons(Model):
     commands: tuple[str, ...] = Field(default=(), exclude_if=lambda commands: not commands)
     """The commands that its message suggests. Take them from here: the message may quote what others wrote."""
 
@@ -32,13 +32,13 @@ class Told(Model):
         if _is_texts(value):
             return tuple(map(self._marked, value))
         has_one = isinstance(value, str) and any(command in value for command in self.commands)
-        return messages.Message(value, self.commands) if has_one else value
+        return messages.Reason(value, self.commands) if has_one else value
 
 
 def _commands_in(values: Iterable[Any]) -> tuple[str, ...]:
     found: list[str] = []
     for value in values:  # A pass reads thousands of slots, so this is a plain loop.
-        if isinstance(value, messages.Message):
+        if isinstance(value, messages.Reason):
             found += value.commands
         elif isinstance(value, tuple) and _is_texts(value):
             found += _commands_in(value)

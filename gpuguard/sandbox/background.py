@@ -48,7 +48,7 @@ class Home:
         # It outlasts `down`, since a shell remembers where it last found a command.
         self.bin = tools.cache_directory() / "sandbox-bin"
         self.logs = self.directory / "logs"
-        self.log = self.directory / "keeper.log"
+        self.log = self.directory / "sandbox.log"
         self.lock = self.directory.with_suffix(".lock")
 
     def is_up(self) -> bool:
@@ -77,19 +77,19 @@ def up(fleet: Fleet, say: scenario.Say) -> Home:
         shutil.rmtree(home.directory, ignore_errors=True)
         home.directory.mkdir(mode=0o700)
         link_programs(home, programs)
-        keeper = _spawn(home, fleet, lock.fileno())
-        lock.write(str(keeper.pid))
-    assert keeper.stdout
+        process = _spawn(home, fleet, lock.fileno())
+        lock.write(str(process.pid))
+    assert process.stdout
     try:
-        with keeper.stdout:
-            for line in keeper.stdout:
+        with process.stdout:
+            for line in process.stdout:
                 if line.strip() == _READY:
                     return home
                 say(line.strip())
     except BaseException:
         down()
         raise
-    keeper.wait()
+    process.wait()
     cause = (home.log.read_text().strip().splitlines() or ["it was stopped"])[-1]
     raise SandboxError(f"the sandbox did not start: {cause}. See {home.log}")
 
@@ -110,7 +110,7 @@ def down() -> bool:
 
 
 def _spawn(home: Home, fleet: Fleet, lock: int) -> subprocess.Popen[str]:
-    """The keeper inherits the lock, and reports its progress on standard output."""
+    """The process inherits the lock, and reports its progress on standard output."""
     with home.log.open("w") as log:
         return subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(fleet))],
