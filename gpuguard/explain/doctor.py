@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from gpuguard.admission.rules import catalogue, engine, upgraders
+from gpuguard.api import names
 from gpuguard.api.model import Model
-from gpuguard.api.record import Phase
+from gpuguard.api.record import Phase, Stage
 from gpuguard.basics import helm_releases, objects
 from gpuguard.basics.objects import Obj
 from gpuguard.basics.words import counted
@@ -67,7 +68,7 @@ def of_fleet(fleet: Fleet, for_rules: Resources, handovers: Iterable[Handover] =
         "mode": (_mode(fleet), "gpuguard enforces its rules"),
         "daemonsets": (_daemon_sets(fleet), f"{counted(len(fleet.snapshot.daemons), 'operand DaemonSet')} on OnDelete"),
         "drivers": (
-            (*_under("drivers", found), *_lost_drivers(fleet), *_unsupported(fleet)),
+            (*_under("drivers", found), *_lost_drivers(fleet), *_down_or_failed(fleet), *_unsupported(fleet)),
             "no driver is missing, orphaned or for another OS",
         ),
         "upgraders": (
@@ -165,6 +166,16 @@ def _lost_drivers(fleet: Fleet) -> Iterator[Finding]:
     for message, these in found.items():
         if these:
             yield finding("drivers", "problem", message, f"gpuguard why {these[0].name}", items=(n.name for n in these))
+
+
+def _down_or_failed(fleet: Fleet) -> Iterator[Finding]:
+    """A large fleet always has a machine that is down, so that is only advice."""
+    if down := [node.name for node in fleet.nodes if not node.ready and not node.in_flight]:
+        message = "these are not ready, so they offer no GPU, and count against the node budget"
+        yield finding("drivers", "advice", message, f"gpuguard why {down[0]}", items=down)
+    if failed := [node.name for node in fleet.nodes if node.labels.get(names.STAGE) == Stage.FAILED]:
+        message = "these failed in a rollout, and stay out of service"
+        yield finding("drivers", "problem", message, f"gpuguard why {failed[0]}", items=failed)
 
 
 def _unsupported(fleet: Fleet) -> Iterator[Finding]:

@@ -52,6 +52,16 @@ def test_a_policy_is_not_ready_while_an_older_one_has_its_outdated_nodes():
     assert fleet(model).policies["urgent"].status.conditions[0].status == "True"
 
 
+def test_doctor_names_a_node_that_is_down_and_one_that_has_failed():
+    model = fleet_of(3, {"maxUnavailable": 2})
+    model.hosts["n0"].broken = True
+    model.set_ready(model.hosts["n2"], False)
+    assert model.run() == "Halted"
+
+    found = [(each.level, each.items) for each in doctor.of_fleet(fleet(model), {}) if each.check == "drivers"]
+    assert found == [("advice", ("n2",)), ("problem", ("n0",))]
+
+
 def test_plan_warns_of_a_new_policy_whose_nodes_follow_an_older_one():
     model, newer = shadowed()
     del newer["metadata"]["uid"]
