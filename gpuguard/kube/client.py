@@ -301,11 +301,14 @@ class Client:
                 await self._reload_credentials()
             return await send()
 
-        may_repeat = method == "GET" or bool(query.get("dryRun")) or self._before_write is None
+        changes_nothing = method == "GET" or bool(query.get("dryRun"))
+        may_repeat = changes_nothing or self._before_write is None
         pauses: builtins.list[int] = []
         while (response := await send_authenticated()).status >= 400:
             status = _status(await response.read())
-            pause = _pause_asked_for(response, path, status) if may_repeat else None
+            # After a server's error, unlike after a 429, a write may have been made all the same.
+            is_put_off = response.status == 429 or (response.status >= 500 and changes_nothing)
+            pause = _pause_asked_for(response, path, status) if may_repeat and is_put_off else None
             if pause is None or len(pauses) >= MAX_RETRIES or sum(pauses) + pause > MAX_RETRY_SECONDS:
                 raise errors.from_status(response.status, status)
             pauses.append(pause)
@@ -332,7 +335,7 @@ async def _at_most(response: aiohttp.ClientResponse, size: float) -> bytearray |
 
 
 def _pause_asked_for(response: aiohttp.ClientResponse, path: str, status: Obj) -> int | None:
-    """The seconds after which an overloaded server will take the request.
+    """The seconds after which a server that is overloaded, or still starting, will take the request.
 
     A disruption budget or a webhook refuses an eviction with the same code and header. That is an answer, and comes as
     a Status, while overload comes as plain text.
@@ -340,7 +343,7 @@ def _pause_asked_for(response: aiohttp.ClientResponse, path: str, status: Obj) -
     is_refusal = path.endswith("/eviction") and status.get("kind") == "Status"
     seconds = response.headers.get("Retry-After", "")
     is_number = seconds.isascii() and seconds.isdigit() and len(seconds) < 10
-    return int(seconds) if response.status == 429 and is_number and not is_refusal else None
+    return int(seconds) if is_number and not is_refusal else None
 
 
 def default_namespace(kubeconfig: str | Path | None, context: str | None) -> str:

@@ -13,7 +13,8 @@ from gpuguard.vendors.rules import Rulebook
 
 OPERATOR = re.compile(r"gpu.?operator", re.IGNORECASE)
 MAYBE_OPERATOR = re.compile("|".join(("gpu", *RULEBOOKS)), re.IGNORECASE)
-PLACEHOLDER = re.compile(r"{{|\${")
+# `{{ a }}` and `${A}` anywhere. As a whole value also `$A`, `$(A)`, `__A__`, `<a>`, `ref+store://a` and `ENC[...]`.
+PLACEHOLDER = re.compile(r"{{|\${|\A(\$\(?[A-Za-z_]\w*\)?%?|__\w+__|<[^<>\n]+>|ref\+\w+://.*|ENC\[.*\])\Z")
 
 _VERSION_KEY = re.compile(r"(chart_?)?version|targetRevision", re.IGNORECASE)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from gpuguard.admission.rules import catalogue, charts, layers
 from gpuguard.admission.rules.charts import Chart, Values
 from gpuguard.admission.rules.layers import Layer
+from gpuguard.basics import objects
 from gpuguard.basics.fields import Path
 from gpuguard.basics.objects import Kind, Obj
 from gpuguard.cluster import trim
@@ -22,7 +23,7 @@ MAX_DEPTH = 120  # Text within text can nest deeper than any one file.
 PATCH = "it is a patch, and means nothing without its base"
 PATCH_KEY = re.compile(r"(?<!dis)patch", re.IGNORECASE)
 
-_VALUES_KEY = re.compile(r"\w*[vV]alue(s|Files)\w*")
+_VALUES_KEY = re.compile(r"\w*[vV]alue(s|(Yaml)?Files)\w*")
 _PARAMETERS_KEY = re.compile(r"set([A-Z_]\w*)?|\w*[pP]arameters")
 _ELSEWHERE_KEY = re.compile(r"file|from|secret", re.IGNORECASE)
 _MANNER_KEY = re.compile(r"\w*(type|state|strategy|action)", re.IGNORECASE)
@@ -55,6 +56,8 @@ class Unjudged(NamedTuple):
     """The command that renders it, if the document does not tell."""
     version: str = ""
     """Of the chart that the missing values are for."""
+    is_layer: bool = False
+    """Whether the release has other values too, with which the missing ones are merged."""
 
 
 class NotData(Exception):
@@ -91,7 +94,9 @@ def find(
     document: Obj, parse: Parse = lambda path, text: None, *, at: Path = (), needed_by: Unjudged | None = None
 ) -> Iterator[Found]:
     """`at` is where in a larger document this one is, and `needed_by` a release that takes its values from it."""
-    start = _Spot(chart=Chart.OURS, version=needed_by.version) if needed_by else _Spot(origin=at.__add__)
+    start = _Spot(origin=at.__add__)
+    if needed_by:
+        start = _Spot(chart=Chart.OURS, version=needed_by.version, is_fragment=needed_by.is_layer)
     return _Walk(parse).anything(document, start)
 
 
@@ -118,7 +123,7 @@ class _Walk:
     def _mapping(self, mapping: Obj, spot: _Spot) -> Iterator[Found]:
         is_object = not spot.depth or "spec" in mapping or "metadata" in mapping  # Or it only refers to one.
         if is_object and catalogue.kind_of(mapping):
-            yield Resource(spot.place, mapping, spot.is_fragment)
+            yield Resource(spot.place, mapping, spot.is_fragment or _asks_to_be_merged(mapping))
         elif is_object and (meant := _meant_kind(mapping)):
             question = f"did you mean `apiVersion: {meant.api_version}` and `kind: {meant.kind}`?"
             yield Unjudged(spot.place, question, is_slip=True)
@@ -127,7 +132,7 @@ class _Walk:
         elif "op" in mapping and isinstance(pointer := mapping.get("path"), str):
             effect = layers.nested(pointer.split("/")[1:], mapping.get("value"))
             yield from self._patch(effect, replace(spot, depth=spot.depth + 1))
-        elif not _is_schema(mapping) and not _is_applied(mapping, _UNWANTED):
+        elif not _is_schema(mapping) and not is_unwanted(mapping):
             is_fragment = spot.is_fragment or _is_applied(mapping, _MERGED)
             yield from self._values_or_wrapper(mapping, replace(spot, is_fragment=is_fragment))
 
@@ -181,24 +186,27 @@ class _Walk:
 
     def _release(self, given: Obj, spot: _Spot) -> Iterator[Found]:
         """All the values that one mapping gives, merged as for Helm: text, then mappings, then parameters."""
-        stack, is_fragment = [], spot.is_fragment
+        pieces: list[Layer | Found] = []
         for key in sorted(given, key=lambda key: (bool(_PARAMETERS_KEY.fullmatch(key)), type(given[key]) is not str)):
             listed = enumerate(given[key]) if isinstance(given[key], list) else ()
             here = spot.into(key)
             for item, at in [(item, here.into(index)) for index, item in listed] or [(given[key], here)]:
-                for piece in self._pieces(key, item, at):
-                    if isinstance(piece, Layer):
-                        stack.append(piece)
-                    else:
-                        is_fragment |= isinstance(piece, Unjudged)
-                        yield piece
+                pieces += self._pieces(key, item, at)
+        stack = [piece for piece in pieces if isinstance(piece, Layer)]
+        unread = [piece for piece in pieces if isinstance(piece, Unjudged)]
+        is_layered = len(unread) > 1 or any(layer.values for layer in stack)
+        yield from (piece._replace(is_layer=is_layered) for piece in unread)
+        yield from (piece for piece in pieces if isinstance(piece, Resource | Values))
         if stack:
+            is_fragment = spot.is_fragment or bool(unread)
             top = _Spot((), partial(layers.origin, stack), spot.chart, True, spot.depth + 1, spot.version, is_fragment)
             yield from self.anything(layers.merged(stack), top)
 
     def _pieces(self, key: str, item: Any, spot: _Spot) -> Iterator[Layer | Found]:
         if _ELSEWHERE_KEY.search(key) or (isinstance(item, str) and _FILE.fullmatch(item)):
-            name = item.get("path") or item.get("name") if isinstance(item, dict) else item
+            name = item
+            if isinstance(item, dict):
+                name = item.get("path") or item.get("name") or next(iter(item.values()), None)
             if spot.chart is Chart.OURS and isinstance(name, str):
                 reason = f"the values in {name} are not among the files"
                 yield Unjudged(spot.place, reason, needs=name, version=spot.version)
@@ -250,6 +258,20 @@ def _mentions_ours(text: str, chart: Chart) -> bool:
         return True
     is_templated = chart is Chart.OURS and charts.PLACEHOLDER.search(text)
     return bool((is_templated or charts.OPERATOR.search(text)) and _VALUE_IN_TEXT.search(text))
+
+
+def is_unwanted(mapping: Obj) -> bool:
+    """Whether a wrapper says that what it holds must not exist."""
+    return mapping.get("installed") is False or _is_applied(mapping, _UNWANTED)
+
+
+def _asks_to_be_merged(obj: Obj) -> bool:
+    """An annotation tells the tool that applies it so, or has the server apply it without a check that it is whole."""
+    annotations = objects.dig(obj, "metadata", "annotations")
+    options = map(str, annotations.values()) if isinstance(annotations, dict) else ()
+    return any(
+        _MERGED.fullmatch(each) or ("ServerSideApply=true" in each and "Validate=false" in each) for each in options
+    )
 
 
 def _is_applied(mapping: Obj, manner: re.Pattern[str]) -> bool:

@@ -13,7 +13,7 @@ from gpuguard.admission.rules.charts import Chart, Values
 from gpuguard.admission.rules.wrappers import Found, Resource, Unjudged
 from gpuguard.basics import fields, objects
 from gpuguard.basics.objects import Obj
-from gpuguard.cli.reading import kustomize, manifests, plans, trees
+from gpuguard.cli.reading import kustomize, manifests, plans, trees, versions
 from gpuguard.cli.reading.manifests import Document
 
 
@@ -43,7 +43,8 @@ def items_in(documents: list[Document]) -> list[Item]:
     supplied = set()
     for index, document in enumerate(documents if wanting else ()):
         wants = [item for name in _names_of(document) for item in wanting[name] if item.document is not document]
-        releases = {item.found.version: item.found for item in wants if isinstance(item.found, Unjudged)}
+        needs = [item.found for item in wants if isinstance(item.found, Unjudged)]
+        releases = {(each.version, each.is_layer): each for each in needs}
         reread = [item for release in releases.values() for item in _items_in(document, trees.Budget(), release)]
         # A release beside it may have the same name, and values of its own.
         if "spec" not in document.obj and any(isinstance(item.found, Values) for item in reread):
@@ -55,12 +56,13 @@ def items_in(documents: list[Document]) -> list[Item]:
     for document, found in zip(documents, held, strict=True):
         if found and (folder := patches.applier_of(document.file)):
             found = [Item(document, Unjudged((), wrappers.PATCH, renderer=("kubectl", "kustomize", folder)))]
-        items += [
-            item
-            for item in found
-            if not isinstance(item.found, Unjudged) or (id(document), item.found.path) not in supplied
-        ]
-    return items
+        for item in found:
+            if not isinstance(item.found, Unjudged) or (id(document), item.found.path) not in supplied:
+                items.append(item)
+            elif item.found.is_layer:
+                reason = f"the values in {item.found.needs} are merged with others, and each part was read by itself"
+                items.append(Item(document, Unjudged(item.found.path, reason)))
+    return _with_versions(items, documents)
 
 
 def to_plan(documents: list[Document]) -> tuple[list[Edited], list[str]]:
@@ -92,6 +94,30 @@ def not_judged(document: Document, unjudged: Unjudged, then: str = "gpuguard che
 
 def path_of(found: Found) -> fields.Path:
     return found.origin(found.path) if isinstance(found, Values) else found.path
+
+
+def _with_versions(items: list[Item], documents: list[Document]) -> list[Item]:
+    """Values with no version beside them take the one that their folder names. One that is unknown is always told."""
+    named = [(document, *each) for document in documents for each in versions.asked_for(document.obj)]
+    in_folder = defaultdict(set)
+    for document, _, version in named:
+        in_folder[Path(document.file).parent].add(version)
+
+    def with_version(item: Item) -> Item:
+        values = item.found
+        if not isinstance(values, Values) or values.version:
+            return item
+        nearby = in_folder[Path(item.document.file).parent]
+        fitting = [each for each in nearby if versions.books_knowing(each) in ([], [values.book])]
+        return item._replace(found=values._replace(version=fitting[0])) if len(fitting) == 1 else item
+
+    items = [with_version(item) for item in items]
+    told = {item.found.version for item in items if not isinstance(item.found, Resource)}
+    return items + [
+        Item(document, Unjudged(path, f"the defaults of chart version {version[:64]} are unknown"))
+        for document, path, version in named
+        if version not in told and not versions.books_knowing(version)
+    ]
 
 
 def _items_in(document: Document, budget: trees.Budget, needed_by: Unjudged | None = None) -> list[Item]:

@@ -111,8 +111,7 @@ def _judge(candidate: _Candidate, old: _Candidate | None, settings: Settings, ou
             partner = catalogue.RULES[finding.rule].pairs_with
             about = [candidate.source(path) for path in (finding.path, partner) if path]
             templated = [blank for path in about if (blank := blanks.blank_at(given, path))]
-            # A placeholder in a bare object may be a slip, which admission would deny.
-            if templated and (start or not set(templated).isdisjoint(candidate.blanks)):
+            if templated:
                 unknown += templated
             elif lacks_base and not all(blanks.is_stated(given, path) for path in about):
                 is_incomplete = True

@@ -22,6 +22,7 @@ MAX_BYTES = 8 * 2**20  # The API server takes 3 MiB in one object.
 _SUFFIXES = (".yaml", ".yml", ".json")
 _SNIFFED_BYTES = 4096
 _STATEMENT = re.compile(r"[=(]|\s")
+_FILLED_IN_BY_COMMENT = re.compile(r"^( *(?:- +)?[\w./-]+:) +#@ .*", re.MULTILINE)  # As by ytt. YAML reads a null.
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
 _HINTS = (
     (r"{{", "if this is a Helm template, check the output of `helm template`"),
@@ -74,12 +75,12 @@ class Document:
 
 def files(name: str) -> list[str]:
     """The name itself or, for a directory, the manifests in and below it."""
-    return [file for file in _files_below(name) if _is_manifest(file)] if _is_directory(name) else [name]
+    return [file for file in _files_below(name) if _is_data(file)] if _is_directory(name) else [name]
 
 
 def programs_in(name: str, then: str = "gpuguard check") -> list[Program]:
     """What `files` passes over in a directory, though it sets up an operator."""
-    others = [file for file in _files_below(name) if not _is_manifest(file)] if _is_directory(name) else []
+    others = [file for file in _files_below(name) if not _is_data(file)] if _is_directory(name) else []
     found = []
     for file in filter(programs.may_be_program, others):
         with contextlib.suppress(OSError), Path(file).open("rb") as stream:
@@ -137,6 +138,19 @@ def _is_manifest(file: str) -> bool:
     return file.lower().endswith(_SUFFIXES)
 
 
+def _is_data(file: str) -> bool:
+    """A chart's template is named like a manifest, and is a program unless it happens to be valid YAML."""
+    if not _is_manifest(file):
+        return False
+    folders = (folder for folder in Path(file).absolute().parents if folder.name == "templates")
+    if any(folder.with_name("Chart.yaml").exists() for folder in folders):
+        try:
+            read(file)
+        except Unreadable:
+            return False
+    return True
+
+
 def _is_directory(name: str) -> bool:
     return name != STDIN and os.path.isdir(name)  # noqa: PTH112  # Path.is_dir raises on a name that is too long.
 
@@ -171,7 +185,7 @@ def trees_in(text: str, budget: trees.Budget) -> list[Tree]:
         line = text.count("\n", 0, control.start()) + 1
         raise as_json or trees.Refused(f"not text: it holds the control character U+{ord(control[0]):04X}", line)
     try:
-        return trees.of_yaml(text, budget)
+        return trees.of_yaml(_FILLED_IN_BY_COMMENT.sub(r'\1 "${}"', text) if "#@ " in text else text, budget)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise as_json or trees.Refused(f"not valid YAML: {error.problem}{_hint(text, line)}", line) from error

@@ -99,15 +99,18 @@ async def test_an_intermediate_ca_is_trusted_and_a_stranger_is_not(configure, tm
         assert (await both(server))["path"] == "/who"
 
 
-def overloaded(seconds="0"):
-    return web.Response(status=429, text="Too many requests, please try again later.", headers={"Retry-After": seconds})
+def overloaded(seconds="0", code=429):
+    return web.Response(
+        status=code, text="Too many requests, please try again later.", headers={"Retry-After": seconds}
+    )
 
 
-async def test_an_overloaded_server_is_asked_again_when_it_says(server, configure):
+@pytest.mark.parametrize("code", [429, 503])
+async def test_an_overloaded_server_is_asked_again_when_it_says(server, configure, code):
     configure({"token": "t"})
     for caller in (kubectl, ours):
         server.calls.clear()
-        server.canned = [overloaded(), overloaded()]
+        server.canned = [overloaded(code=code), overloaded(code=code)]
         assert not await caller()
         assert len(server.calls) == 3
 

@@ -240,3 +240,98 @@ def test_values_that_a_plan_has_yet_to_compute_are_not_passed(check):
     _, (notice,) = check(terraform(None, {"chart": "gpu-operator"}, unknown={"id": True, "values": [True]}))
     assert "yet to compute" in notice
     assert check(terraform(None, SAFE, unknown={"id": True, "manifest": True, "values": [False]})) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "blank",
+    [
+        "${MAX}",
+        "$MAX",
+        "$(MAX)",
+        "__MAX__",
+        "<path:kv/gpu#max>",
+        "ref+vault://kv#max",
+        "ENC[AES256_GCM,data:x,type:int]",
+    ],
+)
+def test_a_placeholder_is_known_however_its_tool_spells_it(check, blank):
+    values = {"driver": {"upgradePolicy": UNLIMITED | {"maxUnavailable": blank}}}
+    for document in (values, release(values), cluster_policy(**values["driver"])):
+        denied, (notice,) = check(document)
+        assert (denied, "maxUnavailable is a template" in notice) == ([], True)
+
+
+def test_a_value_that_a_comment_fills_in_is_not_taken_for_unset(run):
+    found = run("check --strict a.yaml", a="driver:\n  upgradePolicy:\n    maxUnavailable: #@ data.values.limit\n")
+    assert (found.exit_code, found.stdout.startswith("a.yaml:3: warn: not judged")) == (1, True)
+
+
+def versions_elsewhere(version):
+    source = {"url": "oci://example.com/charts/gpu-operator", "ref": {"tag": version}}
+    return [
+        {"name": "platform", "version": "0.1.0", "dependencies": [{"name": "gpu-operator", "version": version}]},
+        {"kind": "OCIRepository", "spec": source},
+        {"kind": "HelmRelease", "spec": {"chart": {"spec": {"chart": "gpu-operator", "version": version}}}},
+    ]
+
+
+@pytest.mark.parametrize("way", range(3))
+def test_a_chart_s_version_counts_where_it_stands_apart_from_the_values(check, way):
+    values = {"gpu-operator": AMD_VALUES}
+    assert check(versions_elsewhere("v1.4.1")[way], "b.yaml", b=values) == (["amd-whole-fleet-at-once"], [])
+    assert check(versions_elsewhere("v1.5.1")[way], "b.yaml", b=values) == ([], [])
+    assert check(versions_elsewhere("v25.10.1")[way], "b.yaml", b=values) == ([], [])  # The other vendor's.
+    for others in ("", "b.yaml"):
+        _, (notice,) = check(versions_elsewhere("v99.1.0")[way], others, b=values)
+        assert "the defaults of chart version v99.1.0 are unknown" in notice
+
+
+def test_values_that_are_layered_over_other_files_are_not_taken_for_the_whole(check):
+    def layered(**helm):
+        return {"chart": "gpu-operator", "helm": helm}
+
+    everything, unlimited = ({"driver": {"upgradePolicy": {key: UNLIMITED[key]}}} for key in list(UNLIMITED)[2:])
+    for taker in (layered(valueFiles=["b.yaml", "c.yaml"]), layered(valueFiles=["b.yaml"], values=unlimited)):
+        denied, notices = check(taker, "b.yaml c.yaml", b=everything, c=unlimited)
+        assert (denied, "b.yaml are merged with others" in notices[0]) == ([], True)
+    assert check(layered(valueFiles=["b.yaml"]), "b.yaml", b=everything) == ([], [])
+
+
+def test_a_values_file_is_missed_however_it_is_referred_to(check):
+    _, (notice,) = check({"chart": "gpu-operator", "valueYamlFiles": [{"fn::fileAsset": "gpus.yaml"}]})
+    assert "the values in gpus.yaml are not among the files" in notice
+
+
+@pytest.mark.parametrize(
+    "annotations",
+    [
+        {"kustomize.toolkit.fluxcd.io/ssa": "merge"},
+        {"argocd.argoproj.io/sync-options": "ServerSideApply=true,Validate=false"},
+    ],
+)
+def test_an_object_that_says_it_is_merged_is_a_fragment(check, annotations):
+    metadata = {"metadata": {"name": "a", "annotations": annotations}}
+    denied, (notice,) = check(cluster_policy(upgradePolicy={"autoUpgrade": True}) | metadata)
+    assert (denied, "it is merged with settings that are elsewhere" in notice) == ([], True)
+    assert check(cluster_policy(upgradePolicy=UNLIMITED) | metadata)[0] == [FLEET]
+
+
+def test_a_release_that_is_not_installed_is_not_denied(check):
+    listed = {
+        "chart": "nvidia/gpu-operator",
+        "version": "v99.1.0",
+        "values": [{"driver": {"upgradePolicy": UNLIMITED}}],
+    }
+    assert check({"releases": [listed | {"installed": False}]}) == ([], [])
+    assert check({"releases": [listed | {"installed": True}]})[0] == [FLEET]
+
+
+def test_a_chart_s_templates_do_not_make_its_directory_unusable(run):
+    Path("templates").mkdir()
+    Path("templates/service.yaml").write_text("{{- if .Values.on }}\nkind: Service\n{{- end }}\n")
+    assert run("check --strict .", Chart="name: platform").exit_code == 0
+    Path("templates/policy.yaml").write_text("{{- if .Values.on }}\napiVersion: nvidia.com/v1\nkind: ClusterPolicy\n")
+    found = run("check --strict .")
+    assert (found.exit_code, found.stdout.startswith("templates/policy.yaml:3: warn: not judged")) == (1, True)
+    Path("templates/policy.yaml").write_text(json.dumps(cluster_policy(enabled="{{ .on }}", upgradePolicy=UNLIMITED)))
+    assert FLEET in run("check .").stdout
