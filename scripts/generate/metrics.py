@@ -11,14 +11,14 @@ SERVERS = {"Webhook": ("webhook", "certs"), "Controller": ("controller",)}
 
 LABELS = {
     "action": "What the [rule](rules.md) does: `deny`, `warn` or `audit`",
-    "awaiting_jobs": "`true` while the node lets jobs finish, as its policy or their annotations ask",
-    "blocker": "What is being waited for, in words. The wording may change between releases",
-    "cause": "Why a restart happened, or would have. [Operands](operands.md) explains a driver's",
+    "awaiting_jobs": "`true` while the node is waiting for its jobs to finish",
+    "blocker": "What is being waited for, in words. The wording may change between versions",
+    "cause": "Why a restart happened, or would have. See [the causes](operands.md#why-a-driver-restarted)",
     "certificate": "`serving` or `ca`",
     "kind": "An object's kind",
     "node": "A node that is fenced or in flight",
     "object_name": "An object's name",
-    "object_namespace": "Its namespace. Prometheus keeps `namespace` for gpuguard's own",
+    "object_namespace": "That object's namespace. Prometheus uses the label `namespace` for gpuguard's own",
     "outcome": "How it ended",
     "phase": "A GPURollout's phase",
     "policy": "A GPURolloutPolicy",
@@ -30,7 +30,7 @@ LABELS = {
     "rule": "A [rule](rules.md)",
     "stage": "A node's stage, as in its label `gpuguard.io/stage`, or `Fenced`",
     "state": "Where a node stands in a rollout",
-    "version": "The version of the driver that a node runs, or `unknown`.",
+    "version": "The version of the driver that a node runs, or `unknown`",
     "vendor": "`nvidia` or `amd`",
 }
 
@@ -42,8 +42,10 @@ _INTRODUCTION = """\
 Both servers answer `GET /metrics`: the webhook over HTTPS on `webhook.port`, the controller over HTTP on
 `controller.port`. [Monitoring](install.md#monitoring) sets up scraping, alerts and a dashboard.
 
-- Only nodes in flight or fenced have series of their own, so the budgets bound their number.
-- A controller on standby reports zeros or nothing. Take the `max` of a gauge over replicas, and the `sum` of a rate.
+- Only nodes that are in flight or fenced have series of their own, so `maxUnavailable` and `maxWaiting` limit how many
+  there are.
+- A controller that is not the leader reports zeros or nothing. So take the `max` of a gauge over the replicas, and the
+  `sum` of a rate.
 - A finished rollout has no series.
 """
 

@@ -11,14 +11,23 @@ _INTRODUCTION = """\
 
 <!-- Generated from the rules' code by `make generate`. -->
 
-The webhook, the background [audit](admission.md#the-audit) and [`gpuguard check`](commands.md#check) share these
-rules. Each denial, and `gpuguard rules NAME`, gives the fix. They follow from the operators' source code; none was
-tried on a real GPU.
+Each rule describes a setting, or a change, that is known to do harm. The webhook, the controller's
+[scan](admission.md#the-scan) and [`gpuguard check`](commands.md#check) all apply the same rules. A denial tells you the
+fix, and so does `gpuguard rules NAME`. The rules were written from the operators' source code, and none was tried on a
+real GPU.
 
 ## Actions
 
-`deny` refuses the write, and `warn` passes it with a warning. Both give a `PolicyViolation` Event and metrics, which is
-all that `audit` does. `mode: audit` makes every denial a warning. To change an action, in gpuguard's Helm values:
+Each rule has an action, which says what happens to a write that breaks it.
+
+| Action | The write is | It gets a `PolicyViolation` Event, and shows in the metrics |
+|---|---|---|
+| `deny` | Refused | Yes |
+| `warn` | Allowed, with a warning to the writer | Yes |
+| `audit` | Allowed, with no warning | Yes |
+| `off` | Allowed | No |
+
+In audit mode, every denial becomes a warning. To change one rule's action, set it in gpuguard's Helm values:
 
 ```yaml
 rules:
@@ -26,7 +35,8 @@ rules:
   amd-reboot-skipped: "off"
 ```
 
-To accept a risk for one object, name the rules in its annotation. Remove it once the change is done.
+To accept a risk for one object, name the rules in this annotation, with commas between them. Remove the annotation
+once the change is done.
 
 ```sh
 kubectl annotate clusterpolicy/cluster-policy gpuguard.io/allow=nvidia-precompiled-switched
@@ -34,15 +44,20 @@ kubectl annotate clusterpolicy/cluster-policy gpuguard.io/allow=nvidia-precompil
 
 ## What always passes
 
-A write is denied only for a violation that it introduces, or whose offending value it changes. These pass:
+A write is denied only if it introduces a violation, or changes the value that is at fault. So you can always edit or
+repair an object that already breaks a rule.
 
-- with a warning: an unrelated edit, a partial repair, removing a finalizer, an undo, an AMD version that some node
-  still runs, and an object of an unknown shape;
-- silently: a write to an object that is being deleted, and a change to a driver that runs on no node.
+- These writes pass with a warning: an unrelated edit, a partial repair, the removal of a finalizer, an undo, a return
+  to an AMD version that some node still runs, and an object whose shape gpuguard does not know.
+- These pass silently: a write to an object that is being deleted, and a change to a driver that runs on no node.
 
-Rules about a vendor's upgrade policy apply only while that vendor's upgrader is on. Rules marked † judge a change, so
-the audit cannot see what slipped past them, and `gpuguard check` needs `--old`. The rules about deletions, and those
-that compare a vendor's resource with your policies, need a cluster; [Admission](admission.md) explains them.
+## When a rule applies
+
+- The rules about the settings of a vendor's upgrader apply only while that upgrader is on.
+- The rules marked † compare an object with its earlier form. So the scan cannot find what slipped past them, and
+  `gpuguard check` applies them only with `--old`.
+- The rules about deletions, and those that compare a vendor resource with your policies, need a cluster.
+  [Admission](admission.md) explains them.
 """
 
 
@@ -52,7 +67,7 @@ def render() -> dict[str, str]:
 
 
 def _section(title: str, rules: Iterable[Rule]) -> str:
-    header = f"\n## {title}\n\n| Rule | Default | Kinds | Finds | Consequence |\n|---|---|---|---|---|\n"
+    header = f"\n## {title}\n\n| Rule | Default | Kinds | What it finds | What would happen |\n|---|---|---|---|---|\n"
     return header + "".join(map(_row, rules))
 
 
