@@ -1,48 +1,50 @@
 image:
-  # Where you pushed the image built from the Dockerfile.
+  # The repository to which you pushed gpuguard's image.
   repository: gpuguard
-  # Empty means the chart's appVersion.
+  # The image's tag. If this is empty, it is the chart's appVersion.
   tag: ""
-  # A digest, `sha256:...`, which wins over the tag.
+  # The image's digest, as `sha256:...`. If this is set, the tag is ignored.
   digest: ""
   # When the kubelet pulls the image.
   pullPolicy: IfNotPresent
 # Secrets for pulling the image, each as `{name: NAME}`.
 imagePullSecrets: []
-# Where suggested `helm` commands find this chart.
+# Where this chart is, as a path or a URL. gpuguard uses it in the `helm` commands that it suggests.
 chartSource: charts/gpuguard
 
-# `audit` reports what gpuguard would do, and changes and denies nothing.
+# `enforce` or `audit`. In audit mode, gpuguard reports what it would do, and changes and denies nothing.
 mode: enforce
 # An action (`deny`, `warn`, `audit` or `off`) for each rule whose default you want to change.
 # `gpuguard rules` lists them.
 rules: {}
-# Pod labels and annotations whose change alone never justifies a restart.
+# Pod labels and annotations that are only bookkeeping. A change to nothing but these restarts no pod.
 bookkeepingKeys:
   - helm.sh/chart
   - app.kubernetes.io/version
   - chart
 # Labels that mark further DaemonSets as GPU operands. A DaemonSet must carry all of them.
 extraOperands: {}
-# Further namespaces whose operands are real. `gpuguard doctor` says when one is missing. Never name a team's.
+# Further namespaces in which your GPU operator or its operands run. `gpuguard doctor` says when one is missing. Never
+# name a team's namespace, because gpuguard trusts what it finds there.
 operandNamespaces: []
 # The least severe log lines that are written.
 logLevel: info
 
 labelHold:
-  # Keep Node Feature Discovery's GPU labels on a node through a short absence.
+  # Keep Node Feature Discovery's GPU labels on a node when they vanish for a moment, so that its driver keeps running.
   enabled: true
-  # How long a dropped label is kept. It then goes as soon as no GPU workload runs on the node.
+  # How long a dropped label is kept. After that, it is removed as soon as no GPU workload runs on the node.
   grace: 10m
 
 pin:
-  # Give a recreated driver pod, and a joining node, the revision that the node's rollout has reached.
+  # Give each new driver pod the revision that its node should run, so that a recreated pod or a node that joins does
+  # not get a new driver before its turn.
   enabled: true
   # While the webhook is down, have the API server refuse a new driver pod that would get ahead of its rollout.
   backstop: true
 
 refresh:
-  # Replace outdated operand pods. With this off, OnDelete leaves that to you.
+  # Replace the outdated pods of operands that need no drain. With this off, you have to delete them yourself.
   enabled: true
   # How many nodes have their operands replaced at once.
   maxUnavailable: 1
@@ -52,27 +54,29 @@ refresh:
 cleanup:
   # Delete precompiled driver DaemonSets that no node can need.
   enabled: true
-  # How long a DaemonSet must have been unneeded.
+  # How long a DaemonSet must have been unneeded before it is deleted.
   grace: 5m
-  # The most DaemonSets deleted in one pass.
+  # How many DaemonSets may be deleted at a time.
   maxPerPass: 2
 
 flapping:
   # How long a changed template must stay the same before anything rolls.
   settle: 15s
-  # The span in which changes count as flapping, and the quiet that ends it.
+  # The time within which repeated changes count as flapping. An object that flaps must then stay the same for this
+  # long.
   window: 10m
 
 rollouts:
   # How many finished GPURollouts are kept for each policy.
   history: 10
-  # How often a node that could not drain, or a closed gate, is tried again.
+  # How often gpuguard looks again at a node that could not be drained, or at a gate that is closed.
   retryBlocked: 30s
 
 audit:
-  # Judge existing objects by the admission rules, and check that the webhook is being called.
+  # Scan existing objects against the rules, and check that the API server calls the webhook. This has nothing to do
+  # with audit mode.
   enabled: true
-  # How often the API server is asked, by a dry run, to call the webhook.
+  # How often the scan and that check are repeated.
   interval: 5m
 
 hostTasks:
@@ -85,24 +89,24 @@ buildCache:
   # Keep a compiler cache on each node, so that an unchanged NVIDIA driver builds faster after a reboot.
   # Needs `hostTasks.enabled`.
   enabled: false
-  # The directory on the host. Only root can enter it.
+  # The cache's directory on the host. Only root can enter it.
   path: /var/lib/gpuguard/build-cache
   # The cache's size limit on each node, in MiB.
   maxSizeMi: 512
 
 neighbours:
-  # Further marks by which another controller has a node out, each as `{owner: NAME, key: KEY}`. The key is a taint's,
-  # a label's or an annotation's, and may end in `*`. `idle` lists values that mean nothing. Add `cordons: false` if
-  # the owner never cordons.
+  # Further marks that show that another controller is working on a node, so that gpuguard does not start it. Write each
+  # as `{owner: NAME, key: KEY}`. The key is that of a taint, a label or an annotation, and may end in `*`. Add `idle`
+  # with a list of values that mean that the owner is not at work. Add `cordons: false` if the owner never cordons.
   marks: []
-  # Further resources that stand for a GPU, or a share of one. A name may end in `*`.
+  # Further resource names that stand for a GPU, or for a share of one. A name may end in `*`.
   gpuResources: []
   # Whether Kueue's feature gate `TASReplaceNodeOnNodeTaints` is on, as it is by default. With `false`, gpuguard also
   # fences the nodes that several of Kueue's jobs share. That kills jobs if the gate is in fact on.
   kueueFailsClosedNodes: true
 
 webhook:
-  # Two keep admission answering through a drain or an upgrade.
+  # How many webhook pods run. With two, one still answers during a drain or an upgrade.
   replicas: 2
   # The pods' TLS port. Private GKE clusters let the control plane reach 10250 without a firewall rule.
   port: 10250
@@ -115,7 +119,7 @@ webhook:
   shutdownDelaySeconds: 5
   # Have the API server call this address, such as `https://192.0.2.7:8443`, instead of the Service.
   url: ""
-  # Requests and limits. A CPU limit would slow every guarded write.
+  # The webhook's requests and limits. A CPU limit would slow down every write that it checks.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
@@ -123,41 +127,42 @@ webhook:
   nodeSelector: {}
   # Taints that the pods tolerate.
   tolerations: []
-  # Replaces the default, which prefers nodes without GPUs.
+  # The pods' affinity. This replaces the default, which prefers nodes without GPUs.
   affinity: {}
-  # Replaces the default, which spreads the pods over nodes and zones where it can.
+  # How the pods are spread. This replaces the default, which spreads them over nodes and zones where it can.
   topologySpreadConstraints: []
 
 controller:
-  # One leads; any others stand by.
+  # How many controller pods run. One is the leader, and any others stand by.
   replicas: 1
   # The plain HTTP port for probes and metrics.
   port: 8080
-  # How long a dead leader is waited for.
+  # How long a leader may be silent before another controller takes over.
   leaseSeconds: 15
   # The Secrets in gpuguard's namespace that a GPURolloutPolicy may name. The controller can read no others.
   readableSecrets:
     - gpuguard-notifications
     - gpuguard-prometheus
-  # Let the controller bring gpuguard's CRDs up to date. Without this, no node starts until you have.
+  # Let the controller bring gpuguard's CRDs up to date. With this off, no node starts until you have updated them.
   upgradeCRDs: true
   # Further environment variables, such as `HTTPS_PROXY` for notifications.
   env: []
-  # Requests and limits.
+  # The controller's requests and limits.
   resources:
     requests: {cpu: 50m, memory: 192Mi}
     limits: {memory: 1Gi}
-  # Where the controller and the uninstall hook may run.
+  # Where the controller and the uninstall Job may run.
   nodeSelector: {}
   # Further taints that they tolerate. They always tolerate a cordon and a rollout's taints.
   tolerations: []
-  # Replaces the default, which prefers nodes without GPUs.
+  # The pods' affinity. This replaces the default, which prefers nodes without GPUs.
   affinity: {}
 
 certManager:
   # Have cert-manager issue the webhook's certificate, instead of gpuguard itself.
   enabled: false
-  # Your issuer, as `{kind: ClusterIssuer, name: NAME}`. It must fill in `ca.crt`. Empty creates a private CA.
+  # Your issuer, as `{kind: ClusterIssuer, name: NAME}`. It must fill in `ca.crt`. If this is empty, the chart has
+  # cert-manager create a private CA.
   issuerRef: {}
 
 monitoring:
@@ -181,33 +186,34 @@ monitoring:
     disabled: []
     # Where you serve docs/runbooks.md. Each alert then links to its section.
     runbookUrl: ""
-    # How long a node may stay in one stage. Keep it above the policy's `failures.timeouts` and `drain.timeout`.
+    # How long a node may stay in one stage before an alert fires. Keep it above the policy's `failures.timeouts` and
+    # `drain.timeout`.
     nodeStuckMinutes: 60
-    # How long an isolated node may wait for jobs to finish.
+    # How long a node may be closed to new work, waiting for its jobs, before an alert fires.
     nodeWaitingHours: 72
-    # How long a rollout may be blocked.
+    # How long a rollout may be blocked before an alert fires.
     rolloutBlockedHours: 4
-    # How close to expiry a certificate may get. Lower it if your issuer renews later than that.
+    # How close to expiry a certificate may get before an alert fires. Lower it if your issuer renews later than that.
     certificateExpiryDays: 14
   dashboard:
     # Create a ConfigMap with a Grafana dashboard.
     enabled: false
-    # The labels by which Grafana's sidecar finds it.
+    # The labels by which Grafana's sidecar finds the ConfigMap.
     labels: {grafana_dashboard: "1"}
-    # Its annotations, such as the one that names a folder.
+    # The ConfigMap's annotations, such as the one that names a folder.
     annotations: {}
-    # The namespace that the sidecar watches. Empty means gpuguard's.
+    # The ConfigMap's namespace, which the sidecar must watch. If this is empty, it is gpuguard's.
     namespace: ""
 
 uninstallHook:
   # Run `gpuguard release` before an uninstall, so that nodes and DaemonSets are handed back as they were.
   enabled: true
-  # How long it may take. Keep it under Helm's `--timeout`, five minutes by default.
+  # How long `gpuguard release` may take. Keep it under Helm's `--timeout`, which is five minutes by default.
   timeoutSeconds: 280
 
-# The priority class of the webhook, the controller and the uninstall hook.
+# The priority class of the webhook, the controller and the uninstall Job.
 priorityClassName: ""
-# Further labels on their pods.
+# Further labels on the pods of the webhook, the controller and the uninstall Job.
 podLabels: {}
-# Further annotations on their pods.
+# Further annotations on the same pods.
 podAnnotations: {}

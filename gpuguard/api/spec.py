@@ -139,51 +139,63 @@ class Selector(Section):
 
 class Drain(Section):
     delete_empty_dir_data: bool = False
-    """Evict pods with a disk-backed emptyDir, losing its contents. A memory-backed one never blocks."""
+    """Whether pods with a disk-backed emptyDir may be evicted, which loses its contents. A memory-backed emptyDir needs
+    no consent."""
     evict_ownerless: bool = False
-    """Evict pods that would not come back: with no controller, a Job that would end, or a missing RuntimeClass."""
+    """Whether pods that would not come back may be evicted, such as a pod with no controller, or one whose Job has no
+    retry left."""
     evict_multi_node_jobs: bool = False
-    """Evict a rank of a job that spans nodes, which restarts or ends the whole job."""
+    """Whether a pod of a job that spans nodes may be evicted, which restarts or ends the whole job."""
     timeout: Duration = "10m"
-    """How long a pod may refuse its eviction before its node is given back. A stopping pod gets its grace period."""
+    """How long a pod may refuse its eviction before its node returns to service. A pod that is already stopping gets
+    its whole grace period."""
     wait_for: Selector | None = None
-    """Pods to let finish before evicting any. Pods marked not to be disrupted are always waited for."""
+    """Pods that are waited for under any strategy, before any other pod on their node is evicted. Pods that are marked
+    not to be disrupted are always treated like this."""
     wait_timeout: Duration = "24h"
-    """How long a fenced node waits for them. It also caps the grace period that an evicted pod is given."""
+    """How long a fenced node waits for the pods that waitFor selects, and for those marked not to be disrupted. It also
+    limits how long gpuguard waits for an evicted pod to stop."""
     on_timeout: Literal["Skip", "Evict", "Fail"] = "Skip"
-    """What happens then: pass the node over, evict them, or count the node as failed."""
+    """What happens when waitTimeout has passed. Skip opens the node to new work until it is idle or you retry, Evict
+    evicts those pods, and Fail counts the node as failed."""
     ignore: Selector | None = None
-    """Pods that look like GPU users but hold no device, such as a monitoring agent's."""
+    """Pods that seem to use a GPU but hold no device open, such as a monitoring agent's. They are not treated as GPU
+    users."""
     evict_at_once: Selector | None = None
-    """Pods that are evicted without waiting, under any strategy, such as a lone inference replica."""
+    """Pods that are evicted without waiting, under any strategy, such as a Deployment's only replica."""
     notice: Duration = "24h"
-    """How long a pod is told before a deadline evicts it. Each gets all of it, even if that is past the deadline."""
+    """How long before a deadline's eviction each pod is told. Every pod gets the whole notice, even if that ends after
+    the deadline."""
     max_extension: Duration = "0s"
-    """How far past its node's deadline a job's owner may put off its eviction, with gpuguard.io/needed-until."""
+    """How far past its node's deadline a job's owner may put off the eviction, with the annotation
+    `gpuguard.io/needed-until`."""
     leaves_when_asked: Selector | None = None
-    """Further pods that are let go only after a cordon or a real eviction, and so never pass a dry run."""
+    """Pods whose eviction is allowed only after a cordon or a real attempt, so that a dry run always fails. They do not
+    keep their node from starting."""
     steer: bool = True
-    """Put a PreferNoSchedule taint on nodes still to come, except Karpenter's, so that pods move only once."""
+    """Whether outdated nodes get a PreferNoSchedule taint, so that new pods prefer upgraded nodes and need not move
+    again. Nodes that Karpenter launched never get it."""
 
 
 class Canary(Section):
     nodes: int = Field(default=1, ge=1)
-    """The fewest canaries. There is also one for each pairing of GPU model and kernel."""
+    """The smallest number of canaries. There is also at least one for each combination of GPU model and kernel."""
     soak: Duration = "10m"
-    """How long they must stay healthy before other nodes start."""
+    """How long the canaries must stay healthy before other nodes start."""
     jobs: int = Field(default=0, ge=0, le=MAX_CANARY_JOBS)
-    """The soak also lasts until this many GPU workloads have run on them."""
+    """The soak also lasts until this many GPU workloads have run on the canaries."""
     node_selector: Selector = Selector()
-    """The nodes from which canaries are chosen. Any of the policy's, if absent."""
+    """Which of the policy's nodes may be canaries. If this is absent, any of them may."""
 
 
 class Topology(Section):
     key: LabelKey
-    """The node label whose values are the failure domains."""
+    """A node label. Nodes that have the same value for it form one domain, such as a zone or a rack."""
     max_unavailable: Budget | None = None
-    """The most nodes of one domain that may be out at once."""
+    """How many nodes of one domain may be out of service at once."""
     together: bool = False
-    """Start and return all nodes of a domain at once. The policy's maxUnavailable must have room for them."""
+    """Whether all nodes of a domain start together, and return to service together. The policy's maxUnavailable must
+    have room for a whole domain."""
 
     @model_validator(mode="after")
     def _has_one_purpose(self) -> Self:
@@ -194,13 +206,13 @@ class Topology(Section):
 
 class Window(Section):
     days: tuple[Day, ...] | None = None
-    """The days on which it opens. Every day if absent."""
+    """The days on which the window opens. If this is absent, it opens every day."""
     start: TimeOfDay = "00:00"
-    """When it opens."""
+    """The time of day at which the window opens."""
     end: TimeOfDay = "24:00"
-    """When it closes: on the next day, if this is before start."""
+    """The time of day at which it closes. If this is before start, it closes on the next day."""
     time_zone: Annotated[str, AfterValidator(_time_zone)] = "UTC"
-    """An IANA time zone."""
+    """The time zone of start and end, as an IANA name such as Europe/Berlin."""
 
     @model_validator(mode="after")
     def _is_not_empty(self) -> Self:
@@ -213,11 +225,12 @@ class Window(Section):
 
 class Gates(Section):
     prometheus: Annotated[str, AfterValidator(_url)]
-    """The server to ask. While it does not answer, no node starts."""
+    """The URL of the Prometheus server. While it does not answer, no node starts."""
     token_secret: SecretName | None = None
-    """A Secret in gpuguard's namespace with a bearer `token`, a `ca.crt`, or both."""
+    """The name of a Secret in gpuguard's namespace that holds a bearer `token` for Prometheus, its `ca.crt`, or
+    both."""
     headers: Annotated[dict[str, str], AfterValidator(_headers)] = {}
-    """Sent with each query, such as Mimir's `X-Scope-OrgID` or Thanos's `THANOS-TENANT`."""
+    """HTTP headers to send with each query, such as Mimir's `X-Scope-OrgID` or Thanos's `THANOS-TENANT`."""
     alerts: tuple[str, ...] = ()
     """No node starts while an alert of one of these names fires. `*` stands for any text."""
     queries: tuple[str, ...] = ()
@@ -232,89 +245,102 @@ class Gates(Section):
 
 class Verify(Section):
     template: Annotated[dict[str, Any], AfterValidator(_pod_template)]
-    """A pod template, such as a CUDA or ROCm smoke test, that must succeed on the node before its release."""
+    """The template of a pod, such as a CUDA or ROCm smoke test, that must succeed on each node before the node returns
+    to service."""
 
 
 class Hook(Section):
     template: Annotated[dict[str, Any], AfterValidator(_pod_template)]
-    """A pod template that runs on the node, once a visit, and must succeed."""
+    """The template of a pod that runs on the node once in each visit, and must succeed."""
     timeout: Duration = "30m"
-    """How long it may take. It is then stopped, and has failed."""
+    """How long the hook may take. After that it is stopped, and has failed."""
 
 
 class Hooks(Section):
     before_drain: Hook | None = None
-    """Runs on the isolated node before any eviction. If it fails, the node is given back and passed over."""
+    """A hook that runs after the node is isolated, and before any eviction. If it fails, the node returns to service,
+    and is blocked until you retry."""
     after_drain: Hook | None = None
-    """Runs on the drained node before its driver goes or it reboots. If it fails, so has the node."""
+    """A hook that runs after the drain, and before the driver is unloaded or the node reboots. If it fails, the node
+    has failed."""
 
 
 class Timeouts(Section):
     stop_operands: Duration = "10m"
-    """For operand pods to go."""
+    """How long the operands' pods may take to stop."""
     unload: Duration = "10m"
-    """For the old driver to go."""
+    """How long the old driver may take to unload."""
     reboot: Duration = "30m"
-    """For the node to come back."""
+    """How long the node may take to reboot."""
     load: Duration = "30m"
-    """For the new driver to build and load."""
+    """How long the new driver may take to build and load."""
     verify: Duration = "15m"
-    """For operands to be ready and the smoke test to pass."""
+    """How long the operands may take to become ready, and your verify pod to succeed."""
 
 
 class Failures(Section):
     limit: int = Field(default=1, ge=1)
-    """Halt once this many nodes have failed. A failed canary always halts."""
+    """The rollout halts once this many nodes have failed. A failed canary always halts it."""
     undo: bool = False
-    """On a halt, write the previous driver settings back to the vendor's resource."""
+    """Whether a halt undoes the change by itself, by writing the earlier driver settings back to the vendor
+    resource."""
     timeouts: Timeouts = Timeouts()
     """How long each stage may take before the node has failed."""
 
 
 class Notifications(Section):
     secret: SecretName = "gpuguard-notifications"
-    """A Secret in gpuguard's namespace whose `url` is a Slack-compatible webhook."""
+    """The name of a Secret in gpuguard's namespace whose `url` key holds a Slack-compatible address to post to."""
 
 
 class PolicySpec(Section):
     node_selector: Selector = Selector()
-    """The GPU nodes that this policy governs. All of them if absent."""
+    """The GPU nodes that this policy applies to. If this is absent, it applies to all of them."""
     max_unavailable: Budget = 1
-    """The most nodes out at once, for any reason. A percentage rounds down, to at least 1."""
+    """How many of the policy's nodes may be out of service at once, for any reason. A percentage is rounded down, but
+    never below 1."""
     strategy: Strategy = "Auto"
-    """Auto waits for jobs and moves replicas that have a stand-in. WhenIdle waits for both, and Evict for neither."""
+    """What happens to running work. Auto waits for jobs, and moves a Deployment's replica if another one is ready.
+    WhenIdle waits for both. Evict waits for neither."""
     deadline: Duration | None = None
-    """How long after a node falls due its remaining jobs are evicted. Never, if absent. Not for the strategy Evict."""
+    """How long a node's jobs are waited for before they are evicted, counted from when the rollout may begin. If this
+    is absent, they are never evicted. It cannot be set with the strategy Evict."""
     max_waiting: Fences | None = None
-    """How many busy nodes may be closed to new jobs at once, on top of maxUnavailable. Defaults to that same number."""
+    """How many busy nodes may be closed to new jobs at once. They do not count against maxUnavailable. Defaults to the
+    same number."""
     reboot: Literal["Auto", "Always", "Never"] = "Auto"
-    """Whether a driver change reboots the node. Auto follows the vendor's resource."""
+    """Whether a driver change reboots the node. Auto never reboots for NVIDIA, and follows the DeviceConfig's
+    rebootRequired for AMD. Never also blocks the reboots that you request."""
     paused: bool = False
-    """Start no node, evict nothing more, and replace no operand."""
+    """While this is true, no node starts, nothing more is evicted, and no operand is replaced."""
     approval: Literal["Automatic", "Manual"] = "Automatic"
     """With Manual, a change to a driver, device manager or toolkit waits for `gpuguard rollout approve`."""
     after: tuple[PolicyName, ...] = ()
-    """Policies whose nodes go first. All but an undo wait until theirs is proven, and only jobs hold it up."""
+    """The names of policies whose nodes go first. This policy's rollouts wait until theirs have finished, or have
+    proven the change and are held up only by teams' pods. An undo does not wait."""
     image_check: bool = True
-    """Pull a kernel module's new image before unloading the old module, where the vendor cannot reload the old."""
+    """For AMD, whether the new driver's image is pulled before the old driver is unloaded. The old one could not be
+    loaded again if the image turned out to be missing."""
     drain: Drain = Drain()
     """What may be evicted, and what is waited for."""
     canary: Canary | None = None
-    """Try a few nodes first."""
+    """If this is present, a few nodes get the change first, and must stay healthy before the others start."""
     topology: tuple[Topology, ...] = ()
-    """Limits for failure domains."""
+    """Limits for groups of nodes that fail together, such as zones or racks."""
     windows: tuple[Window, ...] = ()
-    """When nodes may start and reboot, and operands be replaced. Always, if there are none."""
+    """The times at which nodes may start and reboot, and operands may be replaced. If there is no window, that is
+    always."""
     gates: Gates | None = None
-    """Prometheus conditions under which no node starts."""
+    """Prometheus alerts and queries that keep nodes from starting."""
     hooks: Hooks = Hooks()
-    """Your own work on each node, in the same drain."""
+    """Pods of your own that run on each node during its visit."""
     verify: Verify | None = None
-    """Your own test of each node."""
+    """A test of your own that each upgraded node must pass."""
     failures: Failures = Failures()
     """When a node has failed, and what follows."""
     notifications: Notifications | None = None
-    """Post each rollout's start, halt and finish."""
+    """If this is present, gpuguard posts a message when a rollout awaits approval, starts, has its deadline at risk,
+    halts or finishes."""
 
     @model_validator(mode="after")
     def _deadline_suits_strategy(self) -> Self:

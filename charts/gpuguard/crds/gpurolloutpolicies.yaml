@@ -50,7 +50,7 @@ spec:
             type: object
             properties:
               nodeSelector:
-                description: The GPU nodes that this policy governs. All of them if absent.
+                description: The GPU nodes that this policy applies to. If this is absent, it applies to all of them.
                 type: object
                 properties:
                   matchLabels:
@@ -84,27 +84,29 @@ spec:
                           items:
                             type: string
               maxUnavailable:
-                description: The most nodes out at once, for any reason. A percentage rounds down, to at least 1.
+                description: How many of the policy's nodes may be out of service at once, for any reason. A percentage is
+                  rounded down, but never below 1.
                 x-kubernetes-int-or-string: true
                 default: 1
               strategy:
-                description: Auto waits for jobs and moves replicas that have a stand-in. WhenIdle waits for both, and Evict
-                  for neither.
+                description: What happens to running work. Auto waits for jobs, and moves a Deployment's replica if another
+                  one is ready. WhenIdle waits for both. Evict waits for neither.
                 type: string
                 enum:
                 - Auto
                 - WhenIdle
                 - Evict
               deadline:
-                description: How long after a node falls due its remaining jobs are evicted. Never, if absent. Not for the
-                  strategy Evict.
+                description: How long a node's jobs are waited for before they are evicted, counted from when the rollout
+                  may begin. If this is absent, they are never evicted. It cannot be set with the strategy Evict.
                 type: string
               maxWaiting:
-                description: How many busy nodes may be closed to new jobs at once, on top of maxUnavailable. Defaults to
-                  that same number.
+                description: How many busy nodes may be closed to new jobs at once. They do not count against maxUnavailable.
+                  Defaults to the same number.
                 x-kubernetes-int-or-string: true
               reboot:
-                description: Whether a driver change reboots the node. Auto follows the vendor's resource.
+                description: Whether a driver change reboots the node. Auto never reboots for NVIDIA, and follows the DeviceConfig's
+                  rebootRequired for AMD. Never also blocks the reboots that you request.
                 type: string
                 enum:
                 - Auto
@@ -112,7 +114,7 @@ spec:
                 - Never
                 default: Auto
               paused:
-                description: Start no node, evict nothing more, and replace no operand.
+                description: While this is true, no node starts, nothing more is evicted, and no operand is replaced.
                 type: boolean
                 default: false
               approval:
@@ -122,36 +124,38 @@ spec:
                 - Automatic
                 - Manual
               after:
-                description: Policies whose nodes go first. All but an undo wait until theirs is proven, and only jobs hold
-                  it up.
+                description: The names of policies whose nodes go first. This policy's rollouts wait until theirs have finished,
+                  or have proven the change and are held up only by teams' pods. An undo does not wait.
                 type: array
                 items:
                   type: string
               imageCheck:
-                description: Pull a kernel module's new image before unloading the old module, where the vendor cannot reload
-                  the old.
+                description: For AMD, whether the new driver's image is pulled before the old driver is unloaded. The old
+                  one could not be loaded again if the image turned out to be missing.
                 type: boolean
               drain:
                 description: What may be evicted, and what is waited for.
                 type: object
                 properties:
                   deleteEmptyDirData:
-                    description: Evict pods with a disk-backed emptyDir, losing its contents. A memory-backed one never blocks.
+                    description: Whether pods with a disk-backed emptyDir may be evicted, which loses its contents. A memory-backed
+                      emptyDir needs no consent.
                     type: boolean
                   evictOwnerless:
-                    description: 'Evict pods that would not come back: with no controller, a Job that would end, or a missing
-                      RuntimeClass.'
+                    description: Whether pods that would not come back may be evicted, such as a pod with no controller, or
+                      one whose Job has no retry left.
                     type: boolean
                   evictMultiNodeJobs:
-                    description: Evict a rank of a job that spans nodes, which restarts or ends the whole job.
+                    description: Whether a pod of a job that spans nodes may be evicted, which restarts or ends the whole
+                      job.
                     type: boolean
                   timeout:
-                    description: How long a pod may refuse its eviction before its node is given back. A stopping pod gets
-                      its grace period.
+                    description: How long a pod may refuse its eviction before its node returns to service. A pod that is
+                      already stopping gets its whole grace period.
                     type: string
                   waitFor:
-                    description: Pods to let finish before evicting any. Pods marked not to be disrupted are always waited
-                      for.
+                    description: Pods that are waited for under any strategy, before any other pod on their node is evicted.
+                      Pods that are marked not to be disrupted are always treated like this.
                     type: object
                     properties:
                       matchLabels:
@@ -185,18 +189,20 @@ spec:
                               items:
                                 type: string
                   waitTimeout:
-                    description: How long a fenced node waits for them. It also caps the grace period that an evicted pod
-                      is given.
+                    description: How long a fenced node waits for the pods that waitFor selects, and for those marked not
+                      to be disrupted. It also limits how long gpuguard waits for an evicted pod to stop.
                     type: string
                   onTimeout:
-                    description: 'What happens then: pass the node over, evict them, or count the node as failed.'
+                    description: What happens when waitTimeout has passed. Skip opens the node to new work until it is idle
+                      or you retry, Evict evicts those pods, and Fail counts the node as failed.
                     type: string
                     enum:
                     - Skip
                     - Evict
                     - Fail
                   ignore:
-                    description: Pods that look like GPU users but hold no device, such as a monitoring agent's.
+                    description: Pods that seem to use a GPU but hold no device open, such as a monitoring agent's. They are
+                      not treated as GPU users.
                     type: object
                     properties:
                       matchLabels:
@@ -230,7 +236,7 @@ spec:
                               items:
                                 type: string
                   evictAtOnce:
-                    description: Pods that are evicted without waiting, under any strategy, such as a lone inference replica.
+                    description: Pods that are evicted without waiting, under any strategy, such as a Deployment's only replica.
                     type: object
                     properties:
                       matchLabels:
@@ -264,15 +270,16 @@ spec:
                               items:
                                 type: string
                   notice:
-                    description: How long a pod is told before a deadline evicts it. Each gets all of it, even if that is
-                      past the deadline.
+                    description: How long before a deadline's eviction each pod is told. Every pod gets the whole notice,
+                      even if that ends after the deadline.
                     type: string
                   maxExtension:
-                    description: How far past its node's deadline a job's owner may put off its eviction, with gpuguard.io/needed-until.
+                    description: How far past its node's deadline a job's owner may put off the eviction, with the annotation
+                      `gpuguard.io/needed-until`.
                     type: string
                   leavesWhenAsked:
-                    description: Further pods that are let go only after a cordon or a real eviction, and so never pass a
-                      dry run.
+                    description: Pods whose eviction is allowed only after a cordon or a real attempt, so that a dry run always
+                      fails. They do not keep their node from starting.
                     type: object
                     properties:
                       matchLabels:
@@ -306,24 +313,26 @@ spec:
                               items:
                                 type: string
                   steer:
-                    description: Put a PreferNoSchedule taint on nodes still to come, except Karpenter's, so that pods move
-                      only once.
+                    description: Whether outdated nodes get a PreferNoSchedule taint, so that new pods prefer upgraded nodes
+                      and need not move again. Nodes that Karpenter launched never get it.
                     type: boolean
               canary:
-                description: Try a few nodes first.
+                description: If this is present, a few nodes get the change first, and must stay healthy before the others
+                  start.
                 type: object
                 properties:
                   nodes:
-                    description: The fewest canaries. There is also one for each pairing of GPU model and kernel.
+                    description: The smallest number of canaries. There is also at least one for each combination of GPU model
+                      and kernel.
                     type: integer
                   soak:
-                    description: How long they must stay healthy before other nodes start.
+                    description: How long the canaries must stay healthy before other nodes start.
                     type: string
                   jobs:
-                    description: The soak also lasts until this many GPU workloads have run on them.
+                    description: The soak also lasts until this many GPU workloads have run on the canaries.
                     type: integer
                   nodeSelector:
-                    description: The nodes from which canaries are chosen. Any of the policy's, if absent.
+                    description: Which of the policy's nodes may be canaries. If this is absent, any of them may.
                     type: object
                     properties:
                       matchLabels:
@@ -357,7 +366,7 @@ spec:
                               items:
                                 type: string
               topology:
-                description: Limits for failure domains.
+                description: Limits for groups of nodes that fail together, such as zones or racks.
                 type: array
                 items:
                   type: object
@@ -365,23 +374,25 @@ spec:
                   - key
                   properties:
                     key:
-                      description: The node label whose values are the failure domains.
+                      description: A node label. Nodes that have the same value for it form one domain, such as a zone or
+                        a rack.
                       type: string
                     maxUnavailable:
-                      description: The most nodes of one domain that may be out at once.
+                      description: How many nodes of one domain may be out of service at once.
                       x-kubernetes-int-or-string: true
                     together:
-                      description: Start and return all nodes of a domain at once. The policy's maxUnavailable must have room
-                        for them.
+                      description: Whether all nodes of a domain start together, and return to service together. The policy's
+                        maxUnavailable must have room for a whole domain.
                       type: boolean
               windows:
-                description: When nodes may start and reboot, and operands be replaced. Always, if there are none.
+                description: The times at which nodes may start and reboot, and operands may be replaced. If there is no window,
+                  that is always.
                 type: array
                 items:
                   type: object
                   properties:
                     days:
-                      description: The days on which it opens. Every day if absent.
+                      description: The days on which the window opens. If this is absent, it opens every day.
                       type: array
                       items:
                         type: string
@@ -394,28 +405,29 @@ spec:
                         - Sat
                         - Sun
                     start:
-                      description: When it opens.
+                      description: The time of day at which the window opens.
                       type: string
                     end:
-                      description: 'When it closes: on the next day, if this is before start.'
+                      description: The time of day at which it closes. If this is before start, it closes on the next day.
                       type: string
                     timeZone:
-                      description: An IANA time zone.
+                      description: The time zone of start and end, as an IANA name such as Europe/Berlin.
                       type: string
               gates:
-                description: Prometheus conditions under which no node starts.
+                description: Prometheus alerts and queries that keep nodes from starting.
                 type: object
                 required:
                 - prometheus
                 properties:
                   prometheus:
-                    description: The server to ask. While it does not answer, no node starts.
+                    description: The URL of the Prometheus server. While it does not answer, no node starts.
                     type: string
                   tokenSecret:
-                    description: A Secret in gpuguard's namespace with a bearer `token`, a `ca.crt`, or both.
+                    description: The name of a Secret in gpuguard's namespace that holds a bearer `token` for Prometheus,
+                      its `ca.crt`, or both.
                     type: string
                   headers:
-                    description: Sent with each query, such as Mimir's `X-Scope-OrgID` or Thanos's `THANOS-TENANT`.
+                    description: HTTP headers to send with each query, such as Mimir's `X-Scope-OrgID` or Thanos's `THANOS-TENANT`.
                     type: object
                     additionalProperties:
                       type: string
@@ -430,45 +442,46 @@ spec:
                     items:
                       type: string
               hooks:
-                description: Your own work on each node, in the same drain.
+                description: Pods of your own that run on each node during its visit.
                 type: object
                 properties:
                   beforeDrain:
-                    description: Runs on the isolated node before any eviction. If it fails, the node is given back and passed
-                      over.
+                    description: A hook that runs after the node is isolated, and before any eviction. If it fails, the node
+                      returns to service, and is blocked until you retry.
                     type: object
                     required:
                     - template
                     properties:
                       template:
-                        description: A pod template that runs on the node, once a visit, and must succeed.
+                        description: The template of a pod that runs on the node once in each visit, and must succeed.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       timeout:
-                        description: How long it may take. It is then stopped, and has failed.
+                        description: How long the hook may take. After that it is stopped, and has failed.
                         type: string
                   afterDrain:
-                    description: Runs on the drained node before its driver goes or it reboots. If it fails, so has the node.
+                    description: A hook that runs after the drain, and before the driver is unloaded or the node reboots.
+                      If it fails, the node has failed.
                     type: object
                     required:
                     - template
                     properties:
                       template:
-                        description: A pod template that runs on the node, once a visit, and must succeed.
+                        description: The template of a pod that runs on the node once in each visit, and must succeed.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       timeout:
-                        description: How long it may take. It is then stopped, and has failed.
+                        description: How long the hook may take. After that it is stopped, and has failed.
                         type: string
               verify:
-                description: Your own test of each node.
+                description: A test of your own that each upgraded node must pass.
                 type: object
                 required:
                 - template
                 properties:
                   template:
-                    description: A pod template, such as a CUDA or ROCm smoke test, that must succeed on the node before its
-                      release.
+                    description: The template of a pod, such as a CUDA or ROCm smoke test, that must succeed on each node
+                      before the node returns to service.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
               failures:
@@ -476,36 +489,39 @@ spec:
                 type: object
                 properties:
                   limit:
-                    description: Halt once this many nodes have failed. A failed canary always halts.
+                    description: The rollout halts once this many nodes have failed. A failed canary always halts it.
                     type: integer
                   undo:
-                    description: On a halt, write the previous driver settings back to the vendor's resource.
+                    description: Whether a halt undoes the change by itself, by writing the earlier driver settings back to
+                      the vendor resource.
                     type: boolean
                   timeouts:
                     description: How long each stage may take before the node has failed.
                     type: object
                     properties:
                       stopOperands:
-                        description: For operand pods to go.
+                        description: How long the operands' pods may take to stop.
                         type: string
                       unload:
-                        description: For the old driver to go.
+                        description: How long the old driver may take to unload.
                         type: string
                       reboot:
-                        description: For the node to come back.
+                        description: How long the node may take to reboot.
                         type: string
                       load:
-                        description: For the new driver to build and load.
+                        description: How long the new driver may take to build and load.
                         type: string
                       verify:
-                        description: For operands to be ready and the smoke test to pass.
+                        description: How long the operands may take to become ready, and your verify pod to succeed.
                         type: string
               notifications:
-                description: Post each rollout's start, halt and finish.
+                description: If this is present, gpuguard posts a message when a rollout awaits approval, starts, has its
+                  deadline at risk, halts or finishes.
                 type: object
                 properties:
                   secret:
-                    description: A Secret in gpuguard's namespace whose `url` is a Slack-compatible webhook.
+                    description: The name of a Secret in gpuguard's namespace whose `url` key holds a Slack-compatible address
+                      to post to.
                     type: string
             default: {}
           status:
