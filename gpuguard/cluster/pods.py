@@ -100,6 +100,8 @@ class Pod:
     """What its own mark says, if it has one."""
     priority_class: str = ""
     """Empty for the two that Kubernetes brings, which cannot be deleted."""
+    runs_once: bool = False
+    """Whether its `restartPolicy` is `Never`."""
 
     @property
     def key(self) -> str:
@@ -174,6 +176,7 @@ def read(pod: Obj) -> Pod:
         stop_by=_time(metadata.get("deletionTimestamp")),
         runtime_class=sys.intern(spec.get("runtimeClassName", "")),
         priority_class="" if priority_class.startswith("system-") else sys.intern(priority_class),
+        runs_once=spec.get("restartPolicy") == "Never",
         index_failures=_count(annotations.get(batch_jobs.INDEX_FAILURES, "")),
         admitted=objects.seconds(status.get("startTime")),
         started=objects.seconds(objects.dig(first, "state", "running", "startedAt")),

@@ -238,6 +238,18 @@ def _cannot_leave(pod: Pod, uses_gpu: bool, isolation: Sequence[str]) -> bool:
     return pod.unreadable or pod.is_daemon or pod.mirror or (uses_gpu and way_back(pod, isolation) is not None)
 
 
+def _why_it_may_not_run_again(pod: Pod, workload: Workload, rules: Drain) -> str:
+    """A workflow's step, a pipeline's task or a Spark driver fails with its pod, but for retries that we cannot see.
+
+    So a pod that runs once comes back only on someone's word: its Job's, its own mark's, or that of a controller which
+    moves it when asked. A job that spans nodes has its own consent, which covers its end.
+    """
+    is_vouched_for = pod.is_of_a_job or pod.restartable or turn(pod, rules) is not None
+    if not (pod.runs_once and pod.owner) or is_vouched_for or workload.spans_nodes:
+        return ""
+    return f"it runs only once, and its {pod.owner.kind} is not known to run it again"
+
+
 def _objection(pod: Pod, workload: Workload, uses_gpu: bool, isolation: Sequence[str], rules: Drain) -> str | None:
     if pod.unreadable:
         return f"gpuguard cannot read pod {pod.key}, which may use a GPU; let it finish, or delete it"
@@ -245,9 +257,10 @@ def _objection(pod: Pod, workload: Workload, uses_gpu: bool, isolation: Sequence
         return None
     if pod.is_daemon or pod.mirror:
         return _cannot_be_evicted(pod)
-    if workload.loss and not rules.evict_ownerless:
+    loss = workload.loss or _why_it_may_not_run_again(pod, workload, rules)
+    if loss and not rules.evict_ownerless:
         return (
-            f"nothing would recreate pod {pod.key}, as {workload.loss}; "
+            f"nothing would recreate pod {pod.key}, as {loss}; "
             f"let it finish, delete it, or set drain.evictOwnerless {_EDIT_POLICY}"
         )
     if pod.owner and uses_gpu and (way := way_back(pod, isolation)):

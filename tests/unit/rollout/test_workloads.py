@@ -19,6 +19,8 @@ NOT_READY = {"status": builders.readiness(False)}
 SLURM = {"metadata": {"ownerReferences": owned_by("NodeSet", "slurm", "slinky.slurm.net/v1beta1")}}
 RAY = {"metadata": {"labels": {"ray.io/cluster": "ray"}, "ownerReferences": owned_by("RayCluster", "ray", "ray.io/v1")}}
 INDEXED = {"metadata": {"labels": {"batch.kubernetes.io/job-completion-index": "0"}}}
+RUNS_ONCE = {"spec": {"restartPolicy": "Never"}}
+STEP = {"metadata": {"ownerReferences": owned_by("Workflow", "train", "argoproj.io/v1alpha1")}}
 VOLCANO, KAI = "scheduling.k8s.io/group-name", "pod-group-name"
 
 
@@ -141,6 +143,12 @@ RUNTIME = {"spec": {"runtimeClassName": "nvidia"}}
         ([pod(GPU, OF_JOB), job(podFailurePolicy=IGNORES_DISRUPTION)], "would read as complete"),
         ([pod(GPU, OF_JOB), job(podReplacementPolicy="Failed")], "would read as complete"),
         ([pod(GPU, OF_JOB)], "its Job is gone"),
+        ([pod(GPU, RUNS_ONCE, OF_JOB), job(backoffLimit=1)], None),
+        ([pod(GPU, RUNS_ONCE, STEP)], "its Workflow is not known to run it again"),
+        ([pod(GPU, RUNS_ONCE, STEP, {"metadata": {"annotations": {"gpuguard.io/restartable": "true"}}})], None),
+        ([pod(GPU, STEP, {"spec": {"restartPolicy": "OnFailure"}})], None),
+        ([pod(GPU, RUNS_ONCE, STEP, {"metadata": {"labels": {"kubevirt.io": "virt-launcher"}}})], None),
+        ([pod(GPU, RUNS_ONCE, RAY), elsewhere(GPU, RUNS_ONCE, RAY)], None),  # evictMultiNodeJobs covers its end.
         ([pod(RUNTIME), builders.made("node.k8s.io/v1", "RuntimeClass", "nvidia")], None),
         ([pod(RUNTIME)], "its RuntimeClass nvidia is gone"),
         ([pod(GPU, URGENT), builders.made("scheduling.k8s.io/v1", "PriorityClass", "urgent")], None),
