@@ -12,12 +12,18 @@ from gpuguard.rollout.scheduler import images, rebootable, sharing
 from gpuguard.rollout.state import cordoned, journal
 
 
-@at_hand.node
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first obstacle, with the command that follows from it."""
-    return besides_the_drain(fleet, rollout, node) or next(iter(fleet.drain_of(rollout, node).blockers()), None)
+    return besides_the_drain(fleet, rollout, node) or of_the_drain(fleet, rollout, node)
 
 
+@at_hand.node
+def of_the_drain(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
+    """The first pod that may not be evicted."""
+    return next(iter(fleet.drain_of(rollout, node).blockers()), None)
+
+
+@at_hand.node
 def besides_the_drain(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first that would stand even if every pod could be evicted."""
     look = f"kubectl describe node {node.name}"

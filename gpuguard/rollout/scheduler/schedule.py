@@ -56,7 +56,12 @@ def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float, *, re
     choice = Choice(pending, {})
     for node in pending:
         awaited = waiting.awaited(fleet, rollout, node, now)
-        obstacle = obstacles.first(fleet, rollout, node) or waiting.in_vain(fleet, rollout, node, awaited)
+        outlasts_its_jobs = obstacles.besides_the_drain(fleet, rollout, node)
+        obstacle = (
+            outlasts_its_jobs
+            or obstacles.of_the_drain(fleet, rollout, node)
+            or waiting.in_vain(fleet, rollout, node, awaited)
+        )
         if reason := obstacle or findings.refusals.get(node.name):
             choice.blocked[node.name] = reason
         elif awaited:
@@ -64,9 +69,7 @@ def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float, *, re
         else:
             _weigh_evictions(fleet, rollout, node, choice, now)
         has_blocking_jobs = node.name in choice.blocked and fleet.drain_of(rollout, node).blocking_jobs(now)
-        if has_blocking_jobs and not (
-            obstacles.besides_the_drain(fleet, rollout, node) or node.name in findings.refusals
-        ):
+        if has_blocking_jobs and not (outlasts_its_jobs or node.name in findings.refusals):
             choice.blocked_until_jobs_end.add(node.name)
     if stop_reason := stop_reasons.find(fleet, rollout):
         choice.stop_reason = stop_reason
