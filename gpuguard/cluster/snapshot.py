@@ -87,6 +87,8 @@ class Snapshot:
         self._views: dict[str, NodeView] = {}
         self._gpu_nodes: list[NodeView] | None = None
         self._daemons: dict[str, OperandDaemonSet] | None = None
+        self.supposedly_evicted: frozenset[str] = frozenset()
+        """In a forecast's copy, the UIDs of Jobs' pods that it has evicted. Their Jobs have yet to count them."""
         self._updates = 0
 
     @classmethod

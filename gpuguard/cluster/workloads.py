@@ -143,10 +143,10 @@ class Index:
             self._groups[key] = Group(tuple(self._members[key].values()))
         return self._groups[key]
 
-    def survey(self, drained: frozenset[str]) -> "Survey":
-        """`drained` has the nodes that are out, or are about to be."""
-        if self._survey is None or (self._survey.drained is not drained and self._survey.drained != drained):
-            self._survey = Survey(self, drained)
+    def survey(self, drained: frozenset[str], evicted: frozenset[str] = frozenset()) -> "Survey":
+        """`drained` has the nodes that are out, or are about to be, and `evicted` the pods that a forecast evicted."""
+        if self._survey is None or (self._survey.drained, self._survey.evicted) != (drained, evicted):
+            self._survey = Survey(self, drained, evicted)
         self._survey.drained = drained  # Equal, and quicker to compare next time.
         return self._survey
 
@@ -154,8 +154,8 @@ class Index:
 class Survey:
     """The workloads of each node, worked out once for as long as nothing that they depend on changes."""
 
-    def __init__(self, index: Index, drained: frozenset[str]) -> None:
-        self._index, self.drained = index, drained
+    def __init__(self, index: Index, drained: frozenset[str], evicted: frozenset[str]) -> None:
+        self._index, self.drained, self.evicted = index, drained, evicted
         self._spare: dict[str, int] = {}
         self._restarts: dict[str, Restart | None] = {}
         self._wishes: dict[str, Wishes] = {}
@@ -179,7 +179,8 @@ class Survey:
         if pod.peers not in self._spare:
             peers = self._index.group(pod.peers)
             if job := _job_of(node.resources, pod):
-                spare = job["retriesLeft"] - sum(each.node in self.drained for each in peers.pods)
+                used = sum(each.node in self.drained or each.uid in self.evicted for each in peers.pods)
+                spare = job["retriesLeft"] - used
             else:
                 spare = sum(each.ready and each.node not in self.drained for each in peers.running) - 1
             self._spare[pod.peers] = spare

@@ -100,6 +100,7 @@ class _Replay:
         self._courses = {each.rollout.name: each for each in courses}
         self._back_at: dict[str, float] = {}  # By node.
         self._visitors: dict[str, list[Rollout]] = defaultdict(list)
+        self._retries_used: dict[str, set[str]] = defaultdict(set)  # By node in flight, the pods that each use one.
         for rollout in present.active:
             course = self._courses.get(rollout.name)
             self._put(course.rollout if course else rollout.with_status(phase=Phase.CANCELLED))
@@ -137,6 +138,8 @@ class _Replay:
         fleet, back = self.fleet(), {name for name, time in self._back_at.items() if time <= self._now}
         for name in back:
             del self._back_at[name], self._visitors[name]
+            if evicted := self._retries_used.pop(name, None):
+                self._snapshot.supposedly_evicted |= evicted
             if node := self._snapshot.node(name):
                 self._snapshot.suppose(_visited(fleet, node))
         for rollout in fleet.active:
@@ -213,6 +216,8 @@ class _Replay:
             end = max(start + course.seconds_per_node, self._now)
             course.end, self._back_at[node.name] = max(course.end, end), max(self._back_at.get(node.name, 0), end)
             drained.append(as_of(node, start))
+            counted = (each for each in fleet.drain_of(course.rollout, drained[-1]).treatments if each.needs_peers)
+            self._retries_used[node.name] |= {pod.uid for each in counted for pod in each.evicts if pod.is_of_a_job}
         visitors = _visiting(course, wave.nodes, self._visitors)
         course.waves.append(wave._replace(nodes=drained, after=course.waited_for or cause, visitors=visitors))
         course.waited_for = ""

@@ -198,7 +198,7 @@ class Fleet:
     @property
     @at_hand.no_node
     def workloads(self) -> Survey:
-        return self.snapshot.workloads.survey(self._drained)
+        return self.snapshot.workloads.survey(self._drained, self.snapshot.supposedly_evicted)
 
     @at_hand.fleet_property
     def _drained(self) -> frozenset[str]:

@@ -12,7 +12,7 @@ from gpuguard.cluster import trim
 from gpuguard.cluster.snapshot import Snapshot
 from gpuguard.explain import edits, replay
 from gpuguard.vendors.amd import names as amd
-from tests.support import builders, fleets
+from tests.support import builders, fleets, jobs
 from tests.support.model import Job
 from tests.support.reports import advance, fleet_of, planned, prose, text
 
@@ -188,6 +188,19 @@ def test_going_back_touches_only_the_nodes_that_had_changed():
     (plan,) = planned(model.snapshot, model.now, cluster_policy(driver={"version": "580"})).rollouts
 
     assert (plan.to_version, waves(plan)) == ("580", [["n1"], ["n0"]])
+
+
+@pytest.mark.parametrize("retries", [1, 2, 3])
+def test_no_more_of_a_job_s_pods_are_promised_than_it_has_retries(retries):
+    model = fleet_of(3, {"strategy": "Evict"})
+    owned = jobs.of_job(model, "sweep", backoffLimit=retries, completions=3)
+    for host in model.hosts.values():
+        jobs.run(model, [host], patch=owned)
+
+    (plan,) = planned(model.snapshot, model.now).rollouts
+
+    assert (len(waves(plan)), plan.bills[0].jobs_killed) == (retries, retries)
+    assert ["no retry left" in each.message for each in plan.blocked] == [True] * (3 - retries)
 
 
 def test_an_amd_version_reboots_and_names_its_image():
