@@ -75,11 +75,19 @@ def _visit(page: Page, visit: Entry, *, in_full: bool) -> None:
         for eviction in visit.evictions:
             if eviction.happened or not eviction.is_bystander:
                 _eviction(page, eviction)
-    elif (cost := evictions.total_cost(visit.evictions)).pods:
-        page.line(f"evicted {counted(cost.pods, 'pod')}, after {cost.gpu_seconds / 3600:,.1f} GPU-hours", indent=2)
+    else:
+        _totals(page, visit.evictions)
     began, ended = objects.seconds(visit.started_at), objects.seconds(visit.ended_at)
     took = f" after {durations.describe(max(ended - began, 0))}" if began and ended else ""
     page.line(_OUTCOMES[visit.outcome], took, f": {visit.reason}" if visit.reason else "", indent=2)
+
+
+def _totals(page: Page, noted: tuple[Eviction, ...]) -> None:
+    moves = (Effect.MOVED, Effect.MOVED_WITH_ITS_JOB)
+    if (cost := evictions.total_cost(each for each in noted if each.effect not in moves)).pods:
+        page.line(f"evicted {counted(cost.pods, 'pod')}, after {cost.gpu_seconds / 3600:,.1f} GPU-hours", indent=2)
+    if moved := evictions.total_cost(each for each in noted if each.effect in moves).pods:
+        page.line(f"moved {counted(moved, 'pod')}", indent=2)
 
 
 def _eviction(page: Page, eviction: Eviction) -> None:

@@ -212,6 +212,17 @@ def test_a_pod_is_found_with_the_undo_behind_it_and_text_stays_text():
     assert "\x1b" not in str(screen)
 
 
+def test_the_fleet_s_history_tells_moved_pods_from_evicted_ones():
+    def shown(*effects):
+        gone = [eviction(n, gpus=8, ran_seconds=3600, result="Evicted", effect=e) for n, e in enumerate(effects)]
+        page, screen = pages.Page(visits=[entry(0, evictions=gone)]), Screen()
+        view.draw(screen, history.joined([history.excerpt(page, "", "")], "", "", live=()))
+        return [line.strip() for line in str(screen).splitlines() if "pod" in line]
+
+    assert shown("Moved", "Moved") == ["moved 2 pods"]
+    assert shown("Killed", "Moved") == ["evicted 1 pod, after 8.0 GPU-hours", "moved 1 pod"]
+
+
 @pytest.mark.parametrize("subject", ["", "a/b/c", "ml/", "a,b", "x" * 300])
 def test_a_subject_that_is_no_name_is_refused_before_connecting(subject, tmp_path):
     arguments = ["history", subject, "--kubeconfig", str(tmp_path / "none")]
