@@ -44,7 +44,7 @@ class Limit(NamedTuple):
 
 
 LIMITS = (
-    # NVIDIA's Unix graphics feature deprecation schedule, and the CUDA 13.0 release notes.
+    # NVIDIA's Unix graphics feature deprecation schedule, as the press quotes it.
     Limit(
         "version",
         lambda driver, gpu: driver.branch > 580 and gpu.is_before_turing,
@@ -58,7 +58,8 @@ LIMITS = (
         "the open kernel modules need a Turing or later GPU",
         "set kernelModuleType to auto",
     ),
-    # NVIDIA Technical Blog, "NVIDIA Transitions Fully Towards Open-Source GPU Kernel Modules".
+    # The GPU Operator's manual, "Platform Support", for GH200. For Blackwell, quotations of NVIDIA's article
+    # "NVIDIA Transitions Fully Towards Open-Source GPU Kernel Modules".
     Limit(
         "modules",
         lambda driver, gpu: driver.modules == "proprietary" and gpu.needs_open_modules,
@@ -73,7 +74,7 @@ LIMITS = (
         "leave GPUDirect Storage off",
     ),
 )
-# The GPU Operator's manual, at driver.kernelModuleType.
+# The GPU Operator's manual, at driver.kernelModuleType in gpu-operator/getting-started.rst of NVIDIA/cloud-native-docs.
 BRANCHES_WITHOUT_AUTO = (535, 550)
 
 
