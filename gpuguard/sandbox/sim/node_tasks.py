@@ -40,7 +40,8 @@ async def _reboot(container: Container) -> None:
         if host.inhibitor:
             raise Crash(host.inhibitor, code=75)
         host.reboot(container.pod.name, synced=True)
-        await host.until(lambda: False)  # The shutdown gets there first, so a real kubelet never reports a success.
+        # Only a graceful shutdown leaves a real kubelet the time to report a success.
+        await host.until(lambda: host.shuts_down_gracefully)
 
 
 async def _clear_files(container: Container) -> None:
