@@ -11,7 +11,7 @@ import typer
 from gpuguard.api.names import Task
 from gpuguard.cli import common
 from gpuguard.cluster import reboot_locks
-from gpuguard.controller.host import build_cache, files, machine, pods, reboot
+from gpuguard.controller.host import build_cache, files, machine, pods
 from gpuguard.rollout.drain.last_check import LastCheck
 
 app = typer.Typer(help="Work on a node's host. The controller runs these in short-lived pods.", no_args_is_help=True)
@@ -46,6 +46,8 @@ def reboot_host(
     report: Report = _TERMINATION_LOG,
 ) -> None:
     """Wait until no pod on the node is starting or uses a GPU, sync the disks, and ask the init system to reboot."""
+    from gpuguard.controller.host import reboot  # Its client is half of the time that any other task would take.
+
     try:
         check = LastCheck.model_validate_json(gpu_users)
     except pydantic.ValidationError as invalid:
