@@ -52,7 +52,7 @@ test-node: $(READY) ## As root: build the image and install the chart on a real 
 	$(BIN)/pytest -m node tests/node
 
 test-vm: $(READY) ## As root: reboot a node in a virtual machine; needs QEMU
-	$(BIN)/pytest -m vm tests/vm
+	$(BIN)/pytest --exitfirst --durations 0 -m vm tests/vm
 
 bench: $(READY) ## Measure the figures in docs/performance.md; takes about an hour. TRACE=jobs.csv
 	for name in webhook abuse cache planning rollout; do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -30,12 +30,13 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 0 # The images include the last release's.
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends qemu-system-x86 debian-archive-keyring
+      - run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends qemu-system-x86 iproute2 openssl debian-archive-keyring
       - run: sudo make test-vm PYTHON="$(command -v python)"
 
   release:

@@ -15,12 +15,14 @@ buildah commit --quiet --rm "$base" localhost/base:test
 
 buildah bud --pull-never --network host --build-arg BASE_IMAGE=localhost/base:test --tag localhost/gpuguard:test /mnt/source
 
+export_image() { buildah push --quiet "localhost/$1:test" "docker-archive:/scratch/images/$1.tar:localhost/$1:test"; }
+export_image gpuguard
+[ -d /scratch/released ] || exit 0 # The virtual machine needs no other.
+export_image base
+
 # The last release's code, on the same dependencies: a second build would take minutes.
 released=$(buildah from localhost/gpuguard:test)
 buildah copy --quiet "$released" /scratch/released /released
 buildah config --env PYTHONPATH=/released "$released"
 buildah commit --quiet --rm "$released" localhost/released:test
-
-for image in base gpuguard released; do
-  buildah push --quiet "localhost/$image:test" "docker-archive:/scratch/images/$image.tar:localhost/$image:test"
-done
+export_image released

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import trees
+from tests.support import released, trees
 
 START_SECONDS = 600
 
@@ -58,6 +58,7 @@ def node(node_trees):
     before = host_state()
     with tempfile.TemporaryDirectory(prefix="gpuguard-node-") as temporary:
         scratch = Path(temporary)
+        released.unpack(scratch / "released")
         trees.build_images(node_trees, scratch)
         with trees.isolated(node_trees, scratch, "private", "node/start-node.sh") as machine:
             deadline = time.monotonic() + START_SECONDS

@@ -10,7 +10,6 @@ import subprocess
 from pathlib import Path
 
 from gpuguard.sandbox import tools
-from tests.support import released
 
 TESTS = Path(__file__).resolve().parents[1]
 
@@ -56,7 +55,6 @@ def build_images(trees, scratch):
     (scratch / "mounts").mkdir()
     for name, target in (mounts | {"source": TESTS.parent, "base": trees / "base"}).items():
         (scratch / "mounts" / name).symlink_to(target)
-    released.unpack(scratch / "released")
     shutil.copy(ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt", scratch / "trusted.crt")
     with isolated(trees, scratch, "shared", "node/build-images.sh") as build:
         assert build.wait() == 0, "the image did not build"

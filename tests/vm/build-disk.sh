@@ -3,7 +3,6 @@
 set -euo pipefail
 export BUILDAH_ISOLATION=chroot STORAGE_DRIVER=overlay
 root=/scratch/root
-rm -rf $root /scratch/disk /scratch/images/{busybox,driver}-* # Each test module gets a new machine.
 cp --archive /mnt/guest $root
 cd $root
 
@@ -73,10 +72,10 @@ cgroupDriver: cgroupfs
 resolvConf: ""
 localStorageCapacityIsolation: false
 imageGCHighThresholdPercent: 100
-shutdownGracePeriod: 20s
-shutdownGracePeriodCriticalPods: 10s
+shutdownGracePeriod: 120s
+shutdownGracePeriodCriticalPods: 60s
 END
-printf '[Login]\nInhibitDelayMaxSec=20\n' | write etc/systemd/logind.conf.d/kubelet.conf
+printf '[Login]\nInhibitDelayMaxSec=120\n' | write etc/systemd/logind.conf.d/kubelet.conf
 printf '[Manager]\nDefaultEnvironment=GOGC=400\n' | write etc/systemd/system.conf.d/go.conf
 
 units=etc/systemd/system

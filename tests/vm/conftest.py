@@ -51,14 +51,9 @@ def plane(node_trees, scratch):
         yield plane
 
 
-@pytest.fixture(scope="module")
-def kernel_flags():
-    return ""
-
-
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def machine(plane, scratch, kernel_flags):
-    machine = Machine(plane.workspace, scratch / "mounts/guest/boot/vmlinuz", scratch / "disk", kernel_flags)
+async def machine(plane, scratch):
+    machine = Machine(plane.workspace, scratch / "mounts/guest/boot/vmlinuz", scratch / "disk")
     power = asyncio.create_task(machine.keep_powered())
     yield machine
     power.cancel()

@@ -93,12 +93,12 @@ def _set_flags(process, **flags):
 
 
 class Machine:
-    def __init__(self, workspace, kernel, disk, flags):
+    def __init__(self, workspace, kernel, disk):
         # A reboot ends QEMU, and `keep_powered` starts it again: within one process, a reboot can stall for minutes.
         command = f"""
             qemu-system-x86_64 -accel tcg -machine q35 -smp 2 -m 2048 -nodefaults -no-reboot -display none
             -serial stdio -kernel {shlex.quote(str(kernel))}
-            -append '{BOOT_FLAGS} {SPEED_FLAGS} {flags}'
+            -append '{BOOT_FLAGS} {SPEED_FLAGS}'
             -drive {shlex.quote(f"file={disk},format=raw,if=none,id=disk,cache=unsafe")}
             -device nvme,drive=disk,serial=1
             -netdev tap,id=cable,ifname=cable,script=no,downscript=no -device virtio-net-pci,netdev=cable,romfile=
@@ -117,12 +117,6 @@ class Machine:
     def reset(self):
         """Cut the power. What the machine has not written to its disk is lost."""
         self.qemu.kill()
-
-    async def is_up(self):
-        try:
-            return await self.shell("systemctl is-system-running --wait || true") in ("running", "degraded")
-        except (OSError, AssertionError):
-            return False
 
     async def shell(self, script):
         """Run a script in the machine, as root, and return its output."""

@@ -1,6 +1,6 @@
 """What NVIDIA's operator would put on the machine, with programs that work on our module. No operator runs."""
 
-from gpuguard.kube.resources import DAEMON_SETS, NODES
+from gpuguard.kube.resources import DAEMON_SETS, NODES, PODS
 from gpuguard.sandbox.sim import crds, objects
 from tests.vm.machine import NODE
 
@@ -13,7 +13,9 @@ QUICK_START = {"hostNetwork": True, "automountServiceAccountToken": False}
 # A probe over TCP costs the machine far less than one that starts a program.
 SERVE = "httpd -p $PORT; sleep 2147483647 & wait"
 UNLOAD = "if [ -e /sys/module/gpu ]; then rmmod gpu; fi"
+HOLD = "/hold-the-driver"  # While the machine has this file, the driver is slow to load, as one that compiles is.
 LOAD = f"""
+    while [ -e /host{HOLD} ]; do sleep 2; done
     insmod /gpu.ko release=$(cat /release)
     echo "gpu: loaded $(cat /release)" >/dev/kmsg
     touch /run/nvidia/validations/.driver-ctr-ready
@@ -45,6 +47,13 @@ async def install(cluster, version):
 async def change_driver(cluster, version):
     await cluster.client.patch(crds.CLUSTER_POLICIES, "cluster-policy", {"spec": {"driver": {"version": version}}})
     await cluster.client.patch(DAEMON_SETS, DRIVER, {"spec": {"template": {"spec": _driver_pod(version)}}}, NAMESPACE)
+
+
+async def driver_restarts(cluster):
+    """Of each container of the driver's pod, beginning with the driver manager."""
+    [pod] = await cluster.client.list(PODS, NAMESPACE, labels=f"app={DRIVER}")
+    status = pod["status"]
+    return [each["restartCount"] for each in (*status["initContainerStatuses"], *status["containerStatuses"])]
 
 
 def container(name, script, image=BUSYBOX):
