@@ -18,7 +18,9 @@ RESYNC_SECONDS = 300
 MIN_REST_SECONDS = 0.01
 MAX_BACKOFF_SECONDS = 15
 
-PASSES = Counter("gpuguard_reconciles_total", "Reconciler passes, by outcome.", ["reconciler", "outcome"])
+PASSES = Counter(
+    "gpuguard_reconciles_total", "Rounds of work by each part of the controller.", ["reconciler", "outcome"]
+)
 
 
 class Reconciler(Protocol):

@@ -25,7 +25,7 @@ KINDS = frozenset({"DaemonSet", "GPURollout", "Node", "Pod", kueue.KIND, *(kind.
 VIOLATIONS = Counter("gpuguard_admission_violations_total", "Rule violations in writes.", ["rule", "action"])
 RESTARTS_AVOIDED = Counter(
     "gpuguard_admission_restarts_avoided_total",
-    "Pods that a change did not outdate (bookkeeping), and nodes that kept their operands (label-hold).",
+    "Pods spared a restart for a cosmetic change (bookkeeping), and nodes whose labels were held (label-hold).",
     ["cause"],
 )
 # Named now, so that they start at zero: a rate misses what a series is born with.

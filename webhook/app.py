@@ -14,12 +14,12 @@ log = logging.getLogger(__name__)
 
 REVIEWS = prometheus_client.Counter(
     "gpuguard_admission_reviews_total",
-    "Reviews by outcome: allowed, patched, denied, unchecked (an unknown shape) or refused (no review, or too much).",
+    "Reviews by outcome: allowed, patched, denied, unchecked (an unknown shape) or refused (malformed or too large).",
     ["route", "kind", "outcome"],
 )
 DURATION = prometheus_client.Histogram(
     "gpuguard_admission_duration_seconds",
-    "Time from having a review's body to having its answer.",
+    "The time that the webhook takes to answer a review, once it has read it.",
     ["route"],
     buckets=(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5),
 )

@@ -25,7 +25,9 @@ WARM_UP_SECONDS = 2  # A webhook that has just started answers before its lists 
 _DECIDES_HISTORY = ("template", "revisionHistoryLimit")
 
 PINNED = Counter(
-    "gpuguard_admission_pins_total", "New pods given an earlier revision, and nodes denied a failed module.", ["kind"]
+    "gpuguard_admission_pins_total",
+    "New pods that were pinned to an earlier revision, and AMD nodes that were kept from a failed driver.",
+    ["kind"],
 )
 _PODS, _NODES = (PINNED.labels(kind) for kind in ("Pod", "Node"))
 

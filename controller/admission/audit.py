@@ -23,10 +23,10 @@ OURS = f"{reports.MANAGED_BY}={reports.SOURCE}"
 
 VIOLATIONS = Gauge(
     "gpuguard_audit_violations",
-    "Rule violations in existing objects, by the rule's action, or accepted.",
+    "Rule violations that the scan found. The action is the rule's, or `accepted` for a risk that you have accepted.",
     ["rule", "action", "kind", "object_namespace", "object_name"],
 )
-OBJECTS = Gauge("gpuguard_audit_objects", "Objects that the audit judged.", ["kind"])
+OBJECTS = Gauge("gpuguard_audit_objects", "Objects that the scan checked against the rules.", ["kind"])
 
 _KINDS = [kind.kind for kind in catalogue.KINDS]
 

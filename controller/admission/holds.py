@@ -11,7 +11,7 @@ from gpuguard.controller.cluster import faults, scope
 from gpuguard.controller.cluster.context import Context
 
 HOLDING = Gauge("gpuguard_label_hold_nodes", "Nodes on which Node Feature Discovery's labels are being held.")
-ENDED = Counter("gpuguard_label_holds_ended_total", "Held labels that were asserted again, or removed.", ["outcome"])
+ENDED = Counter("gpuguard_label_holds_ended_total", "Held labels that came back, or were removed.", ["outcome"])
 _ASSERTED, _REMOVED = (ENDED.labels(outcome) for outcome in ("asserted", "removed"))
 
 

@@ -8,7 +8,7 @@ from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import containment
 from gpuguard.rollout.state import pins
 
-AHEAD = Gauge("gpuguard_nodes_ahead", "Nodes that run a driver change that no rollout gave them.", ["policy"])
+AHEAD = Gauge("gpuguard_nodes_ahead", "Nodes that got a driver change before their turn.", ["policy"])
 
 
 def report(context: Context, fleet: Fleet) -> None:

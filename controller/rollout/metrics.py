@@ -39,11 +39,15 @@ STALLED_SINCE = Gauge(
 )
 STAGE_SINCE = Gauge(
     "gpuguard_node_stage_timestamp_seconds",
-    "When a node was fenced, entered its stage, or stopped awaiting jobs in it, and what it waits for.",
+    "Since when a node has been fenced or in its stage. The time starts again when it stops waiting for jobs.",
     ["rollout", "node", "stage", "awaiting_jobs", "blocker"],
 )
 JOBS_KILLED = Gauge("gpuguard_rollout_killed_jobs", "GPU jobs that each rollout has evicted.", ["policy", "rollout"])
-LOST = Gauge("gpuguard_rollout_lost_gpu_seconds", "Their GPUs, times how long they had run.", ["policy", "rollout"])
+LOST = Gauge(
+    "gpuguard_rollout_lost_gpu_seconds",
+    "The GPUs of the jobs that each rollout has evicted, times how long those jobs had run.",
+    ["policy", "rollout"],
+)
 WITHHELD = Gauge(
     "gpuguard_rollout_withheld_gpu_seconds",
     "Time that free GPUs have spent on each rollout's nodes while those were fenced or in flight.",

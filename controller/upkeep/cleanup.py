@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 PASS_SECONDS = 60  # The rest after deleting as many as one pass may.
 
-DELETED = Counter("gpuguard_stale_daemonsets_deleted_total", "Precompiled driver DaemonSets that no node needed.")
+DELETED = Counter(
+    "gpuguard_stale_daemonsets_deleted_total",
+    "Precompiled driver DaemonSets that were deleted because no node needed them.",
+)
 
 
 class Cleanup:

@@ -9,7 +9,7 @@ from gpuguard.controller.cluster.context import Context
 from gpuguard.operands import pending
 from gpuguard.rollout.drivers import base
 
-PENDING = Gauge("gpuguard_pending_nodes", "Nodes with a disruptive change that neither we nor the vendor will roll.")
+PENDING = Gauge("gpuguard_pending_nodes", "Nodes with a change that needs a drain, and that nothing will roll.")
 
 
 class Pending:

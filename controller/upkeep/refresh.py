@@ -17,7 +17,7 @@ from gpuguard.operands.refresh import Standing, Step, UnreadyOperand
 from gpuguard.rollout.fleet import Fleet
 
 OUTDATED = Gauge("gpuguard_refresh_outdated_nodes", "Nodes with operand pods that are still to be replaced.")
-STOPPED = Gauge("gpuguard_refresh_stopped", "1 while a replaced operand that is not ready stops the refresh.")
+STOPPED = Gauge("gpuguard_refresh_stopped", "1 while the refresh is stopped because a new pod is not ready.")
 REPLACED = Counter("gpuguard_operand_restarts_total", "Operand pods deleted outside of a rollout.", ["reason"])
 for _reason in ("OperandReplaced", "OperandDrained", "OperandRestarted"):
     REPLACED.labels(_reason)

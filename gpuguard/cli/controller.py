@@ -22,7 +22,7 @@ def command(
     kubeconfig: common.Kubeconfig = None,
     context: common.KubeContext = None,
 ) -> None:
-    """Run rollouts, operand refresh, cleanup and audit."""
+    """Run rollouts, the operand refresh, the cleanup and the scan."""
     settings = common.settings_from_environment()
     logs.configure(settings.log_level)
 

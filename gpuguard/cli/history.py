@@ -38,7 +38,7 @@ def command(
     kubeconfig: common.Kubeconfig = None,
     context: common.KubeContext = None,
 ) -> None:
-    """Show when rollouts took nodes, which pods they evicted, and who steered them."""
+    """Show when rollouts visited nodes, which pods they evicted, and who steered them."""
     if subject is not None and not _SUBJECT.fullmatch(subject):
         common.fail("name a node, such as gpu-7, or a pod with its namespace, such as ml/train-0", 2)
     node, pod = ("", subject) if subject and "/" in subject else (subject or "", "")

@@ -31,7 +31,7 @@ def command(
     context: common.KubeContext = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan for it, and write nothing.")] = False,
 ) -> None:
-    """Stage a reboot of GPU nodes, for a kernel update say, under their policy and its budget."""
+    """Drain and reboot GPU nodes under their policy, for example after a kernel update."""
     if bool(nodes) == bool(selector):
         common.fail("name the nodes, or give --selector, but not both", 2)
 

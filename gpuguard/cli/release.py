@@ -13,11 +13,9 @@ from gpuguard.controller.upkeep import uninstall
 def command(
     node: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NODE", help="Give back only this node, in whatever state it is, and leave gpuguard running."
-        ),
+        typer.Option(metavar="NODE", help="Return only this node to service, as it is, and leave gpuguard running."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Also give back nodes that are safer left isolated.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also return nodes that are safer left isolated.")] = False,
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for nodes that are rebooting.")
     ] = 240,

@@ -44,7 +44,7 @@ def _command(action: Action) -> Action:
 
 @_command
 async def _pause(context: Context, name: str | None) -> None:
-    """Start no more nodes. Those whose driver is still untouched are given back. Without a name: every policy."""
+    """Start no more nodes. Those whose driver is still untouched return to service. Without a name: every policy."""
     for policy in _policies(context, name):
         await context.client.patch(resources.POLICIES, policy, {"spec": {"paused": True}})
         common.say(messages.offer(f"gpurolloutpolicy/{policy} paused. To go on", f"gpuguard rollout resume {policy}"))
@@ -82,7 +82,7 @@ async def _approve(context: Context, name: str | None) -> None:
 
 @_command
 async def _retry(context: Context, name: str | None) -> None:
-    """Lift a halt, and try failed and passed-over nodes again."""
+    """Lift a halt, and try failed and blocked nodes again."""
     fleet = Fleet(context.snapshot)
     failed = {each.rollout for each in verdicts.known(fleet).failures()}
     # By its own name, one that has ended can be retried too: that lifts its verdict.
@@ -150,7 +150,7 @@ def _skip_command(
 def _undo_command(
     name: Name = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Even to a driver that has failed, or under another operator release.")
+        bool, typer.Option("--force", help="Even to a driver that has failed, or under another operator version.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would do, and write nothing.")] = False,
     namespace: installed.Namespace = None,

@@ -21,7 +21,7 @@ _DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", True)
     "invalid-rollout-policy",
     "deny",
     POLICY,
-    finds="A GPURolloutPolicy has a value that cannot work, such as an unknown time zone or a budget of 0",
+    finds="A GPURolloutPolicy has a value that cannot work, such as an unknown time zone or a `maxUnavailable` of 0",
     consequence="nothing rolls under this policy",
     fix="correct the field as the message says",
 )

@@ -15,7 +15,7 @@ from gpuguard.vendors.rules import Subject, Violation, at, rule
     "new-pool-with-failed-driver",
     "deny",
     *(kind for book in RULEBOOKS.values() for kind in book.upgrader_kinds),
-    finds="A new vendor's resource asks for a driver version that has failed, or was undone, in another pool",
+    finds="A new vendor resource asks for a driver version that has failed, or was undone, in another pool",
     consequence="all its nodes get that driver at once, with no canary or approval",
     fix="ask for the earlier version, or first lift the failure by retrying or approving the rollout that failed",
 )

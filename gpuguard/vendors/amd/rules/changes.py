@@ -99,7 +99,7 @@ def version_changed_mid_rollout(subject: Subject) -> Iterator[Violation]:
     "deny",
     DEVICE_CONFIG,
     finds="The driver version changes while AMD's upgrader is at work, and not back to one that nodes still run",
-    consequence="the upgrader forgets the nodes it has in flight and takes more, past its budget",
+    consequence="the upgrader forgets the nodes it has in flight and starts more, beyond its own limit",
     fix="wait until every node is Upgrade-Complete, or go back to a version that nodes still run",
     on_change=True,
 )

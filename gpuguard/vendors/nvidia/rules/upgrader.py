@@ -188,7 +188,7 @@ def wait_never_times_out(subject: Subject) -> Iterator[Violation]:
     "warn",
     *KINDS,
     finds="`podDeletion` or an enabled `drain` has a timeout of 0",
-    consequence="a PodDisruptionBudget can hold the node's slot for good",
+    consequence="a PodDisruptionBudget can hold up the node's upgrade for good",
     fix="set a timeout, such as 300",
 )
 def eviction_never_times_out(subject: Subject) -> Iterator[Violation]:
