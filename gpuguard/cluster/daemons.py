@@ -44,6 +44,8 @@ class OperandDaemonSet:
     """The revisions of orphaned driver pods, whose place its own pods are to take."""
     returns_to: str = ""
     """While an undo holds against its template, the revision that stands in for that. See `returns`."""
+    lost: frozenset[str] = frozenset()
+    """The revisions that a pin names and Kubernetes no longer has. Their pods are outdated, and none can be made."""
 
     @cached_property
     def key(self) -> str:
@@ -75,7 +77,10 @@ class OperandDaemonSet:
 
     @cached_property
     def fingerprints(self) -> Mapping[str, str]:
-        return {hash_: self._fingerprint(self.template_at(hash_)) for hash_ in (*self.inherited, *self.revisions)}
+        return {
+            hash_: self._fingerprint(self.template_at(hash_))
+            for hash_ in (*self.lost, *self.inherited, *self.revisions)
+        }
 
     def newest_with(self, fingerprint: str | None) -> str | None:
         """Of the revisions that differ only cosmetically, the one that stands for them all."""
@@ -87,6 +92,8 @@ class OperandDaemonSet:
         return {self.fingerprints[hash_]: hash_ for hash_ in oldest_first}
 
     def template_at(self, revision: str) -> Obj:
+        if revision in self.lost:
+            return templates.with_unknown_image(self.obj["spec"]["template"])
         return templates.of_revision(self.revisions.get(revision) or self.inherited[revision])
 
     def owner(self, resources: Resources) -> Obj | None:

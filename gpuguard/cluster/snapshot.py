@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from gpuguard.api.settings import Settings
@@ -122,7 +122,19 @@ class Snapshot:
         inherited = {hash_: each for hash_, each in orphaned if objects.namespace(each) == objects.namespace(obj)}
         own, keys = revisions[objects.uid(obj)], self.settings.bookkeeping_keys
         daemon = OperandDaemonSet(obj, operand, operands.is_ignored(obj), own, keys, inherited)
+        daemon = replace(daemon, lost=self._lost_revisions(daemon))
         return returns.applied(daemon, self.resources[VERDICT].values())
+
+    def _lost_revisions(self, daemon: OperandDaemonSet) -> frozenset[str]:
+        """A pod's revision that we lack may only be newer than our cache. One that a pin names we have seen before."""
+        if not (daemon.operand.is_disruptive and daemon.revisions):
+            return frozenset()
+        statuses = (policy.get("status") or {} for policy in self.resources[POLICY].values())
+        own = (pin for each in statuses for pin in each.get("pins", ()) if pin.get("uid") == objects.uid(daemon.obj))
+        pinned = {
+            each for pin in own for each in (pin.get("proven"), pin.get("joining"), *pin.get("nodes", ())) if each
+        }
+        return frozenset(pinned - daemon.revisions.keys() - daemon.inherited.keys())
 
     def owners(self) -> list[tuple[Vendor, Obj]]:
         """The vendors' resources that operands are made from."""
@@ -220,6 +232,8 @@ class Snapshot:
         if kind == "ResourceClaim":  # Both vendors name their pools after the node.
             results = (result for claim in versions for result in claim["status"]["allocation"]["devices"]["results"])
             return self._touch(kind, {result["pool"] for result in results})
+        if kind == POLICY and any(each.lost != self._lost_revisions(each) for each in (self._daemons or {}).values()):
+            return self._changed_everything({kind})
         if kind in (POLICY, ROLLOUT):
             return Changes({kind})
         if not any(self._concerns_operands(obj) for obj in versions):

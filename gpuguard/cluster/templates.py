@@ -77,3 +77,9 @@ def missing_tolerations(template: Obj, wanted: Collection[Obj] = TOLERATIONS) ->
 def of_revision(revision: Obj) -> Obj:
     """A ControllerRevision's template, as the DaemonSet had it."""
     return objects.without(objects.dig(revision, "data", "spec", "template", default={}), "$patch")
+
+
+def with_unknown_image(template: Obj) -> Obj:
+    """Stands in for a template of which all that is known is that it was not this one."""
+    first, *others = template["spec"]["containers"]
+    return template | {"spec": template["spec"] | {"containers": [first | {"image": ""}, *others]}}

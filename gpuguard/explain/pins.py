@@ -36,7 +36,8 @@ def without_their_revision(fleet: Fleet) -> list[NodeView]:
         node
         for daemon, nodes in pinned(fleet)
         for node in nodes
-        if (revision := pins.for_new_pod(node, objects.uid(daemon.obj))) and revision not in daemon.fingerprints
+        if (revision := pins.for_new_pod(node, objects.uid(daemon.obj)))
+        and (revision in daemon.lost or revision not in daemon.fingerprints)
     ]
 
 

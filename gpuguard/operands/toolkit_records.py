@@ -15,7 +15,7 @@ from gpuguard.cluster.snapshot import ROLLOUT, Snapshot
 from gpuguard.operands import together
 from gpuguard.rollout.drivers import needs
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle.stop_reasons import StopReason
+from gpuguard.rollout.lifecycle.stop_reasons import StopReason, behind_empty_pools
 from gpuguard.rollout.state import pins, pool_order, windows
 from gpuguard.rollout.state.policies import Policy
 from gpuguard.vendors import VENDORS
@@ -220,10 +220,7 @@ def stop_reason(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet) -> St
     if (driver := driver_rollout(fleet, rollout)) and driver.status.phase == Phase.HALTED:
         cause = f"it came with the driver of {driver.name}, which has halted"
         return StopReason(Phase.BLOCKED, messages.run(cause, f"gpuguard rollout retry {driver.name}"))
-    if earlier := _unfinished_predecessor(fleet, rollout, toolkit):
-        cause = f"it goes after policy {earlier}, which is not done"
-        return StopReason(Phase.WAITING, messages.run(cause, "kubectl get gpurollouts"))
-    return None
+    return _turn_awaited(fleet, rollout, toolkit)
 
 
 def _halt(rollout: Rollout, failed: list[Rollout]) -> str:
@@ -235,12 +232,18 @@ def _halt(rollout: Rollout, failed: list[Rollout]) -> str:
     return messages.offer(elsewhere + where.spec.failure.reason + ways_on, f"gpuguard rollout retry {rollout.name}")
 
 
-def _unfinished_predecessor(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet) -> str | None:
+def _turn_awaited(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet) -> StopReason | None:
     """Outdated nodes count too: their rollout may have yet to open."""
     if rollout.status.started_at:
         return None
     after = {name: each.spec.after for name, each in fleet.policies.items()}
-    for name in pool_order.predecessors(rollout.spec.policy, after):
+    earlier_pools = pool_order.predecessors(rollout.spec.policy, after)
+    for name in earlier_pools:
         if current(fleet, name, toolkit) or any(is_behind(node, toolkit) for node in fleet.governed.get(name, ())):
-            return name
-    return None
+            cause = f"it goes after policy {name}, which is not done"
+            return StopReason(Phase.WAITING, messages.run(cause, "kubectl get gpurollouts"))
+    tries = (each for name in earlier_pools for each in line(fleet, name, toolkit) if is_for_template(each, toolkit))
+    goes_back = any(
+        each.spec.previous_target == toolkit.fingerprint for each in line(fleet, rollout.spec.policy, toolkit)
+    )
+    return None if goes_back or any(map(is_proven, tries)) else behind_empty_pools(fleet, rollout, earlier_pools)

@@ -54,7 +54,7 @@ class DaemonSetSource(Source):
         return self.vendor.driver_version(self.daemon.template_at(revision)) if is_known_driver else ""
 
     def newest_like(self, revision: str) -> str | None:
-        return self.revision_for(self.daemon.fingerprints.get(revision))
+        return revision if revision in self.daemon.lost else self.revision_for(self.daemon.fingerprints.get(revision))
 
     def is_expected_on(self, node: NodeView) -> bool:
         return self.daemon in node.wanted or node.in_flight
@@ -224,9 +224,9 @@ class PodDriver(NodeDriver):
 
     def _described(self, vendor: Vendor, driver: OperandPod) -> Driver:
         daemon, revision = driver.daemon, _loaded_revision(self.node, driver)
-        version = vendor.driver_version(daemon.template_at(revision)) if revision in daemon.fingerprints else UNKNOWN
+        version = vendor.driver_version(daemon.template_at(revision)) if revision in daemon.fingerprints else ""
         outdated = driver.change == Change.DISRUPTIVE or _held_revision(self.node, driver) is not None
-        return Driver(vendor=vendor.name, version=version, outdated=outdated, ready=driver.pod.ready)
+        return Driver(vendor=vendor.name, version=version or UNKNOWN, outdated=outdated, ready=driver.pod.ready)
 
     def _version_of_orphan(self, vendor: Vendor, pod: Pod) -> str:
         for each in self.node.resources.get("ControllerRevision", {}).values():

@@ -202,9 +202,12 @@ class _Survey:
 
     @cached_property
     def _is_newer_than_the_rollout(self) -> bool:
-        """A DaemonSet made in mid-rollout, as for a new kernel, has no earlier revision to give."""
-        active = self._active
-        return active is not None and self._key not in active.spec.targets and not self._is_open
+        """A DaemonSet made in mid-rollout, for a new kernel or after a deletion, has no earlier revision to give."""
+        active, source = self._active, self.source
+        if active is None or self._is_open:
+            return False
+        was_made_again = not source.label and objects.created(source.obj) > objects.created(active.obj)
+        return was_made_again or self._key not in active.spec.targets
 
     @cached_property
     def is_settled(self) -> bool:

@@ -221,7 +221,7 @@ def _described(fleet: Fleet, policy: Policy, owner: Obj, found: list[Need], spec
     known = (each for each in reversed(policy.status.history) if each.owner == spec.owner)
     earlier = next((each for each in known if need.runs in each.targets.values()), None)
     previous = earlier.settings if earlier else None
-    if previous is None and old != new and (by_version := vendor.settings_for(owner, old)):
+    if previous is None and old not in ("", new) and (by_version := vendor.settings_for(owner, old)):
         previous = diff.mask(diff.merged(vendor.driver_settings(owner), by_version))
     return spec.but(
         from_version=old,

@@ -1,5 +1,6 @@
 """Why a rollout may touch no driver now. Each check has one cause, and the first that finds it speaks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuguard.api.record import Phase, Rollout
@@ -156,11 +157,35 @@ def _goes_after(fleet: Fleet, rollout: Rollout) -> list[str]:
 
 
 def _turn_awaited(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopReason | None:
-    for earlier in _goes_after(fleet, rollout):
+    earlier_pools = _goes_after(fleet, rollout)
+    for earlier in earlier_pools:
         if earlier in fleet.policies and fleet.derived(_holds_up_later_pools, earlier, rollout.spec.type):
             cause = f"it goes after policy {earlier}, which is not done"
             return StopReason(Phase.WAITING, messages.run(cause, "gpuguard status"))
-    return None
+    empty = behind_empty_pools(fleet, rollout, earlier_pools) if rollout.spec.type == "Driver" else None
+    return empty if empty and not _has_been_tried(fleet, rollout, earlier_pools) else None
+
+
+def behind_empty_pools(fleet: Fleet, rollout: Rollout, earlier_pools: Sequence[str]) -> StopReason | None:
+    """A staging pool that is scaled to zero proves nothing. One among others that have nodes is passed over."""
+    if not earlier_pools or any(fleet.governed.get(name) for name in earlier_pools):
+        return None
+    cause = f"it goes after policy {earlier_pools[0]}, which has no node to try it on"
+    edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"
+    return StopReason(Phase.BLOCKED, messages.offer(f"{cause}. Add a node there, or change `after`", edit))
+
+
+def _has_been_tried(fleet: Fleet, rollout: Rollout, earlier_pools: Sequence[str]) -> bool:
+    """Whether it is proven, an earlier pool proved its version with a resource of its own, or it only goes back."""
+    spec, known = rollout.spec, verdicts.known(fleet)
+    for other in fleet.rollouts:
+        if other.spec.policy in earlier_pools:
+            brought_the_version = changes.moves_version(spec) and other.spec.to_version == spec.to_version
+            if brought_the_version and known.is_proven_by(other):
+                return True
+        elif other.spec.policy == spec.policy and other.spec.previous_target in spec.targets.values():
+            return True
+    return bool(known.proofs(spec))
 
 
 def _holds_up_later_pools(fleet: Fleet, policy: str, rollout_type: str) -> bool:

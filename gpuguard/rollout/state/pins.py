@@ -73,7 +73,9 @@ def for_new_pod(node: NodeView, daemon_set_uid: str) -> str | None:
 def keeps_back(node: NodeView, daemon: OperandDaemonSet) -> bool:
     """Whether a deleted pod would come back as outdated as it is."""
     revision = for_new_pod(node, objects.uid(daemon.obj)) if daemon.operand.is_disruptive else None
-    return daemon.fingerprints.get(revision or "", daemon.fingerprint) != daemon.fingerprint
+    if revision is None or revision in daemon.lost:
+        return False
+    return daemon.fingerprints.get(revision, daemon.fingerprint) != daemon.fingerprint
 
 
 def _token(node: NodeView) -> str:

@@ -7,10 +7,12 @@ from gpuguard.api.settings import Flapping
 from gpuguard.basics import objects
 from gpuguard.cluster import flapping
 from gpuguard.cluster.snapshot import POLICY, ROLLOUT
+from gpuguard.explain.pins import without_their_revision
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import undo
+from gpuguard.rollout.lifecycle import containment, undo
 from tests.support import builders
 from tests.support.fleets import DRIVER, TOOLKIT
+from tests.support.model import AS_ADMITTED
 from tests.support.toolkit_model import NEW, OLD, ToolkitModel
 from tests.unit.rollout.test_pins import edit, fleet_of, halted, joining, pass_time, record, recreated, versions
 from tests.unit.rollout.test_verdicts import delete, delete_node, phases, restore, rewrite_driver, undone, verdicts
@@ -51,6 +53,81 @@ def test_promise_9_a_node_that_got_ahead_is_no_approval_for_later_pools():
     edit(model, ROLLOUT, "staging-1", {"approved": True})
     pass_time(model, 8)
     assert (phases(model), versions(model, "prod")) == ({}, ["595"])
+
+
+def behind_an_empty_pool():
+    model = fleet_of(2, {"prod": {"after": ["staging"]}})
+    model.add_policy({"nodeSelector": {"matchLabels": {"pool": "staging"}}}, "staging")
+    return model
+
+
+def test_promise_9_later_pools_wait_for_a_pool_that_was_empty_when_the_change_was_made():
+    model = behind_an_empty_pool()
+    model.change_driver("595")
+    pass_time(model, 6)
+    assert (phases(model), versions(model)) == ({"prod-1": Phase.BLOCKED}, ["580", "580"])
+    assert "policy staging, which has no node to try it on" in record(model, "prod-1").status.message
+
+    assert joining(model, "staging") == "580"
+    first = []
+    model.on_start = lambda host: first.append(host.name)
+    pass_time(model)
+    assert (first[0], versions(model)) == ("staging-joined2", ["595"] * 3)
+
+
+def test_a_pool_that_has_emptied_holds_up_neither_a_change_that_it_proved_nor_the_way_back():
+    model = behind_an_empty_pool()
+    joining(model, "staging")
+    edit(model, POLICY, "prod", {"approval": "Manual"})
+    model.change_driver("595")
+    pass_time(model, 10)
+    delete_node(model, model.hosts["staging-joined2"])
+    edit(model, POLICY, "prod", {"approval": "Automatic"})
+    pass_time(model)
+    assert versions(model) == ["595", "595"]
+
+    model.change_driver("580")
+    pass_time(model)
+    assert versions(model) == ["580", "580"]
+
+
+def lose_revision(model, version):
+    revisions = model.snapshot.resources["ControllerRevision"].values()
+    model.snapshot.update(next(each for each in revisions if version in objects.labels(each).values()), None)
+
+
+@pytest.mark.parametrize("is_open", [True, False], ids=["rollout-open", "rollout-deleted"])
+def test_promise_8_nodes_whose_revision_is_lost_are_still_outdated(is_open):
+    model = awaiting_staging()
+    lose_revision(model, "580")
+    if not is_open:
+        model.snapshot.update(model.snapshot.resources[ROLLOUT]["staging-1"], None)
+        model.snapshot.put(builders.patched(model.snapshot.resources[POLICY]["staging"], {"status": {"origins": []}}))
+    pass_time(model, 6)
+    assert phases(model) == {"staging-1": Phase.AWAITING_APPROVAL, "prod-1": Phase.WAITING}
+    assert len(without_their_revision(Fleet(model.snapshot))) == 2
+    assert (record(model, "staging-1").spec.previous_settings is not None) == is_open, "an undo never guesses"
+
+    edit(model, ROLLOUT, "staging-1", {"approved": True})
+    pass_time(model)
+    assert (phases(model), versions(model)) == ({}, ["595", "595"])
+    assert not any(daemon.lost for daemon in model.snapshot.daemons.values())
+
+
+def test_promise_8_nodes_that_get_a_change_from_a_recreated_daemon_set_are_named_as_ahead():
+    model = fleet_of(2, approval="Manual")
+    model.change_driver("595")
+    pass_time(model, 2)
+    lose_revision(model, "580")
+    made_now = {"metadata": {"creationTimestamp": objects.timestamp(model.now)}}
+    model.install(DRIVER, "595", 1, builders.patched(AS_ADMITTED, made_now))
+    # The pins are by UID, so none is about the new DaemonSet.
+    model.snapshot.put(builders.patched(model.snapshot.resources[POLICY]["default"], {"status": {"pins": []}}))
+    assert [recreated(model, host) for host in model.hosts.values()] == ["595", "595"]
+
+    assert len(containment.ahead(Fleet(model.snapshot), "default")) == 2
+    pass_time(model, 6)
+    assert record(model, "default-1").status.message == "0 nodes updated, and 2 got ahead of it"
 
 
 def test_a_rollout_whose_nodes_left_and_that_no_pool_waits_for_is_not_called_complete():

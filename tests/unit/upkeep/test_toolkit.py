@@ -160,6 +160,18 @@ def test_a_later_policy_waits_for_the_soak_of_an_earlier_one_whose_only_node_is_
     assert model.versions() == [NEW, NEW]
 
 
+def test_a_later_policy_waits_for_an_earlier_one_that_has_no_node_to_try_the_toolkit_on():
+    model = ToolkitModel(1, after=["staging"], nodeSelector={"matchExpressions": [NOT_PRODUCTION]})
+    model.add_policy(name="staging", nodeSelector={"matchLabels": {"pool": "staging"}})
+    model.reconcile()
+    model.change(TOOLKIT, NEW)
+    model.pass_minutes(20)
+    assert (state(model).phase, model.versions()) == (Phase.BLOCKED, [OLD])
+    model.join("staging", labels={"pool": "staging"})
+    model.pass_minutes(30)
+    assert model.versions() == [NEW, NEW]
+
+
 NOT_PRODUCTION = {"key": "pool", "operator": "DoesNotExist"}
 
 
