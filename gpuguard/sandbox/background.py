@@ -128,6 +128,8 @@ def _spawn(home: Home, fleet: Fleet, lock: int) -> subprocess.Popen[str]:
 def link_programs(home: Home, programs: dict[str, Path]) -> None:
     scripts = Path(sys.executable).parent
     links = {name: programs[name] for name in ("kubectl", "helm")}
+    # A shell that has used a sandbox before finds these among the links that are about to be replaced.
+    links = {name: path.readlink() if path.parent == home.bin else path for name, path in links.items()}
     links |= {name: scripts / name for name in ("gpuguard", "kubectl-gpuguard")}
     shutil.rmtree(home.bin, ignore_errors=True)
     home.bin.mkdir()
