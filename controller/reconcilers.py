@@ -2,6 +2,7 @@
 
 from gpuguard.controller.admission import audit, backstop, holds, reachability
 from gpuguard.controller.cluster.context import Context
+from gpuguard.controller.findings import Findings
 from gpuguard.controller.loop import Reconciler
 from gpuguard.controller.rollout.assigned_fences import AssignedFences
 from gpuguard.controller.rollout.reconciler import Rollouts
@@ -40,5 +41,6 @@ def create(context: Context) -> list[Reconciler]:
         readiness.Readiness(context),
         holds.LabelHolds(context),
         build_cache.BuildCache(context),
+        Findings(context),
         *auditors,
     ]

@@ -12,9 +12,28 @@ from gpuguard.cluster.nodes import NodeView
 from gpuguard.controller.cluster.context import Context
 from gpuguard.controller.cluster.watches import VENDOR_RESOURCES
 from gpuguard.controller.rollout import preflight
+from gpuguard.controller.upkeep import handover
 from gpuguard.explain import activity
+from gpuguard.explain.findings import side_effects
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.kube import errors, resources
 from gpuguard.rollout.fleet import Fleet
+
+
+async def inspect(context: Context) -> Inspection:
+    """What the findings are made from. Every command asks for the same, so that none knows less than another."""
+    await recall_flapping(context)
+    trouble, untrimmed, autoscalers = None, None, []
+    with contextlib.suppress(errors.Forbidden):
+        trouble = activity.controller_trouble(await lease(context), context.snapshot, context.clock())
+    with contextlib.suppress(errors.Forbidden):
+        untrimmed = await whole(context, resources.DAEMON_SETS)
+        for pod in side_effects.autoscaler_pods(context.snapshot):
+            autoscalers += await context.client.list(resources.PODS, pod.namespace, fields=f"metadata.name={pod.name}")
+    handovers = await handover.read(context)
+    flavors, quotas = await _kueues_quota(context)
+    fleet, now = Fleet(context.snapshot), context.clock()
+    return Inspection(fleet, now, trouble, handovers, untrimmed, autoscalers, flavors, quotas)
 
 
 async def events(context: Context, about: Obj) -> list[Obj] | None:
@@ -26,7 +45,7 @@ async def events(context: Context, about: Obj) -> list[Obj] | None:
         return None
 
 
-async def kueues_quota(context: Context) -> tuple[list[Obj], list[Obj]]:
+async def _kueues_quota(context: Context) -> tuple[list[Obj], list[Obj]]:
     """The flavors, and the objects that give quota in them."""
     with contextlib.suppress(errors.Forbidden, errors.NotFound):
         kinds = (resources.RESOURCE_FLAVORS, resources.CLUSTER_QUEUES, resources.COHORTS)
@@ -47,13 +66,13 @@ async def author(context: Context, obj: Obj) -> authors.Author | None:
 async def recall_flapping(context: Context) -> None:
     """Bring `snapshot.unsettled` up to date, as far as Events tell."""
     flaps: list[Obj] = []
-    lease = None
+    held = None
     with contextlib.suppress(errors.Forbidden):
         for namespace in activity.event_namespaces(context.snapshot):
             listed = await context.client.list(resources.EVENTS, namespace, fields="reason=Flapping")
             flaps += activity.credible(listed, context.snapshot)
-        lease = await _lease(context) if flaps else None
-    context.snapshot.unsettled = activity.flapping(flaps, lease, Fleet(context.snapshot), context.clock())
+        held = await lease(context) if flaps else None
+    context.snapshot.unsettled = activity.flapping(flaps, held, Fleet(context.snapshot), context.clock())
 
 
 def recall_crd_faults(context: Context) -> None:
@@ -67,12 +86,7 @@ def recall_crd_faults(context: Context) -> None:
             context.snapshot.crd_faults[cause.split()[1]] = messages.run(cause, schemas.APPLY)
 
 
-async def controller_trouble(context: Context) -> str | None:
-    """Raises Forbidden."""
-    return activity.controller_trouble(await _lease(context), context.snapshot, context.clock())
-
-
-async def _lease(context: Context) -> Obj | None:
+async def lease(context: Context) -> Obj | None:
     return await context.client.find(resources.LEASES, context.settings.install.name, context.namespace)
 
 

@@ -9,7 +9,7 @@ from gpuguard.cluster.daemons import OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.controller.cluster.context import Context
 from gpuguard.explain import phrases, pins
-from gpuguard.explain.doctor import Finding, finding
+from gpuguard.explain.doctor import Result, result
 from gpuguard.kube import errors, resources
 from gpuguard.rollout.fleet import Fleet
 
@@ -19,57 +19,42 @@ HOOK = "pods.gpuguard.io"
 _MAKES_DAEMON_PODS = {"group": "apps", "resource": "daemonsets", "subresource": "status", "verb": "update"}
 
 
-async def check(context: Context) -> Finding:
+async def check(context: Context) -> Result:
     fleet, settings = Fleet(context.snapshot), context.settings
     if not (pinned := list(pins.pinned(fleet))):
-        return finding(CHECK, "ok", "no policy has a driver pod to pin")
+        return result(CHECK, "ok", "no policy has a driver pod to pin")
     if not (settings.enforcing and settings.pin.enabled):
         message = "nothing is pinned, so a recreated driver pod or a joining node gets ahead of its rollout"
         setting = "pin.enabled=true" if settings.enforcing else "mode=enforce"
-        return finding(CHECK, "advice", message, helm.upgrade(context.snapshot, setting))
-    if problem := _in_the_fleet(fleet) or await _in_the_installation(context, fleet):
+        return result(CHECK, "advice", message, helm.upgrade(context.snapshot, setting))
+    if problem := await _in_the_installation(context, fleet):
         return problem
 
     await _require_right_to_try(context)
     if unpinned := [daemon.key for daemon, nodes in pinned if not await _is_pinned(context, daemon, nodes[0])]:
         message = "a dry run of a new pod of these was not pinned, so the webhook is not reached or cannot decide"
         logs = f"kubectl logs {phrases.pods_of('webhook', context.namespace)}"
-        return finding(CHECK, "problem", message, logs, helm.upgrade(context.snapshot), items=unpinned)
+        return result(CHECK, "problem", message, logs, helm.upgrade(context.snapshot), items=unpinned)
     if not settings.pin.backstop:
         message = "the backstop is off, so a driver that is being held back reaches new pods while the webhook is down"
-        return finding(CHECK, "advice", message, helm.upgrade(context.snapshot, "pin.backstop=true"))
-    return finding(CHECK, "ok", f"new pods of {counted(len(pinned), 'DaemonSet')} are pinned, as a dry run shows")
+        return result(CHECK, "advice", message, helm.upgrade(context.snapshot, "pin.backstop=true"))
+    return result(CHECK, "ok", f"new pods of {counted(len(pinned), 'DaemonSet')} are pinned, as a dry run shows")
 
 
-def _in_the_fleet(fleet: Fleet) -> Finding | None:
-    if lost := [node.name for node in pins.without_their_revision(fleet)]:
-        message = "Kubernetes no longer has the revision that these should run, so a new pod there gets another"
-        return finding(CHECK, "problem", message, f"gpuguard why {lost[0]}", items=lost)
-    if refused := [node.name for node in pins.refused_nodes(fleet)]:
-        message = (
-            f"these have no driver pod. {pins.WHY_REFUSED}. Bring the webhook back, or delete the binding to let them "
-            "have the newest driver"
-        )
-        get_pods = f"kubectl get pods {phrases.pods_of('webhook', fleet.snapshot.namespace)}"
-        removal = backstop.removal_command(fleet.snapshot.settings)
-        return finding(CHECK, "problem", message, get_pods, removal, items=refused)
-    return None
-
-
-async def _in_the_installation(context: Context, fleet: Fleet) -> Finding | None:
+async def _in_the_installation(context: Context, fleet: Fleet) -> Result | None:
     client, settings, reinstall = context.client, context.settings, helm.upgrade(context.snapshot)
     configuration = await client.find(resources.MUTATING_WEBHOOKS, settings.install.name) or {}
     if all(hook["name"] != HOOK for hook in configuration.get("webhooks", ())):
-        return finding(CHECK, "problem", f"the hook {HOOK} is missing, so no new driver pod is pinned", reinstall)
+        return result(CHECK, "problem", f"the hook {HOOK} is missing, so no new driver pod is pinned", reinstall)
     if not backstop.wanted(fleet).daemon_sets:
         return None
     consequence = "so a driver that is being held back would reach new pods while the webhook is down"
     for kind in (backstop.ADMISSION_POLICY, backstop.BINDING):
         if not await client.find(kind, name := backstop.policy_name(settings)):
-            return finding(CHECK, "problem", f"the {kind.kind} {name} is missing, {consequence}", reinstall)
+            return result(CHECK, "problem", f"the {kind.kind} {name} is missing, {consequence}", reinstall)
     if not await client.find(backstop.KIND, settings.install.name):
         logs = f"kubectl logs {phrases.pods_of('controller', context.namespace)}"
-        return finding(CHECK, "problem", f"the controller has written no {backstop.KIND.kind}, {consequence}", logs)
+        return result(CHECK, "problem", f"the controller has written no {backstop.KIND.kind}, {consequence}", logs)
     return None
 
 

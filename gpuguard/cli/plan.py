@@ -18,7 +18,6 @@ from gpuguard.cli.views import plan as view
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.controller.cluster.context import Context
 from gpuguard.controller.cluster.watches import VENDOR_RESOURCES
-from gpuguard.controller.upkeep import handover
 from gpuguard.explain import edits, future, plan
 from gpuguard.kube import calls, errors, resources
 from gpuguard.rollout.fleet import Fleet
@@ -60,7 +59,7 @@ async def report(
     context: Context, documents: list[manifests.Document] | None = None, proposed: Sequence[Obj] = ()
 ) -> plan.Plan:
     """`proposed` are GPURollouts that do not exist yet."""
-    await lookups.recall_flapping(context)
+    inspection = await lookups.inspect(context)
     edited, left_out = contents.to_plan(documents or [])
     if left_out and not edited:
         common.fail(left_out[0], 2)
@@ -71,13 +70,13 @@ async def report(
         if not made:
             raise
         common.fail(f"the edit has a shape that gpuguard cannot plan for: {error}. Run: gpuguard check FILE", 2)
-    refusals, notes = {}, [*left_out, *(each.message for each in await handover.read(context))]
+    refusals, notes = {}, list(left_out)
     evicting = future.with_strategy(ahead.fleet, "Evict")  # For the other strategy's bill, and for a deadline.
     for rollout in evicting.active:
         refusals[rollout.name], complete = await _refusals(context, evicting, rollout)
         if not complete:
             notes.append(_NO_DRY_RUNS)
-    return plan.build(context.snapshot, ahead, judged, refusals, context.clock(), notes)
+    return plan.build(inspection, ahead, judged, refusals, notes)
 
 
 async def _edits(context: Context, edited: list[contents.Edited]) -> tuple[list[edits.Edit], list[plan.PlannedEdit]]:

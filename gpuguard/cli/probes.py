@@ -4,7 +4,7 @@ import base64
 from collections.abc import Awaitable, Callable
 
 from gpuguard.api import durations, schemas
-from gpuguard.basics import messages, objects
+from gpuguard.basics import objects
 from gpuguard.basics.objects import Obj
 from gpuguard.certs import issuing, rotation
 from gpuguard.cli import lookups, pin_probe
@@ -14,86 +14,84 @@ from gpuguard.controller.cluster.context import Context
 from gpuguard.controller.crds import definitions
 from gpuguard.controller.host import pods
 from gpuguard.explain import phrases
-from gpuguard.explain.doctor import Finding, finding
+from gpuguard.explain.doctor import Result, result
 from gpuguard.kube import errors, resources
 
 # Ours and cert-manager's are both renewed 30 days ahead.
 EXPIRY_WARNING_SECONDS = 14 * rotation.DAY
 POD_SECURITY = "pod-security.kubernetes.io/enforce"
 
-Probe = Callable[[Context], Awaitable[Finding]]
+Probe = Callable[[Context], Awaitable[Result]]
 
 
-async def controller(context: Context) -> Finding:
-    trouble = await lookups.controller_trouble(context)
-    if trouble is None:
-        return finding("controller", "ok", "a controller holds the Lease")
-    (command,) = messages.commands_of(trouble)
-    return finding("controller", "problem", trouble.removesuffix(messages.run("", command)), command)
+async def controller(context: Context) -> Result:
+    """This only learns whether the user may look. A controller that is down is a finding, which overrules it."""
+    await lookups.lease(context)
+    return result("controller", "ok", "a controller holds the Lease")
 
 
-async def crds(context: Context) -> Finding:
+async def crds(context: Context) -> Result:
     for wanted in definitions.wanted():
         installed = await context.client.find(resources.CRDS, objects.name(wanted))
         if fault := schemas.fault(installed, wanted) if installed else f"CRD {objects.name(wanted)} is missing":
-            return finding("crds", "problem", fault, schemas.APPLY)
-    return finding("crds", "ok", "the CRDs have every field of this version")
+            return result("crds", "problem", fault, schemas.APPLY)
+    return result("crds", "ok", "the CRDs have every field of this version")
 
 
-async def webhook(context: Context) -> Finding:
+async def webhook(context: Context) -> Result:
     reinstall = helm.upgrade(context.snapshot)
     for resource, configuration in (await _configurations(context)).items():
         if configuration is None:
             message = f"the {resource} {context.settings.install.name} is missing, so writes go unguarded"
-            return finding("webhook", "problem", message, reinstall)
-    result = await reachability.probe(context.client)
-    if result.reachable:
-        return finding("webhook", "ok", f"{result.detail}, as a dry run shows")
-    if "cannot create resource" in result.detail:
-        raise errors.Forbidden(403, {"message": result.detail})
-    if result.reachable is None:
-        return finding("webhook", "problem", f"cannot try the webhook: {result.detail}", reinstall)
-    message = f"{result.detail}. If its pods are ready, a firewall may keep the control plane from their port"
+            return result("webhook", "problem", message, reinstall)
+    answer = await reachability.probe(context.client)
+    if answer.reachable:
+        return result("webhook", "ok", f"{answer.detail}, as a dry run shows")
+    if "cannot create resource" in answer.detail:
+        raise errors.Forbidden(403, {"message": answer.detail})
+    if answer.reachable is None:
+        return result("webhook", "problem", f"cannot try the webhook: {answer.detail}", reinstall)
+    message = f"{answer.detail}. If its pods are ready, a firewall may keep the control plane from their port"
     get_pods = f"kubectl get pods {phrases.pods_of('webhook', context.namespace)}"
-    return finding("webhook", "problem", message, get_pods, _logs(context))
+    return result("webhook", "problem", message, get_pods, _logs(context))
 
 
-async def certificates(context: Context) -> Finding:
+async def certificates(context: Context) -> Result:
     now, check = context.clock(), "certificates"
     hooks = [hook for each in (await _configurations(context)).values() if each for hook in each["webhooks"]]
     bundles = {hook["name"]: base64.b64decode(hook["clientConfig"].get("caBundle", "")) for hook in hooks}
     if empty := [name for name, pem in bundles.items() if not _has_current_certificate(pem, now)]:
         message = "the caBundle of these hooks is empty or expired, so the API server cannot call them"
-        return finding(check, "problem", message, _logs(context), items=empty)
+        return result(check, "problem", message, _logs(context), items=empty)
     try:
         secret = await _serving_secret(context)
     except errors.Forbidden:
         message = "every caBundle is current, but you may not read the Secret with the serving certificate"
-        return finding(check, "skipped", message, f"kubectl auth can-i get secrets -n {context.namespace}")
+        return result(check, "skipped", message, f"kubectl auth can-i get secrets -n {context.namespace}")
     chain = issuing.read(base64.b64decode(objects.dig(secret, "data", "tls.crt", default="")))
     if not chain:
-        return finding(check, "problem", "no Secret holds a serving certificate", _logs(context))
+        return result(check, "problem", "no Secret holds a serving certificate", _logs(context))
     left = issuing.expiry(chain[0]) - now
     if left < EXPIRY_WARNING_SECONDS:
         when = f"expires in {durations.describe(left)}" if left > 0 else f"expired {durations.describe(-left)} ago"
-        return finding(check, "problem", f"the serving certificate {when}, and is not being renewed", _logs(context))
+        return result(check, "problem", f"the serving certificate {when}, and is not being renewed", _logs(context))
     trusted = (name for name, pem in bundles.items() if any(rotation.is_trusted(each, pem, now) for each in chain))
     if distrusting := sorted(bundles.keys() - set(trusted)):
         message = "the caBundle of these hooks does not trust the serving certificate"
-        return finding(check, "problem", message, _logs(context), items=distrusting)
-    return finding(check, "ok", f"trusted by every hook, and good for {int(left // rotation.DAY)} more days")
+        return result(check, "problem", message, _logs(context), items=distrusting)
+    return result(check, "ok", f"trusted by every hook, and good for {int(left // rotation.DAY)} more days")
 
 
-async def host_tasks(context: Context) -> Finding:
+async def host_tasks(context: Context) -> Result:
     check, namespace = "host-tasks", context.namespace
     if not context.settings.host_tasks.enabled:
         message = "host tasks are off, so no node can be rebooted and no stale readiness file is cleared"
-        return finding(check, "advice", message, helm.upgrade(context.snapshot, "hostTasks.enabled=true"))
+        return result(check, "advice", message, helm.upgrade(context.snapshot, "hostTasks.enabled=true"))
     allow = f"kubectl label namespace {namespace} {POD_SECURITY}=privileged --overwrite"
     level = objects.labels(await context.client.get(resources.NAMESPACES, namespace)).get(POD_SECURITY)
     if level not in (None, "privileged"):
         message = f"Pod Security level {level} in namespace {namespace} refuses the pods that reboot nodes"
-        return finding(check, "problem", message, allow)
+        return result(check, "problem", message, allow)
     # The cluster's default level, and other admission policies, show only when asked. No such node or boot exists.
     pod = pods.reboot(context.settings, namespace, "gpuguard-doctor.invalid", "none")
     pod["metadata"]["name"] = "gpuguard-doctor"
@@ -102,10 +100,10 @@ async def host_tasks(context: Context) -> Finding:
     except errors.ApiError as error:
         if "cannot create resource" not in str(error):
             command = allow if "PodSecurity" in str(error) else "kubectl get validatingwebhookconfigurations"
-            return finding(check, "problem", f"the pod that reboots a node would be refused: {error}", command)
+            return result(check, "problem", f"the pod that reboots a node would be refused: {error}", command)
         if level is None:
             raise
-    return finding(check, "ok", f"namespace {namespace} admits the pod that reboots a node")
+    return result(check, "ok", f"namespace {namespace} admits the pod that reboots a node")
 
 
 PROBES: dict[str, Probe] = {
@@ -118,12 +116,12 @@ PROBES: dict[str, Probe] = {
 }
 
 
-async def run(check: str, context: Context) -> Finding:
+async def run(check: str, context: Context) -> Result:
     try:
         return await PROBES[check](context)
     except errors.Forbidden as error:
         cause = str(error).rpartition("is forbidden: ")[2]
-        return finding(check, "skipped", f"not checked: {cause}", "kubectl auth can-i --list")
+        return result(check, "skipped", f"not checked: {cause}", "kubectl auth can-i --list")
 
 
 async def _configurations(context: Context) -> dict[str, Obj | None]:

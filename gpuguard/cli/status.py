@@ -1,9 +1,9 @@
 """gpuguard status"""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -15,14 +15,13 @@ from gpuguard.cli.output import Format
 from gpuguard.cli.views import inventory as inventory_view
 from gpuguard.cli.views import status as view
 from gpuguard.controller.cluster.context import Context
-from gpuguard.controller.upkeep import handover
 from gpuguard.explain import inventory, status
-from gpuguard.explain.notices import Notice
+from gpuguard.explain.status import Notice
 from gpuguard.kube import errors
 from gpuguard.rollout.fleet import Fleet
 
 FRAME_SECONDS = 0.5
-LOOKUP_SECONDS = 5  # For the Lease and Events, which are not watched.
+LOOKUP_SECONDS = 5  # For what is not watched, such as the Lease.
 
 
 def command(
@@ -50,29 +49,32 @@ async def _inventory(context: Context) -> inventory.Inventory:
 
 
 async def report(context: Context) -> status.Status:
-    also = await _look_around(context)
-    return status.build(Fleet(context.snapshot), context.clock(), also)
+    return status.build(await lookups.inspect(context))
 
 
 async def reports(context: Context) -> AsyncGenerator[status.Status, None]:
     """A report for each frame, for ever. While the cluster is out of reach they say so."""
-    also = await _look_around(context)
+    looked_up, failure = await lookups.inspect(context), ""
 
     async def keep_looking() -> None:
+        nonlocal looked_up, failure
         while True:
             await asyncio.sleep(LOOKUP_SECONDS)
             try:
-                also[:] = await _look_around(context)
+                looked_up, failure = await lookups.inspect(context), ""
             except errors.KubeError as error:
-                also[:] = [Notice(kind="Connection", message=f"this view is out of date: {error}")]
+                failure = str(error)
 
     tasks = [asyncio.create_task(context.cluster.run()), asyncio.create_task(keep_looking())]
     try:
         while True:
-            stalled = Notice(kind="Connection", message="this view is out of date: a watch is failing")
-            is_explained = any(each.kind in ("Connection", "Controller") for each in also)
-            notices = also if is_explained or context.cluster.is_current else [stalled, *also]
-            yield status.build(Fleet(context.snapshot), context.clock(), notices)
+            frame = status.build(replace(looked_up, fleet=Fleet(context.snapshot), now=context.clock()))
+            if failure or not context.cluster.is_current:
+                stale = Notice(
+                    kind="Connection", message=f"this view is out of date: {failure or 'a watch is failing'}"
+                )
+                frame = frame.but(notices=(stale, *frame.notices))
+            yield frame
             ended, _ = await asyncio.wait(tasks, timeout=FRAME_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             for task in ended:
                 task.result()  # Only an error ends one.
@@ -80,15 +82,6 @@ async def reports(context: Context) -> AsyncGenerator[status.Status, None]:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-
-
-async def _look_around(context: Context) -> list[Notice]:
-    await lookups.recall_flapping(context)
-    notices = [Notice(kind="Handover", message=each.message) for each in await handover.read(context)]
-    with contextlib.suppress(errors.Forbidden):
-        if trouble := await lookups.controller_trouble(context):
-            notices.append(Notice(kind="Controller", message=trouble))
-    return notices
 
 
 async def _watch(context: Context, format_: Format) -> None:

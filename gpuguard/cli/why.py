@@ -22,7 +22,6 @@ from gpuguard.cluster.daemons import OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.snapshot import Snapshot
 from gpuguard.controller.cluster.context import Context
-from gpuguard.controller.upkeep import handover
 from gpuguard.explain import daemon_set, look_alikes, node, pod, reasons
 from gpuguard.explain.reasons import Evidence, Why
 from gpuguard.kube import errors, resources
@@ -124,20 +123,16 @@ def _unknown(snapshot: Snapshot, wanted: str, name: str) -> NoReturn:
 
 
 async def report(context: Context, subject: NodeView | OperandDaemonSet) -> Why:
-    await lookups.recall_flapping(context)
-    fleet = Fleet(context.snapshot)
+    inspection = await lookups.inspect(context)
     if isinstance(subject, OperandDaemonSet):
-        evidence = await _evidence(context, subject.obj, reasons.sources(fleet, subject))
-        return daemon_set.why(fleet, subject, evidence, context.clock())
-    return node.why(fleet, subject, await _node_evidence(context, fleet, subject), context.clock())
+        evidence = await _evidence(context, subject.obj, reasons.sources(inspection.fleet, subject))
+        return daemon_set.why(inspection, subject, evidence)
+    return node.why(inspection, subject, await _node_evidence(context, inspection.fleet, subject))
 
 
 async def _evidence(context: Context, subject: Obj, sources: list[Obj]) -> Evidence:
-    trouble = None
-    with contextlib.suppress(errors.Forbidden):
-        trouble = await lookups.controller_trouble(context)
     authors = {objects.uid(obj): author for obj in sources if (author := await lookups.author(context, obj))}
-    return Evidence(await lookups.events(context, subject), authors, trouble, handovers=await handover.read(context))
+    return Evidence(await lookups.events(context, subject), authors)
 
 
 async def _node_evidence(context: Context, fleet: Fleet, subject: NodeView) -> Evidence:

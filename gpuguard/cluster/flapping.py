@@ -119,7 +119,7 @@ def past_flap(daemon: OperandDaemonSet) -> str:
 def writers_command(obj: Obj) -> str:
     """What shows who keeps writing a DaemonSet or a vendor's resource."""
     if obj["kind"] == "DaemonSet":
-        return f"gpuguard why {objects.name(obj)}"
+        return f"gpuguard why {objects.key(obj)}"
     return f"kubectl get {objects.kubectl_name(obj)} -o yaml --show-managed-fields"
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from gpuguard.api.settings import Settings
 from gpuguard.basics import objects
@@ -56,6 +58,11 @@ class Changes:
         return self.everything or bool(self.kinds)
 
 
+class Problem(NamedTuple):
+    kind: str
+    message: str
+
+
 class Snapshot:
     """Objects are trimmed by `trim.kept`. Views are built on demand and kept until their node changes."""
 
@@ -70,6 +77,8 @@ class Snapshot:
         """Why nothing may roll yet, by the `objects.identity` of a DaemonSet or of a vendor's resource."""
         self.crd_faults: dict[str, str] = {}
         """Why one of our own CRDs cannot be relied on, by its name. Only the controller fills this in."""
+        self.problems: Mapping[str, Problem] | None = None
+        """By policy, what is wrong with it or its nodes. Only the controller fills this in, once it has looked."""
         self.stand_ins: dict[str, bool] = {}
         """The nodes that are set aside, each with whether its stand-in is bare."""
         self.builds: dict[str, dict[str, Pod]] = defaultdict(dict)

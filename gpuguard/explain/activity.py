@@ -1,6 +1,5 @@
 """What Events and the Lease tell of the controller's work. They are not in the snapshot, so commands fetch them."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from gpuguard.api import durations
@@ -72,7 +71,7 @@ def flapping(events: Iterable[Obj], lease: Obj | None, fleet: Fleet, now: float)
     for obj in sorted(events, key=lambda obj: event(obj).at):
         key = objects.identity(_subject(obj))
         if event(obj).at >= max(since, settled.get(key, "")):
-            flaps[key] = _brief(obj)
+            flaps[key] = _reason(obj)
     return flaps
 
 
@@ -92,11 +91,10 @@ def _last_settled(fleet: Fleet) -> dict[str, str]:
     return times
 
 
-def _brief(flap: Obj) -> str:
-    """Its first changed field is enough to recognise a flap."""
-    note = event(flap).message.removeprefix("It is flapping: ")
-    brief = re.sub(r"(\([^;]*); .*(\); nothing rolls)", r"\1; ...\2", note)
-    return messages.Reason(brief, [flapping_policy.writers_command(_subject(flap))])
+def _reason(flap: Obj) -> str:
+    """The controller's own words, less the command that it added for those who read the Event."""
+    advice = f". See who writes it: {flapping_policy.writers_command(_subject(flap))}"
+    return messages.typed(messages.Kind.FLAPPING, event(flap).message.removesuffix(advice))
 
 
 def controller_trouble(lease: Obj | None, snapshot: Snapshot, now: float) -> str | None:

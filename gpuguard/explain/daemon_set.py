@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from gpuguard.basics import objects
 from gpuguard.basics.words import counted, some
-from gpuguard.cluster import adoption, strategy
+from gpuguard.cluster import adoption
 from gpuguard.cluster.daemons import Change, OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.pods import Pod
-from gpuguard.explain import operands, phrases, reasons
+from gpuguard.explain import answers, findings, operands, phrases, reasons
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Answer, Evidence, Why, with_command
 from gpuguard.operands import pending, toolkit_records
 from gpuguard.rollout.fleet import Fleet
@@ -19,7 +20,9 @@ MAX_REVISIONS = 3
 MAX_REASONS = 3
 
 
-def why(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence, now: float) -> Why:
+def why(inspection: Inspection, daemon: OperandDaemonSet, evidence: Evidence) -> Why:
+    fleet, now = inspection.fleet, inspection.now
+    about_it = findings.about_daemon_set(findings.gather(inspection), fleet, daemon)
     pods = [(node, pod) for node in fleet.snapshot.nodes() if (pod := node.pod_of(daemon))]
     behind: dict[str, list[NodeView]] = defaultdict(list)
     for node, pod in pods:
@@ -34,8 +37,8 @@ def why(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence, now: float) 
         name=daemon.key,
         summary=f"{what}, {counted(len(pods), 'pod')}, {len(outdated) or 'none'} outdated",
         reasons=(
-            *_standing(fleet, daemon, evidence),
-            *evidence.awaited_operators(daemon.operand.vendor),
+            *answers.from_findings(about_it, daemon.key, now),
+            *_unneeded(fleet, daemon),
             *_who_rolls(fleet, daemon, outdated, now),
             *_unready(pods),
             *_changes(fleet, daemon, behind, evidence),
@@ -44,18 +47,7 @@ def why(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence, now: float) 
     )
 
 
-def _standing(fleet: Fleet, daemon: OperandDaemonSet, evidence: Evidence) -> Iterator[Answer]:
-    if evidence.controller_trouble:
-        yield Answer(topic="Controller", message=evidence.controller_trouble)
-    if daemon.ignored:
-        command = phrases.opt_in_command(daemon.obj)
-        yield with_command("Unprotected", "it opts out, so gpuguard leaves it alone", command, "To end that")
-    elif not strategy.is_on_delete(daemon.obj):
-        message = "it is on RollingUpdate, so any change restarts its pods at once"
-        yield with_command("Unprotected", message, "gpuguard doctor")
-    for obj in reasons.sources(fleet, daemon):
-        if flap := fleet.snapshot.unsettled.get(objects.identity(obj)):
-            yield Answer(topic="Flapping", message=flap.partition(". See who writes it")[0])
+def _unneeded(fleet: Fleet, daemon: OperandDaemonSet) -> Iterator[Answer]:
     kernel = daemon.operand.kernel
     if kernel and not any(daemon in node.wanted or node.kernel == kernel for node in fleet.snapshot.nodes()):
         cleanup = fleet.snapshot.settings.cleanup

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from gpuguard.admission import holds, pinning
 from gpuguard.api import durations
 from gpuguard.api.record import Phase, Rollout, Stage
 from gpuguard.basics import messages, objects, words
@@ -12,29 +11,23 @@ from gpuguard.basics.words import counted
 from gpuguard.cluster import selectors
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.pods import Pod, describe
-from gpuguard.explain import drivers, findings, operands, phrases, reasons, restart, status, unsupported
+from gpuguard.explain import answers, drivers, findings, operands, reasons, restart, status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Answer, Evidence, Why, with_command
-from gpuguard.operands import pending
 from gpuguard.rollout.drain import drain
 from gpuguard.rollout.drivers import on_node as drivers_of
-from gpuguard.rollout.drivers import stray_unloader
 from gpuguard.rollout.drivers.base import NOT_LOADED, Driver
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import containment, deadlines, stop_reasons
+from gpuguard.rollout.lifecycle import deadlines, stop_reasons
 from gpuguard.rollout.scheduler import schedule, withheld
 from gpuguard.rollout.state import fences, journal
 from gpuguard.vendors import VENDORS
 from gpuguard.vendors.base import Role
 
-_TOPICS: dict[findings.Kind, reasons.Topic] = {
-    findings.Kind.MIXED_OS: "Unsupported",
-    findings.Kind.TWO_UPGRADERS: "Unprotected",
-    findings.Kind.NO_POLICY: "Unprotected",
-}
 
-
-def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
-    found = journal.peek(node)
+def why(inspection: Inspection, node: NodeView, evidence: Evidence) -> Why:
+    fleet, now, found = inspection.fleet, inspection.now, journal.peek(node)
+    about_it = findings.about_nodes(findings.gather(inspection), fleet, [node])
     return Why(
         time=objects.timestamp(now),
         kind="Node",
@@ -43,12 +36,8 @@ def why(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Why:
         reasons=(
             *_standing(fleet, node, evidence, now),
             *_budgets(fleet, node, evidence, now),
-            *_flapping(fleet, node),
-            *evidence.awaited_operators(*(vendor.name for vendor in node.vendors)),
-            *_containment(fleet, node),
+            *answers.from_findings(about_it, node.name, now),
             *_outdated(node, evidence),
-            *_findings(fleet, node),
-            *_held(fleet, node, now),
             *_operands(fleet, node, now),
             *restart.reasons_for(fleet, node, evidence, now),
         ),
@@ -84,33 +73,18 @@ def _described(driver: Driver) -> str:
 
 
 def _standing(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Answer]:
-    if evidence.controller_trouble:
-        yield Answer(topic="Controller", message=evidence.controller_trouble)
     rollout = rollout_of(fleet, node)
     if state := status.in_flight(fleet, node):
         yield _in_flight(fleet, state, rollout, now)
         return
     if node.outage:
         yield with_command("Unavailable", node.outage, f"kubectl describe node {node.name}")
-    if pod := stray_unloader(node):
-        harm = f"pod {pod.key} keeps trying to unload its driver, as after a cordon, and will once its jobs end"
-        yield with_command("Unloading", harm, f"kubectl delete pod -n {pod.namespace} {pod.name}", "To call that off")
-    if node.fenced:
+    if node.fenced and node not in withheld.strays(fleet):
         yield _fence(fleet, node, now)
-    for finding in unsupported.states(fleet, node):
-        yield with_command("Unsupported", finding, unsupported.override_command(node), "If its GPU can run it")
     if rollout:
         yield _awaiting_turn(fleet, rollout, node, evidence, now)
-    elif node.skipped and fleet.needs(node):
-        command = phrases.unskip_command(node.name, node.skip_label)
-        yield with_command("Skipped", f"its label {node.skip_label} keeps rollouts away", command)
-    elif any(pending.on(node, refreshing=fleet.snapshot.settings.refresh.enabled)):
-        message = "no policy selects it, and the vendor's upgrader is off, so nobody will roll the change out"
-        yield Answer(topic="Pending", message=f"{message}. To start, " + pending.command(node.resources))
-    elif fleet.needs(node) and fleet.policy_of(node):
+    elif fleet.needs(node) and fleet.policy_of(node) and not node.skipped:
         yield with_command("Queued", "a rollout opens once the change has settled", "gpuguard status --watch")
-    elif fleet.needs(node):
-        yield Answer(topic="Pending", message=phrases.LEFT_TO_THE_VENDOR)
 
 
 def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, now: float) -> Answer:
@@ -157,8 +131,6 @@ def _fence(fleet: Fleet, node: NodeView, now: float) -> Answer:
     fact = f"gpuguard has kept new work off it for {age}, with {fences.described(node)}, which withholds {free}"
     if way := fences.way_made(node):
         fact += f". It makes way now and then for {words.some(sorted(way.daemon_sets))}, whose pod is missing there"
-    if node in withheld.strays(fleet):
-        return with_command("Fenced", f"{fact}. No rollout wants that any more", f"gpuguard release --node {node.name}")
     return Answer(topic="Fenced", message=f"{fact}. Its turn comes as its jobs end")
 
 
@@ -215,53 +187,15 @@ def _covers(budget: Obj, pod: Pod) -> bool:
     )
 
 
-def _flapping(fleet: Fleet, node: NodeView) -> Iterator[Answer]:
-    concerned = [obj for daemon in node.wanted for obj in reasons.sources(fleet, daemon)]
-    concerned += [obj for driver in drivers_of(node) for obj in driver.sources()]
-    for key in dict.fromkeys(map(objects.identity, concerned)):
-        if flap := fleet.snapshot.unsettled.get(key):
-            yield Answer(topic="Flapping", message=f"{key}: " + flap)
-
-
-def _containment(fleet: Fleet, node: NodeView) -> Iterator[Answer]:
-    policy = fleet.policy_of(node)
-    for each in containment.ahead(fleet, policy.name) if policy else ():
-        if each.node is node:
-            cause = "the pin was off or the webhook down, or there was no earlier driver to give"
-            yield with_command("Ahead", f"no rollout took it, but {each.story}: {cause}", "gpuguard status")
-    if pinning.is_withheld(node):
-        yield with_command("Pending", phrases.WITHHELD, "gpuguard status")
-
-
 def _outdated(node: NodeView, evidence: Evidence) -> Iterator[Answer]:
     for driver in drivers_of(node):
         for message, changes, sources in driver.drift():
             yield Answer(topic="Outdated", message=message, changes=changes, writers=reasons.writers(sources, evidence))
 
 
-def _findings(fleet: Fleet, node: NodeView) -> Iterator[Answer]:
-    for each in findings.gather(fleet):
-        if node.name in each.nodes:
-            yield Answer(topic=_TOPICS[each.kind], message=each.sentence)
-
-
-def _held(fleet: Fleet, node: NodeView, now: float) -> Iterator[Answer]:
-    if held := holds.held(node.obj):
-        grace, age = fleet.snapshot.settings.label_hold.grace, durations.describe(now - min(held.values()))
-        yield Answer(
-            topic="Held",
-            message=f"Node Feature Discovery dropped {holds.listed(sorted(held))} {age} ago. Losing that would stop "
-            f"the driver, so gpuguard keeps it for {grace}, and after that while a GPU workload runs. Look for "
-            "NFD's worker: " + messages.command(f"kubectl get pods -A --field-selector spec.nodeName={node.name}"),
-        )
-
-
 def _operands(fleet: Fleet, node: NodeView, now: float) -> Iterator[Answer]:
     outlook = operands.Outlook(fleet, now)
     step, wait = outlook.step(node), outlook.wait(node)
-    yield from (
-        Answer(topic="Operands", message=each.message) for each in outlook.stops.values() if each.node == node.name
-    )
     if outdated := [each.daemon.name for each in step.outdated if each.role != Role.DRIVER]:
         state = "They wait, because " + wait if wait else "They are replaced in turn, with no drain"
         message = f"outdated pods of {', '.join(outdated)}. " + state

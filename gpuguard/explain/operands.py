@@ -1,13 +1,11 @@
 """What reports say of operands: which are outdated, what those wait for, and whether the refresh has stopped."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuguard.api import durations
 from gpuguard.api.record import Phase, Rollout
 from gpuguard.basics import messages
 from gpuguard.cluster.nodes import NodeView, OperandPod
-from gpuguard.explain.doctor import Finding, finding
 from gpuguard.operands import refresh, stops, toolkit_records
 from gpuguard.operands.permits import Permits
 from gpuguard.operands.toolkit import lifecycle
@@ -57,27 +55,10 @@ class Outlook:
     def broken(self, node: NodeView) -> Iterator[str]:
         """The operands that have had their time to come up, and whose containers still fail."""
         timeout = durations.seconds(self._fleet.snapshot.settings.refresh.timeout)
-        is_told_already = any(stop.node == node.name for stop in self.stops.values())
-        for daemon, pod, node_down in () if is_told_already else self.step(node).unready_operands:
+        has_stopped_the_refresh = any(stop.node == node.name for stop in self.stops.values())
+        for daemon, pod, node_down in () if has_stopped_the_refresh else self.step(node).unready_operands:
             if pod and pod.trouble and not node_down and self._now >= pod.created + timeout:
                 yield f"{daemon.name} is not ready ({pod.trouble})"
-
-
-def findings(fleet: Fleet, now: float) -> list[Finding]:
-    """The check `operands` of `gpuguard doctor`."""
-    outlook, check = Outlook(fleet, now), "operands"
-    found = [
-        finding(check, "problem", stop.cause, *messages.commands_of(stop.message), items=[stop.node])
-        for stop in outlook.stops.values()
-    ]
-    broken = defaultdict(list)
-    for node in fleet.nodes:
-        for message in outlook.broken(node):
-            broken[message].append(node.name)
-    found += [
-        finding(check, "problem", each, f"gpuguard why {nodes[0]}", items=nodes) for each, nodes in broken.items()
-    ]
-    return found or [finding(check, "ok", "no operand keeps failing, and the refresh has not stopped")]
 
 
 def toolkit_story(fleet: Fleet, node: NodeView) -> str | None:

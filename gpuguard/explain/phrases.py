@@ -10,7 +10,6 @@ from gpuguard.vendors import VENDORS
 LEFT_TO_THE_VENDOR = messages.offer(
     "the change is left to the vendor's own upgrader. To see what gpuguard would do", "gpuguard plan"
 )
-WITHHELD = "a driver that has failed is kept off it, until that change is undone, replaced or retried"
 
 
 def ago(moment: float, now: float) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from gpuguard.admission.rules.verdicts import Verdict
 from gpuguard.api import durations
@@ -15,9 +16,15 @@ from gpuguard.cluster import diff
 from gpuguard.cluster.daemons import Change
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.snapshot import POLICY, ROLLOUT, Snapshot
-from gpuguard.explain import bills, operands, pace, replay, unsupported
+from gpuguard.explain import bills, findings, operands, pace, replay
 from gpuguard.explain.bills import Bill, Finish
 from gpuguard.explain.edits import Edit
+from gpuguard.explain.findings.base import Inspection
+from gpuguard.explain.findings.daemon_sets import FLAPPING, HANDOVER, HANDOVER_STALLED
+from gpuguard.explain.findings.gpus import MIXED_OS, UNSUPPORTED_GPU
+from gpuguard.explain.findings.installation import CONTROLLER_DOWN
+from gpuguard.explain.findings.refresh import STOPPED
+from gpuguard.explain.findings.rollouts import OVERLAPPING_POLICIES, SKIPPED
 from gpuguard.explain.future import Future, with_strategy
 from gpuguard.operands import pending, refresh, together, toolkit_records
 from gpuguard.rollout.drain import drain
@@ -27,6 +34,19 @@ from gpuguard.rollout.node import hooks
 from gpuguard.rollout.scheduler import obstacles, withheld
 from gpuguard.rollout.state import journal
 from gpuguard.vendors import ADVISORS
+
+# The findings that keep nodes out of a rollout, or keep it from starting, and that its waves do not show.
+_BEARS_ON_A_PLAN = (
+    CONTROLLER_DOWN,
+    FLAPPING,
+    HANDOVER,
+    HANDOVER_STALLED,
+    MIXED_OS,
+    OVERLAPPING_POLICIES,
+    SKIPPED,
+    STOPPED,
+    UNSUPPORTED_GPU,
+)
 
 
 class Objection(Model):
@@ -141,15 +161,14 @@ def to_try(fleet: Fleet, rollout: Rollout, now: float) -> list[NodeView]:
 
 
 def build(
-    present: Snapshot,
+    inspection: Inspection,
     future: Future,
     edits: Sequence[PlannedEdit],
     refusals: Mapping[str, Mapping[str, str]],
-    now: float,
     notes: Sequence[str] = (),
 ) -> Plan:
     """`refusals` has what dry runs found, by rollout and node."""
-    fleet = future.fleet
+    fleet, present, now = future.fleet, inspection.fleet.snapshot, inspection.now
     both = zip(
         _played(present, fleet, refusals, now), _played(present, with_strategy(fleet), refusals, now), strict=True
     )
@@ -160,7 +179,9 @@ def build(
         rehearsal=future.rehearsal and bool(rollouts),
         rollouts=tuple(rollouts),
         refreshes=tuple(_refreshes(future, now)),
-        notes=tuple(dict.fromkeys([*future.caveats, *notes, *_notes(present, future, rollouts)])),
+        notes=tuple(
+            dict.fromkeys([*future.caveats, *notes, *_notes(present, future, rollouts), *_findings(inspection, future)])
+        ),
     )
 
 
@@ -296,26 +317,23 @@ def _with_images(fleet: Fleet, rollout: Rollout) -> Rollout:
     return rollout.with_status(images=(*rollout.status.images, *_unproven(fleet, rollout)))
 
 
+def _findings(inspection: Inspection, future: Future) -> Iterator[str]:
+    for each in findings.merged(findings.gather(replace(inspection, fleet=future.fleet))):
+        is_only_rehearsed = future.rehearsal and each.kind == SKIPPED
+        if each.kind in _BEARS_ON_A_PLAN and not is_only_rehearsed:
+            yield f"On {some(each.nodes, 5)}, " + each.sentence(each.nodes[0]) if each.nodes else each.sentence()
+
+
 def _notes(present: Snapshot, future: Future, planned: Sequence[PlannedRollout]) -> Iterator[str]:
     fleet = future.fleet
     if future.default_policy and planned:
         yield "No policy exists; this is what a default one would do. To have it, " + pending.command(present.resources)
-    for name in fleet.policies:
-        if shared := len(fleet.selected[name]) - len(fleet.governed[name]):
-            yield f"Policy {name} has no say over {counted(shared, 'node')} that an older policy selects too"
     outdated = [node for node in fleet.nodes if fleet.needs(node) and not future.rehearsal]
     if unselected := sum(not fleet.policy_of(node) for node in outdated):
         yield f"No policy selects {counted(unselected, 'outdated node')}; " + pending.command(fleet.snapshot.resources)
     unrefreshed = () if present.settings.refresh.enabled else fleet.nodes
     if left := sum(len(refresh.step(node, (), enabled=False).outdated) for node in unrefreshed):
         yield f"Not replaced: {counted(left, 'outdated operand pod')}; {refresh.SWITCHED_OFF}"
-    for state, nodes in unsupported.by_state(fleet).items():
-        yield f"Left out: {some(nodes, 5)}. {state[0].upper()}{state[1:]}"
-    for label, skipped in Counter(node.skip_label for node in outdated if node.skipped).items():
-        yield messages.run(
-            f"Left out for their label: {counted(skipped, 'outdated node')}", f"kubectl get nodes -l {label}"
-        )
-    yield from (f"{key} is flapping: " + reason for key, reason in sorted(fleet.snapshot.unsettled.items()))
     stale = ((each, node) for node in outdated for each in node.operands if each.change == Change.OPERAND)
     if any(together.came_with_driver(operand.daemon, node) and fleet.policy_of(node) for operand, node in stale):
         yield "Operands that change with the driver are replaced by each node's drain, and not before"

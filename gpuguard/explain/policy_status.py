@@ -1,8 +1,11 @@
-"""A policy's status."""
+"""A policy's status. `Ready` says whether its nodes are up to date, and `Degraded` whether anything is broken."""
 
 from gpuguard.api.record import KnownSettings, OwnerRef, Phase, PolicyStatus
 from gpuguard.basics import words
 from gpuguard.cluster import diff
+from gpuguard.cluster.snapshot import Problem
+from gpuguard.explain import findings
+from gpuguard.explain.findings.base import Finding
 from gpuguard.operands import stops, toolkit_records
 from gpuguard.operands.toolkit import pinning
 from gpuguard.rollout.drivers import needs
@@ -11,6 +14,7 @@ from gpuguard.rollout.lifecycle import containment, origins, phases
 from gpuguard.rollout.state.policies import Policy
 
 HISTORY_PER_OWNER = 5
+DEGRADED = "Degraded"
 
 
 def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
@@ -45,17 +49,19 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
         reason, message = "Shadowed", f"the older policy {older.name} decides about {shadowed}"
     else:
         reason, message = "UpToDate", overlap or ("every node is up to date" if governed else "it selects no GPU node")
+    problem = _problem(fleet, policy)
     facts = [
         ("Ready", reason == "UpToDate", reason, message),
         ("Progressing", reason in ("Settling", Phase.PROGRESSING, Phase.WAITING), reason, message),
         ("Stalled", bool(policy.problem or stalled or stopped), reason, message),
         ("Overlapping", bool(overlap), "SharedNodes" if overlap else "NoSharedNodes", overlap),
+        (DEGRADED, problem is not None, *(problem or ("NoProblemFound", ""))),
     ]
     generation = policy.obj["metadata"].get("generation", 0)
     return PolicyStatus(
         nodes=len(fleet.selected[policy.name]),
         outdated=len(behind),
-        message=message,
+        message=problem.message if problem and reason == "UpToDate" else message,
         history=_history(fleet, policy),
         origins=origins.to_keep(fleet, policy),
         pins=(*containment.pins_of(fleet, policy), *pinning.toolkit_pins(fleet, policy)),
@@ -63,6 +69,27 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
         observed_generation=generation,
         conditions=phases.conditions(policy.status.conditions, facts, generation, now),
     )
+
+
+def problems(fleet: Fleet, found: list[Finding]) -> dict[str, Problem]:
+    """By policy, the first problem that concerns it."""
+    serious = [each for each in found if each.is_problem]
+    first = {}
+    for name in fleet.policies if serious else ():
+        if own := findings.about_policy(serious, fleet, name):
+            selected = {node.name for node in fleet.selected[name]}
+            nodes = [node for node in own[0].nodes if node in selected]
+            message = f"on {words.some(nodes)}, " + own[0].sentence(nodes[0]) if nodes else own[0].sentence()
+            first[name] = Problem(own[0].kind.name, message)
+    return first
+
+
+def _problem(fleet: Fleet, policy: Policy) -> Problem | None:
+    if fleet.snapshot.problems is not None:
+        return fleet.snapshot.problems.get(policy.name)
+    # A controller that has only just begun to lead has not looked yet.
+    standing = (each for each in policy.status.conditions if (each.type, each.status) == (DEGRADED, "True"))
+    return next((Problem(each.reason, each.message) for each in standing), None)
 
 
 def _was_behind(policy: Policy) -> bool:

@@ -12,7 +12,6 @@ from gpuguard.basics import messages, objects
 from gpuguard.basics.objects import Obj
 from gpuguard.cluster.authors import Author
 from gpuguard.cluster.daemons import OperandDaemonSet
-from gpuguard.cluster.handover import Handover
 from gpuguard.explain.activity import Event, in_order
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.vendors import VENDORS
@@ -44,6 +43,7 @@ Topic = Literal[
     "Eviction",
     "MoreTime",
     "Restartable",
+    "Problem",
 ]
 
 
@@ -79,16 +79,10 @@ class Evidence:
     events: Sequence[Obj] | None = ()
     authors: Mapping[str, Author] = field(default_factory=dict)
     """By the UID of a DaemonSet or of a vendor's resource."""
-    controller_trouble: str | None = None
     refusal: str | None = None
     """Why a dry run of the node's evictions failed just now."""
     budgets: Sequence[Obj] = ()
     ready_since: float | None = None
-    handovers: Sequence[Handover] = ()
-
-    def awaited_operators(self, *vendors: str) -> list[Answer]:
-        awaited = (each for each in self.handovers if each.vendor.name in vendors)
-        return [Answer(topic="Handover", message=each.message) for each in awaited]
 
     @property
     def history(self) -> tuple[Event, ...] | None:

@@ -8,12 +8,12 @@ from gpuguard.api.record import Phase, Rollout, Stage
 from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.cluster.nodes import NodeView
-from gpuguard.explain import bills, drivers, notices, pace, waits
+from gpuguard.explain import bills, drivers, findings, pace, waits
 from gpuguard.explain.bills import Cost, Finish
-from gpuguard.explain.notices import Notice
+from gpuguard.explain.findings.base import Finding, Inspection, NoticeKind
 from gpuguard.rollout.drivers.base import Driver
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle.phases import DEADLINE_AT_RISK
+from gpuguard.rollout.lifecycle import deadlines
 from gpuguard.rollout.scheduler import schedule, withheld
 from gpuguard.rollout.state import journal
 
@@ -71,10 +71,19 @@ class NodeState(WithReasons):
     message: str
 
 
+class Notice(WithReasons):
+    kind: NoticeKind
+    message: str
+    """In its commands, `NODE` stands for any of the nodes."""
+    nodes: tuple[str, ...] = ()
+
+
 class Status(Model):
     time: str
     gpu_nodes: int
     in_service: int
+    problems: int
+    """How many of the findings would fail `gpuguard doctor`."""
     policies: tuple[str, ...]
     rollouts: tuple[RolloutSummary, ...]
     """The active ones or, if there is none, the one that ended last."""
@@ -83,19 +92,28 @@ class Status(Model):
     notices: tuple[Notice, ...]
 
 
-def build(fleet: Fleet, now: float, also: Iterable[Notice] = ()) -> Status:
+def build(inspection: Inspection) -> Status:
+    fleet, now = inspection.fleet, inspection.now
+    found = findings.merged(findings.gather(inspection))
     counts = Counter(driver for node in fleet.nodes for driver in drivers.on(node))
     versions = sorted(counts, key=lambda each: (each.vendor, each.outdated, not each.ready, each.version))
     return Status(
         time=objects.timestamp(now),
         gpu_nodes=len(fleet.nodes),
         in_service=sum(not node.outage for node in fleet.nodes),
+        problems=sum(each.is_problem for each in found),
         policies=tuple(fleet.policies),
         rollouts=tuple(summary(fleet, rollout, now) for rollout in _to_show(fleet)),
         drivers=tuple(DriverCount(**dict(driver), nodes=counts[driver]) for driver in versions),
         nodes=tuple(sorted(node_states(fleet, now), key=_urgency)),
-        notices=(*also, *notices.gather(fleet, now)),
+        notices=tuple(_notices(found)),
     )
+
+
+def _notices(found: Iterable[Finding]) -> Iterator[Notice]:
+    for each in found:
+        if each.kind.notice or (each.is_problem and not each.kind.is_state):
+            yield Notice(kind=each.kind.notice or "Problem", message=each.sentence(), nodes=each.nodes)
 
 
 def _to_show(fleet: Fleet) -> list[Rollout]:
@@ -109,7 +127,6 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
     moving = status.phase in (Phase.PROGRESSING, Phase.WAITING) and rollout.spec.type != "Toolkit"  # No job delays it.
     waiting = list(_waits(fleet, rollout, now)) if moving else []
     finish = pace.finish(fleet, rollout, waiting, now) if moving else Finish(None, None)
-    at_risk = (each.message for each in status.conditions if each.type == DEADLINE_AT_RISK)
     return RolloutSummary(
         name=rollout.name,
         **rollout.spec.model_dump(include={"type", "policy", "vendor", "from_version", "to_version", "changes"}),
@@ -125,7 +142,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         awaits_jobs=bool(waiting),
         deadline=status.deadline.at if status.deadline else "",
         hindrance=status.hindrance,
-        deadline_risk=next(at_risk, ""),
+        deadline_risk=deadlines.why_at_risk(fleet, rollout, now) if rollout.is_active else "",
         cost=bills.cost(status.evicted.jobs, status.evicted.gpu_seconds, status.withheld.reading(now)),
     )
 

@@ -1,6 +1,5 @@
 """What is said of a node whose GPU cannot run the newest driver."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuguard.api import names
@@ -21,14 +20,5 @@ def states(fleet: Fleet, node: NodeView) -> Iterator[str]:
             yield f"nothing pins its driver, and the next one cannot work there, because {reason}"
 
 
-def by_state(fleet: Fleet) -> dict[str, list[str]]:
-    """The names of such nodes."""
-    nodes = defaultdict(list)
-    for node in fleet.nodes:
-        for state in states(fleet, node):
-            nodes[state].append(node.name)
-    return {state: sorted(these) for state, these in nodes.items()}
-
-
-def override_command(node: NodeView) -> str:
-    return f"kubectl label --overwrite node {node.name} {names.DESPITE_GPU}=true"
+def override_command(node: str) -> str:
+    return f"kubectl label --overwrite node {node} {names.DESPITE_GPU}=true"

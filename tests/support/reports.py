@@ -2,8 +2,10 @@
 
 from gpuguard.admission.rules import engine
 from gpuguard.cli.views.page import Page
-from gpuguard.explain import edits, future, plan
+from gpuguard.explain import doctor, edits, future, plan
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout.fleet import Fleet
+from tests.support.fleets import NOW
 from tests.support.model import Job, Model
 
 
@@ -33,11 +35,18 @@ def planned(snapshot, now, *documents, refusals=None):
     made = [edit for document in documents for edit in edits.asked_by(document, snapshot.resources)]
     judged = [plan.judged(edit, engine.judge(edit.new, edit.old, snapshot.settings)) for edit in made]
     ahead = future.after(snapshot, made, now)
-    return plan.build(snapshot, ahead, judged, {each.name: refusals or {} for each in ahead.fleet.active}, now)
+    return plan.build(
+        Inspection(Fleet(snapshot), now), ahead, judged, {each.name: refusals or {} for each in ahead.fleet.active}
+    )
 
 
 def fleet(model):
     return Fleet(model.snapshot)
+
+
+def diagnosed(whole, now=NOW, **looked_up):
+    """What `doctor` reports, less its dry runs."""
+    return doctor.build(Inspection(whole, now, whole=whole.snapshot.resources, **looked_up)).findings
 
 
 def text(draw, report, width=80):

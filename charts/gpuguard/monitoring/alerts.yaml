@@ -162,6 +162,18 @@ rules:
       summary: GPU nodes are marked as in flight, but no rollout has them.
       description: "Nodes that gpuguard could not give back: {{ $value }}. Run: gpuguard status"
 
+  - alert: GpuguardProblemFound
+    # Those that are left out have alerts of their own.
+    expr: |-
+      max by (finding) (max_over_time(gpuguard_findings{
+        namespace="${NAMESPACE}",level="problem",finding!~"RolloutStalled|NodeFailed|StrayJournal|RefreshStopped|Flapping"
+      }[2m])) > 0
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: Something is broken or unprotected in the GPU fleet.
+      description: "gpuguard has found {{ $labels.finding }}. Run: gpuguard doctor"
+
   - alert: GpuguardRefreshStopped
     expr: max(max_over_time(gpuguard_refresh_stopped{namespace="${NAMESPACE}"}[2m])) == 1
     for: 15m

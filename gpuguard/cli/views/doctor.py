@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from gpuguard.basics.words import counted
-from gpuguard.cli.views.page import Page
-from gpuguard.explain.doctor import Checkup, Level
+from gpuguard.basics import messages
+from gpuguard.basics.words import counted, some
+from gpuguard.cli.views.page import Page, Part
+from gpuguard.explain.doctor import Checkup, Level, Result
 
 MAX_ITEMS = 6
 
@@ -19,15 +20,26 @@ def draw(page: Page, checkup: Checkup, *, reminders: bool = False) -> None:
         if finding.level == "ok":
             page.line(level, f"  {finding.check.ljust(width)}  {finding.message}", hang=width + 6)
             continue
-        page.paragraph(level, "  ", (finding.check, "bold"), f": {finding.message}{':' if finding.items else '.'}")
-        for item in finding.items[:MAX_ITEMS]:
-            page.line(item, indent=4)
-        page.more(len(finding.items) - MAX_ITEMS, " (-o json has them all)", indent=4)
-        for command in finding.commands:
-            page.command(command, indent=2)
+        _finding(page, finding, level)
     _verdict(page, Counter(finding.level for finding in shown))
     if hidden := len(checkup.findings) - len(shown):
         page.hint((f"For {counted(hidden, 'standing reminder')}:", "dim"), "gpuguard doctor --all")
+
+
+def _finding(page: Page, finding: Result, level: Part) -> None:
+    message = messages.Reason(finding.message, finding.commands)
+    page.gap()
+    if message.commands:  # Its words lead up to each of them, so the list cannot come last.
+        where = f" on {some(finding.items)}" if finding.items else ""
+        page.message(message, level, "  ", (finding.check, "bold"), f"{where}: ", hang=2)
+    else:
+        page.line(level, "  ", (finding.check, "bold"), f": {message}{':' if finding.items else '.'}")
+        for item in finding.items[:MAX_ITEMS]:
+            page.line(item, indent=4)
+        page.more(len(finding.items) - MAX_ITEMS, " (-o json has them all)", indent=4)
+    for command in finding.commands:
+        if command not in message.commands:
+            page.command(command, indent=2)
 
 
 def _verdict(page: Page, levels: Counter[Level]) -> None:

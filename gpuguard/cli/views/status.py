@@ -1,6 +1,5 @@
 """The view of `gpuguard status`. Nodes in the same state share a row, so a large fleet takes one screen too."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -12,8 +11,8 @@ from gpuguard.cli.views import bill
 from gpuguard.cli.views.page import Page, Part
 from gpuguard.explain import phrases
 from gpuguard.explain.bills import Cost
-from gpuguard.explain.notices import Notice
-from gpuguard.explain.status import BLOCKED, FENCED, UNAVAILABLE, WAITING, NodeState, RolloutSummary, Status
+from gpuguard.explain.findings.base import with_node
+from gpuguard.explain.status import BLOCKED, FENCED, UNAVAILABLE, WAITING, NodeState, Notice, RolloutSummary, Status
 from gpuguard.vendors import VENDORS
 
 MAX_ROWS = 8
@@ -35,7 +34,8 @@ def draw(page: Page, status: Status) -> None:
     now = objects.seconds(status.time) or 0
     policies = f"policy: {some(status.policies)}" if status.policies else "no rollout policy"
     fleet = counted(status.gpu_nodes, "GPU node")
-    page.line((fleet, "bold"), f", {status.in_service:,} in service; {policies}")
+    problems = f"; {counted(status.problems, 'problem')}" if status.problems else ""
+    page.line((fleet, "bold"), f", {status.in_service:,} in service; {policies}", (problems, "bold red"))
     urgent = [notice for notice in status.notices if notice.kind in ("Connection", "Controller")]
     for notice in urgent:
         page.gap()
@@ -168,10 +168,11 @@ def _fairly(groups: list[list[NodeState]]) -> list[list[NodeState]]:
 
 
 def _about_first_node(notice: Notice) -> str:
-    def named(text: str) -> str:
-        return re.sub(r"\bNODE\b", notice.nodes[0], text) if notice.nodes else text
-
-    return messages.Reason(named(notice.message), map(named, notice.commands))
+    message = notice.message
+    commands = {each: with_node(each, notice.nodes[0]) for each in notice.commands} if notice.nodes else {}
+    for command, named in commands.items():
+        message = message.replace(command, named)
+    return messages.Reason(message, commands.values() or notice.commands)
 
 
 def _notices(page: Page, notices: Sequence[Notice]) -> None:

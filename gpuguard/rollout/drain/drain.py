@@ -201,9 +201,10 @@ class NodeDrain:
     def _operand_blockers(self) -> Iterator[str]:
         for daemon, pod in self.operands:
             if daemon and not self.is_switched(pod) and daemon.tolerates(taint := self.operand_taint(daemon)):
-                yield (
+                yield messages.run(
                     f"{daemon.name} tolerates the taint {taint['key']}, so it cannot be kept off the node; "
-                    f"remove that toleration (kubectl get {objects.kubectl_name(daemon.obj)} -o yaml)"
+                    "remove that toleration",
+                    f"kubectl get {objects.kubectl_name(daemon.obj)} -o yaml",
                 )
         concerned = {vendor.name for vendor in self.vendors}
         for daemon, _ in self.node.operands:

@@ -27,7 +27,7 @@ from gpuguard.vendors import VENDORS
 
 NEVER = math.inf
 
-_EDIT_POLICY = "in the policy (kubectl edit gpurolloutpolicy)"
+_EDIT_POLICY = messages.offer(" in the policy", "kubectl edit gpurolloutpolicy")
 
 
 class Terms(NamedTuple):
@@ -229,7 +229,7 @@ def _cannot_be_evicted(pod: Pod) -> str:
         )
     return (
         f"{kind} {pod.key} uses a GPU and cannot be evicted; {cure}. "
-        f"Only if it holds no device open, set drain.ignore {_EDIT_POLICY}"
+        f"Only if it holds no device open, set drain.ignore" + _EDIT_POLICY
     )
 
 
@@ -261,7 +261,7 @@ def _objection(pod: Pod, workload: Workload, uses_gpu: bool, isolation: Sequence
     if loss and not rules.evict_ownerless:
         return (
             f"nothing would recreate pod {pod.key}, as {loss}; "
-            f"let it finish, delete it, or set drain.evictOwnerless {_EDIT_POLICY}"
+            f"let it finish, delete it, or set drain.evictOwnerless" + _EDIT_POLICY
         )
     if pod.owner and uses_gpu and (way := way_back(pod, isolation)):
         return messages.run(
@@ -270,10 +270,10 @@ def _objection(pod: Pod, workload: Workload, uses_gpu: bool, isolation: Sequence
         )
     keeps_data_elsewhere = eviction_order.turn(pod.labels) and not uses_gpu
     if pod.disk_scratch and not (rules.delete_empty_dir_data or keeps_data_elsewhere):
-        return f"pod {pod.key} would lose its emptyDir; delete it, or set drain.deleteEmptyDirData {_EDIT_POLICY}"
+        return f"pod {pod.key} would lose its emptyDir; delete it, or set drain.deleteEmptyDirData" + _EDIT_POLICY
     if workload.spans_nodes and not rules.evict_multi_node_jobs:
         return (
             f"evicting pod {pod.key} would kill the multi-node job {workload.name}; "
-            f"let it finish, or set drain.evictMultiNodeJobs {_EDIT_POLICY}"
+            f"let it finish, or set drain.evictMultiNodeJobs" + _EDIT_POLICY
         )
     return None

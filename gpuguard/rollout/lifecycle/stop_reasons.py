@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuguard.api.record import Phase, Rollout
-from gpuguard.basics import messages, objects
+from gpuguard.basics import messages, objects, words
 from gpuguard.cluster import helm
 from gpuguard.rollout.drivers import needs
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import changes, undo, verdicts
+from gpuguard.rollout.lifecycle import changes, takeover, undo, verdicts
 from gpuguard.rollout.lifecycle.verdicts import Failure
 from gpuguard.rollout.state import pool_order
 from gpuguard.rollout.state.policies import Policy
@@ -104,9 +104,13 @@ def _change_not_ready(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopRea
         return StopReason(Phase.WAITING, reason, is_settling=messages.kind_of(reason) != messages.Kind.FLAPPING)
     if not changes.is_wanted(fleet, rollout):
         return StopReason(Phase.WAITING, "the target has changed", is_settling=True)
-    if spec.to_version and (command := vendor.upgrader_off_command(owner, snapshot.resources)):
+    if spec.to_version and (step := takeover.next_step(fleet, vendor, [owner])).commands:
         cause = f"{vendor.title}'s own upgrader is on"
-        return StopReason(Phase.BLOCKED, messages.offer(f"{cause}. To hand over to gpuguard", command))
+        if step.unfinished:
+            cause += f", and has yet to finish {words.some(step.unfinished)}. Switch it off only after that. See"
+        else:
+            cause += ". To hand over to gpuguard"
+        return StopReason(Phase.BLOCKED, messages.offer(cause, step.commands[0]))
     why = f"it repeats {failed.rollout}, which {failed.evidence.fate}" if failed else _unapproved(rollout, policy)
     approve = f"gpuguard rollout approve {rollout.name}"
     return StopReason(Phase.AWAITING_APPROVAL, messages.run(why, approve)) if why else None

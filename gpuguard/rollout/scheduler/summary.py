@@ -41,8 +41,7 @@ def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
         blocked_count=len(choice.blocked),
     )
     outcome = _outcome(fleet, rollout, choice, to_come, now)
-    risk = deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now)
-    return phases.concluded(rollout, outcome.phase, outcome.reason, now, risk)
+    return phases.concluded(rollout, outcome.phase, outcome.reason, now, deadlines.why_at_risk(fleet, rollout, now))
 
 
 def _left_unfinished(fleet: Fleet, rollout: Rollout) -> set[str]:

@@ -30,7 +30,9 @@ def halt(rollout: Rollout, node_drain: NodeDrain, now: float) -> str | None:
         return None
     nodes = words.some([each.node for each in wasted])
     return messages.offer(
-        f"evictions are halted, because those on {nodes} upgraded nothing. Find out why with gpuguard why "
-        f"{wasted[0].node}. Then run",
+        messages.see(
+            f"evictions are halted, because those on {nodes} upgraded nothing", f"gpuguard why {wasted[0].node}"
+        )
+        + ". Then run",
         f"gpuguard rollout retry {rollout.name}",
     )

@@ -134,7 +134,7 @@ def _unserved_kernels(hosts: Sequence[Host], resources: Resources) -> Iterator[A
         return
     waiting = (host for host in hosts if objects.labels(host.obj).get(names.DRIVER_SWITCH) == "true")
     if images := Counter(_precompiled_image(sample, host.obj) for host in waiting if not host.drivers):
-        message = "no precompiled driver DaemonSet selects these nodes, so they get no driver. They need"
+        message = "no precompiled driver DaemonSet selects some nodes, so they get no driver. They need these images"
         log = f"kubectl logs -n {objects.namespace(sample)} deployment/gpu-operator"
         yield Advice("rebuilds", message, (log,), _listed(images), is_problem=True)
 

@@ -12,11 +12,12 @@ from gpuguard.api.settings import Settings
 from gpuguard.basics import objects
 from gpuguard.cli.views import status as status_view
 from gpuguard.cluster.kueue import SETTLE_SECONDS
-from gpuguard.explain import queues, status
+from gpuguard.explain import status
+from gpuguard.explain.findings.base import Inspection
 from tests.support import builders, kueue
 from tests.support.jobs import HOUR, SERVING, done, fenced, pass_time, run, skip
 from tests.support.model import rolling, stage_of
-from tests.support.reports import fleet, planned, prose
+from tests.support.reports import diagnosed, fleet, planned, prose
 
 
 def admit(model, name, hosts, **how):
@@ -124,8 +125,8 @@ def test_promise_8_a_shared_node_stays_open_and_the_gate_is_named():
         start(model, name, hosts, gpus=4)
     model.reconcile()
     assert (closed(model), fenced(model)) == ([], [])
-    assert "TASReplaceNodeOnNodeTaints" in prose(status_view.draw, status.build(fleet(model), model.now))
-    [advice] = queues.findings(fleet(model), [], [], model.now)
+    assert "TASReplaceNodeOnNodeTaints" in prose(status_view.draw, status.build(Inspection(fleet(model), model.now)))
+    [advice] = (each for each in diagnosed(fleet(model), model.now) if each.check == "kueue")
     assert ("TASReplaceNodeOnNodeTaints" in advice.message, advice.items) == (True, ("n0",))
     assert advice.commands[0].endswith("--set neighbours.kueueFailsClosedNodes=false")
 
@@ -210,9 +211,9 @@ def test_doctor_warns_when_quota_counts_a_node_that_we_keep_out_for_long(spec, g
     hosts[0].broken = True
     pass_time(model, minutes)
     assert objects.labels(hosts[0].obj)["gpuguard.io/stage"] == ("Failed" if minutes > 1 else "Unload")
-    [found] = queues.findings(
-        fleet(model), [flavor(**spec)], [quota("ClusterQueue", gpus), quota("Cohort", 8)], model.now
-    )
+    quotas = [quota("ClusterQueue", gpus), quota("Cohort", 8)]
+    results = diagnosed(fleet(model), model.now, flavors=[flavor(**spec)], quotas=quotas)
+    [found] = (each for each in results if each.check == "kueue")
     assert found.level == ("advice" if warns else "ok")
     if warns:
         assert "quota for 24 GPUs, and only 16" in found.message

@@ -6,10 +6,10 @@ import pytest
 
 from gpuguard.api.settings import Settings
 from gpuguard.cluster.snapshot import Snapshot
-from gpuguard.explain import doctor
 from gpuguard.rollout.fleet import Fleet
 from tests.support import builders
 from tests.support.model import Job, rolling, run_until, stage_of
+from tests.support.reports import diagnosed
 
 SENTINEL = "k8saas.nvidia.com/ManagedByNVSentinel"
 MACHINE_CONFIG = "machineconfiguration.openshift.io/"
@@ -98,7 +98,7 @@ def test_such_a_node_uses_up_the_budget_and_is_not_started():
     model.add_policy({"maxUnavailable": 2})
     model.run(hours=0.5)
     assert [model.version_of(host) for host in hosts] == ["580", "595", "595"]
-    (advice,) = [each for each in doctor.of_fleet(Fleet(model.snapshot), {}) if each.check == "upgraders"]
+    (advice,) = [each for each in diagnosed(Fleet(model.snapshot)) if each.check == "upgraders"]
     assert (advice.message.split()[0], advice.items) == ("NVSentinel", ("n0",))
 
 
@@ -168,7 +168,7 @@ def test_a_node_without_gpus_is_neither_in_service_nor_healthy(switched_on, allo
     )
 
     assert snapshot.node("n").outage == outage
-    levels = [each.level for each in doctor.of_fleet(Fleet(snapshot), {}) if each.check == "drivers"]
+    levels = [each.level for each in diagnosed(Fleet(snapshot)) if each.check == "drivers"]
     assert levels == ["problem" if outage else "ok"]
 
 

@@ -4,18 +4,23 @@ import pytest
 
 from gpuguard.api import names
 from gpuguard.basics import objects
-from gpuguard.explain import side_effects
+from gpuguard.explain.findings import side_effects
 from gpuguard.rollout.fleet import Fleet
 from tests.support import builders
 from tests.support.amd_model import AmdModel
 from tests.support.model import Job, Model
+from tests.support.reports import diagnosed
 
 KARPENTERS = {"karpenter.sh/nodepool": "gpus"}
 WINDOWS = {"windows": [{"days": ["Sat"], "start": "01:00", "end": "05:00"}]}
 
 
 def advice(model, autoscalers=()):
-    return [each for each in side_effects.findings(Fleet(model.snapshot), autoscalers) if each.level != "ok"]
+    return [
+        each
+        for each in diagnosed(Fleet(model.snapshot), autoscalers=autoscalers)
+        if each.check == "side-effects" and each.level != "ok"
+    ]
 
 
 @pytest.mark.parametrize("strategy", ["Auto", "Evict"])

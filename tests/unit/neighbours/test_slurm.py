@@ -4,13 +4,13 @@ import pytest
 
 from gpuguard.api.record import Rollout
 from gpuguard.basics.objects import CORDON
-from gpuguard.explain import doctor
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import undo
 from gpuguard.rollout.state import fences
 from gpuguard.vendors.amd import names
 from tests.support import builders
 from tests.support.amd_model import IDENTITY, AmdModel
+from tests.support.reports import diagnosed
 
 TOLERANT = {"tolerations": [CORDON | {"operator": "Exists"}]}
 
@@ -41,7 +41,7 @@ def slurm_node(module, entry, pod="slurmd"):
 def test_a_node_is_cordoned_for_slurm_only_if_its_module_stays_loaded(module, entry, pod, cordons):
     model, host = slurm_node(module, entry, pod)
     assert fences.patch(model.snapshot.node("n"), True, 0)["spec"].get("unschedulable", False) == cordons
-    advice = [each for each in doctor.of_fleet(Fleet(model.snapshot), {}) if "driver.tolerations" in each.message]
+    advice = [each for each in diagnosed(Fleet(model.snapshot)) if "driver.tolerations" in each.message]
     assert bool(advice) == (pod == "slurmd" and not cordons)
 
     seen, evict = [], model.evict

@@ -152,6 +152,17 @@ CASES = {
         {},
     ),
     "node awaits jobs for days": ({stage("Evict", jobs="true"): during(at(59 - 3 * DAY))}, {"NodeWaiting": (65, END)}),
+    "a problem that lasts": (
+        {'gpuguard_findings{pod="a",finding="NoWorkingGPU",level="problem"}': flag(60, 200)},
+        {"ProblemFound": (90, 202)},
+    ),
+    "advice, and a problem that has its own alert": (
+        {
+            'gpuguard_findings{pod="a",finding="NoPolicy",level="advice"}': flag(60, 200),
+            'gpuguard_findings{pod="a",finding="RolloutStalled",level="problem"}': flag(60, 200),
+        },
+        {},
+    ),
     "orphan": ({'gpuguard_orphaned_nodes{pod="a"}': flag(60, 200)}, {"NodesOrphaned": (120, 202)}),
     "refresh stopped": ({'gpuguard_refresh_stopped{pod="a"}': flag(60, 120)}, {"RefreshStopped": (75, 122)}),
     "flapping": ({'gpuguard_flapping_objects{pod="a"}': flag(60, 120)}, {"Flapping": (90, 122)}),

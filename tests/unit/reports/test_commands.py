@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from gpuguard.cli import doctor, installed, main
 from gpuguard.cli.output import Format
-from gpuguard.explain.doctor import checkup
+from gpuguard.explain.doctor import Checkup
 
 
 @pytest.mark.parametrize("arguments", [["status"], ["status", "-w"], ["plan"], ["why", "n1"], ["doctor"]])
@@ -50,7 +50,7 @@ def test_doctor_takes_its_released_arguments_in_their_order(monkeypatch, capsys)
 
     def run(_, *flags):
         asked.append(flags)
-        return checkup([])
+        return Checkup(healthy=True, findings=())
 
     monkeypatch.setattr(installed, "run", run)
     with pytest.raises(typer.Exit):

@@ -8,6 +8,7 @@ import pytest
 from gpuguard.cli.views import doctor as view
 from gpuguard.cluster import diff, templates
 from gpuguard.explain import doctor
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.vendors import nfd
 from gpuguard.vendors.amd import names as amd
@@ -19,7 +20,7 @@ from tests.support.reports import text
 
 def findings(one, check=None):
     snapshot = one.snapshot()
-    checkup = doctor.checkup(doctor.of_fleet(Fleet(snapshot), snapshot.resources))
+    checkup = doctor.build(Inspection(Fleet(snapshot), fleets.NOW, whole=snapshot.resources))
     text(view.draw, checkup)
     assert all(each.commands for each in checkup.findings if each.level != "ok")
     return [each for each in checkup.findings if each.level != "ok" and check in (None, each.check)]
@@ -50,7 +51,7 @@ def test_a_policy_that_evicts_is_named_with_the_command_that_makes_it_wait():
 
 def test_advice_that_cannot_be_cleared_is_shown_only_on_request():
     snapshot = fleets.Fleet(PLUGIN, vendor="amd").snapshot()
-    checkup = doctor.checkup(doctor.of_fleet(Fleet(snapshot), snapshot.resources))
+    checkup = doctor.build(Inspection(Fleet(snapshot), fleets.NOW, whole=snapshot.resources))
 
     assert "image-sync" not in text(view.draw, checkup)
     assert "For 1 standing reminder: gpuguard doctor --all" in text(view.draw, checkup)

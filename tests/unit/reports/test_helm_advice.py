@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
-from gpuguard.explain import doctor
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.vendors import VENDORS
 from tests.support import builders, fleets
 from tests.support.fleets import DRIVER, PLUGIN
+from tests.support.reports import diagnosed
 
 RELEASE = {"meta.helm.sh/release-name": "gpus", "meta.helm.sh/release-namespace": "op"}
 UPGRADE = "helm upgrade gpus REPO/CHART -n op --version VERSION"
@@ -24,7 +24,7 @@ def installed_by_helm(vendor, **options):
 
 def commands(one, check):
     snapshot = one.snapshot()
-    found = list(doctor.of_fleet(Fleet(snapshot), snapshot.resources))
+    found = list(diagnosed(Fleet(snapshot)))
     assert not [each for each in found if any(f" {one.owner['kind'].lower()}" in text for text in each.commands)]
     return [command for each in found if each.check == check for command in each.commands]
 

@@ -3,10 +3,10 @@
 import pytest
 
 from gpuguard.cli.views import plan as view
-from gpuguard.explain import doctor, edits
+from gpuguard.explain import edits
 from gpuguard.rollout.fleet import Fleet
 from tests.support import fleets
-from tests.support.reports import planned, prose
+from tests.support.reports import diagnosed, planned, prose
 
 HELM = {"annotations": {"meta.helm.sh/release-name": "gpus"}}
 FOLLOW = "kubectl wait --for=condition=Ready gpurolloutpolicy --all --timeout=24h"
@@ -27,7 +27,7 @@ def installed_by(metadata, governed=True):
 
 
 def finding(snapshot):
-    (found,) = (each for each in doctor.of_fleet(Fleet(snapshot), snapshot.resources) if each.check == "installer-wait")
+    (found,) = (each for each in diagnosed(Fleet(snapshot)) if each.check == "installer-wait")
     return found
 
 

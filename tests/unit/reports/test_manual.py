@@ -6,10 +6,12 @@ import pytest
 from typer.testing import CliRunner
 
 from gpuguard.cli import main, probes
-from gpuguard.explain import doctor, notices, plan, reasons, status
+from gpuguard.explain import doctor, plan, reasons, status
+from gpuguard.explain.findings.base import NoticeKind
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.vendors import ADVISORS
 from tests.support import fleets
+from tests.support.reports import diagnosed
 
 DOCS = Path(__file__).resolve().parents[3] / "docs"
 
@@ -22,7 +24,7 @@ def documented(command):
 @pytest.mark.parametrize(
     ("command", "report", "values"),
     [
-        ("status", status.Status, notices.Kind),
+        ("status", status.Status, NoticeKind),
         ("why", reasons.Why, reasons.Topic),
         ("plan", plan.Plan, None),
         ("doctor", doctor.Checkup, doctor.Level),
@@ -37,7 +39,7 @@ def test_every_field_of_the_json_is_in_the_manual(command, report, values):
 
 def test_every_check_is_in_the_manual():
     snapshot = fleets.Fleet().snapshot()
-    checks = {each.check for each in doctor.of_fleet(Fleet(snapshot), snapshot.resources)}
+    checks = {each.check for each in diagnosed(Fleet(snapshot))}
 
     assert checks.union(probes.PROBES, *(each.checks for each in ADVISORS.values())) <= documented("doctor")
 

@@ -5,11 +5,12 @@ import pytest
 from gpuguard.basics import objects
 from gpuguard.cli.views import plan as plan_view
 from gpuguard.cli.views import status as status_view
-from gpuguard.explain import daemon_set, node, notices, operands, status
+from gpuguard.explain import daemon_set, node, status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Evidence
 from tests.support import builders
 from tests.support.fleets import PLUGIN, TOOLKIT
-from tests.support.reports import fleet, planned, prose
+from tests.support.reports import diagnosed, fleet, planned, prose
 from tests.support.toolkit_model import NEW, TEST, ToolkitModel
 
 HOLDS = [
@@ -27,7 +28,7 @@ HOLDS = [
 
 
 def about_operands(model):
-    return [each for each in notices.gather(fleet(model), model.now) if each.kind == "Operands"]
+    return [each for each in status.build(Inspection(fleet(model), model.now)).notices if each.kind == "Operands"]
 
 
 def reasons(why):
@@ -44,8 +45,8 @@ def test_every_report_says_what_an_operand_waits_for_and_what_lets_it_go_on(oper
 
     for said in (
         about_operands(model),
-        reasons(node.why(found, model.snapshot.node("n0"), Evidence(), model.now)),
-        reasons(daemon_set.why(found, daemon, Evidence(), model.now)),
+        reasons(node.why(Inspection(found, model.now), model.snapshot.node("n0"), Evidence())),
+        reasons(daemon_set.why(Inspection(found, model.now), daemon, Evidence())),
         refresh.waiting,
     ):
         assert any(cause in each.message and command in each.commands for each in said), said
@@ -56,13 +57,17 @@ def test_status_shows_a_toolkits_rollout_and_what_awaits_approval():
     model = ToolkitModel(2, approval="Manual")
     model.change(TOOLKIT, NEW)
     model.pass_minutes(1)
-    text = prose(status_view.draw, status.build(fleet(model), model.now))
+    text = prose(status_view.draw, status.build(Inspection(fleet(model), model.now)))
     for words in ("NVIDIA toolkit t1 -> t2 AwaitingApproval", "0/2 done", "container-toolkit:t2"):
         assert words in text
 
 
 def problems(model):
-    return [each.items for each in operands.findings(fleet(model), model.now) if each.level == "problem"]
+    return [
+        each.items
+        for each in diagnosed(fleet(model), model.now)
+        if each.check == "operands" and each.level == "problem"
+    ]
 
 
 def test_a_plan_foresees_what_a_toolkit_edit_will_need():
@@ -101,7 +106,8 @@ def test_a_stopped_refresh_is_named_with_its_node_and_nothing_is_said_to_be_repl
     assert stop.commands[-1] == "kubectl label node n0 gpuguard.io/skip=true"
     assert (others.nodes, "the refresh has stopped at n0" in others.message) == (("n1", "n2"), True)
     assert stop.message in [
-        each.message for each in node.why(fleet(model), model.snapshot.node("n0"), Evidence(), model.now).reasons
+        each.message
+        for each in node.why(Inspection(fleet(model), model.now), model.snapshot.node("n0"), Evidence()).reasons
     ]
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from gpuguard.cluster.snapshot import Snapshot
-from gpuguard.explain import doctor
 from gpuguard.rollout.fleet import Fleet
 from tests.support import builders
+from tests.support.reports import diagnosed
 
 AMD, NVIDIA = "feature.node.kubernetes.io/amd-gpu", "nvidia.com/gpu.present"
 
@@ -24,5 +24,5 @@ def test_a_node_that_has_lost_its_gpus_with_the_operands_is_out_of_service(label
     node = builders.node("n")
     node["metadata"]["labels"], node["status"]["allocatable"] = dict.fromkeys(labels, "true"), allocatable
     snapshot = Snapshot.from_objects([node])
-    problems = [each.items for each in doctor.of_fleet(Fleet(snapshot), {}) if each.level == "problem"]
+    problems = [each.items for each in diagnosed(Fleet(snapshot)) if each.level == "problem"]
     assert (snapshot.node("n").outage is not None, problems) == (is_out, [("n",)] * is_out)

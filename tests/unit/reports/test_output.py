@@ -14,6 +14,7 @@ from gpuguard.cli import main
 from gpuguard.cli import rollout as steering
 from gpuguard.cluster import diff
 from gpuguard.explain import status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import stop_reasons
 from tests.support import builders
@@ -137,7 +138,7 @@ def test_status_shows_the_rollout_that_ended_last_and_not_the_one_that_opened_la
     for rollout, day in zip(Fleet(model.snapshot).rollouts, ("03", "02"), strict=True):
         model.snapshot.put(rollout.obj | {"status": {"phase": "Complete", "finishedAt": f"2027-01-{day}T00:00:00Z"}})
 
-    assert [each.name for each in status.build(Fleet(model.snapshot), model.now).rollouts] == ["a-1"]
+    assert [each.name for each in status.build(Inspection(Fleet(model.snapshot), model.now)).rollouts] == ["a-1"]
 
 
 def test_a_digest_is_shown_only_if_nothing_else_changed():

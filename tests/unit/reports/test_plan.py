@@ -142,7 +142,7 @@ def test_without_a_policy_it_plans_for_a_default_one():
 
     assert waves(plan.rollouts[0]) == [["n0"]]
     assert "what a default one would do" in plan.notes[0]
-    assert "1 outdated node" in plan.notes[1]
+    assert plan.notes[1].startswith("On n1, the node is outdated, and its label")
 
 
 def test_on_a_large_fleet_later_waves_are_estimated_in_the_same_order(monkeypatch):

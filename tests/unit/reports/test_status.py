@@ -2,16 +2,17 @@ import pytest
 
 from gpuguard.api import names
 from gpuguard.api.record import Waiting
-from gpuguard.basics import objects
+from gpuguard.basics import messages, objects
 from gpuguard.cli.views import status as view
 from gpuguard.explain import activity, status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout.fleet import Fleet
 from tests.support import fleets
 from tests.support.reports import advance, fleet, fleet_of, prose, text
 
 
 def report(model):
-    return status.build(fleet(model), model.now)
+    return status.build(Inspection(fleet(model), model.now))
 
 
 def test_a_rollout_shows_its_progress_versions_and_nodes_in_flight():
@@ -87,7 +88,7 @@ def test_promise_8_a_failed_node_comes_first_with_the_commands_that_go_on():
 def test_a_drivers_version_is_its_tag_without_the_kernel_and_the_os(tag, version):
     one = fleets.Fleet(fleets.DRIVER).revise(fleets.DRIVER, image=tag).start(fleets.DRIVER)
 
-    assert [each.version for each in status.build(Fleet(one.snapshot()), fleets.NOW).drivers] == [version]
+    assert [each.version for each in status.build(Inspection(Fleet(one.snapshot()), fleets.NOW)).drivers] == [version]
 
 
 @pytest.mark.parametrize("version", [None, "595"], ids=["idle", "in a rollout"])
@@ -128,11 +129,11 @@ def test_what_no_rollout_covers_is_reported_too():
     held = f'{{"version":1,"labels":{{"{fleets.GPU}":"{objects.timestamp(fleets.NOW)}"}}}}'
     one.node["metadata"]["annotations"][names.HELD_LABELS] = held
     snapshot = one.snapshot()
-    snapshot.unsettled["gpu/driver"] = "It is flapping"
+    snapshot.unsettled["gpu/driver"] = messages.typed(messages.Kind.FLAPPING, "It is flapping")
 
-    found = status.build(Fleet(snapshot), fleets.NOW)
+    found = status.build(Inspection(Fleet(snapshot), fleets.NOW))
 
-    assert [notice.kind for notice in found.notices] == ["Flapping", "Pending", "Operands", "Held"]
+    assert [notice.kind for notice in found.notices] == ["Flapping", "Held", "Pending", "Operands"]
     assert "| kubectl create -f -" in prose(view.draw, found)
     assert "$ gpuguard why n1" in prose(view.draw, found)
 
@@ -144,7 +145,7 @@ def test_a_change_that_the_vendors_upgrader_has_is_not_called_pending(vendor):
     if vendor == "nvidia":
         one.revise(fleets.DRIVER, image="2")
 
-    found = status.build(Fleet(one.snapshot()), fleets.NOW)
+    found = status.build(Inspection(Fleet(one.snapshot()), fleets.NOW))
 
     assert [notice.kind for notice in found.notices] == ["Upgrader", "Policy"]
     assert [(each.version, each.outdated) for each in found.drivers] == [("1", True)]
@@ -182,7 +183,9 @@ def test_a_flap_ends_with_the_window_or_with_the_controller_that_saw_it(age, lea
         [flap("gpu/driver", fleets.NOW - age)], lease, Fleet(fleets.Fleet().snapshot()), fleets.NOW
     )
 
-    assert found == ({"gpu/driver": "it changes (a: 1 -> 2; ...); nothing rolls"} if lasts else {})
+    assert found == (
+        {"gpu/driver": "It is flapping: it changes (a: 1 -> 2; b: (none) -> 3); nothing rolls"} if lasts else {}
+    )
 
 
 @pytest.mark.parametrize(("after_opening", "lasts"), [(-20, False), (20, True)])

@@ -13,8 +13,9 @@ from gpuguard.cli.views import status as status_view
 from gpuguard.cli.views import why as why_view
 from gpuguard.cluster import cordons
 from gpuguard.controller.rollout.visits import Visits
-from gpuguard.explain import daemon_set, doctor, status
+from gpuguard.explain import daemon_set, status
 from gpuguard.explain import node as node_report
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Evidence
 from gpuguard.operands import uninstall
 from gpuguard.rollout.fleet import Fleet
@@ -25,7 +26,7 @@ from gpuguard.vendors.nvidia import names as nvidia
 from tests.support import builders, fleets
 from tests.support.fleets import DRIVER, NOW, PLUGIN
 from tests.support.model import run_until
-from tests.support.reports import fleet, fleet_of, planned, prose
+from tests.support.reports import diagnosed, fleet, fleet_of, planned, prose
 from tests.unit.rollout.test_loaded import orphaned
 
 
@@ -58,8 +59,8 @@ def test_doctor_names_a_node_that_is_down_and_one_that_has_failed():
     model.set_ready(model.hosts["n2"], False)
     assert model.run() == "Halted"
 
-    found = [(each.level, each.items) for each in doctor.of_fleet(fleet(model), {}) if each.check == "drivers"]
-    assert found == [("advice", ("n2",)), ("problem", ("n0",))]
+    found = [(each.level, each.items) for each in diagnosed(fleet(model)) if each.check == "drivers"]
+    assert found == [("problem", ("n0",)), ("advice", ("n2",))]
 
 
 def test_plan_warns_of_a_new_policy_whose_nodes_follow_an_older_one():
@@ -105,7 +106,7 @@ def test_doctor_does_not_advise_switching_an_upgrader_off_in_mid_upgrade():
     one.add_policy()
 
     def advised():
-        found = doctor.of_fleet(Fleet(one.snapshot()), {})
+        found = diagnosed(Fleet(one.snapshot()))
         return " ".join(command for each in found for command in each.commands)
 
     assert "autoUpgrade" in advised()
@@ -116,13 +117,13 @@ def test_doctor_does_not_advise_switching_an_upgrader_off_in_mid_upgrade():
 def test_a_row_for_several_nodes_says_whose_job_it_names():
     model = fleet_of(6, {"strategy": "WhenIdle", "maxWaiting": 0}, busy=range(6))
     model.reconcile()
-    assert "n0, for one: waiting for" in prose(status_view.draw, status.build(fleet(model), model.now))
+    assert "n0, for one: waiting for" in prose(status_view.draw, status.build(Inspection(fleet(model), model.now)))
 
 
 def test_status_does_not_suggest_itself():
     model = fleet_of(1, {"canary": {"soak": "1h"}})
     model.run(hours=0.5)
-    shown = prose(status_view.draw, status.build(fleet(model), model.now))
+    shown = prose(status_view.draw, status.build(Inspection(fleet(model), model.now)))
     assert "must stay healthy" in shown
     assert "gpuguard status" not in shown
 
@@ -140,7 +141,7 @@ def test_why_explains_a_daemon_set_whose_predecessor_left_an_orphan():
     one = orphaned()
     snapshot = one.snapshot()
     daemon = snapshot.daemons[objects.uid(one.daemon_sets[DRIVER])]
-    why = daemon_set.why(Fleet(snapshot), daemon, Evidence(), NOW)
+    why = daemon_set.why(Inspection(Fleet(snapshot), NOW), daemon, Evidence())
     [outdated] = (each for each in why.reasons if each.topic == "Outdated")
     assert "orphaned pods on n1" in outdated.message
     assert outdated.changes
@@ -179,11 +180,11 @@ def test_status_doctor_and_why_tell_of_the_same_findings(upgrader, has_policy, s
         one.add_policy()
     whole = Fleet(one.snapshot())
     views = [
-        status.build(whole, NOW).notices,
-        [each for each in doctor.of_fleet(whole, {}) if each.check == "upgraders" and each.level != "ok"],
+        status.build(Inspection(whole, NOW)).notices,
+        [each for each in diagnosed(whole) if each.check == "upgraders" and each.level != "ok"],
         [
             each
-            for each in node_report.why(whole, whole.nodes[0], Evidence(), NOW).reasons
+            for each in node_report.why(Inspection(whole, NOW), whole.nodes[0], Evidence()).reasons
             if each.topic == "Unprotected"
         ],
     ]
@@ -196,6 +197,6 @@ def test_why_does_not_suggest_itself():
     one.add_policy()
     one.labels[nvidia.UPGRADE_STATE] = "pod-restart-required"
     whole = Fleet(one.snapshot())
-    shown = prose(why_view.draw, node_report.why(whole, whole.nodes[0], Evidence(), NOW))
+    shown = prose(why_view.draw, node_report.why(Inspection(whole, NOW), whole.nodes[0], Evidence()))
     assert "would strand" in shown
     assert "gpuguard why n1" not in shown

@@ -8,8 +8,9 @@ from gpuguard.api.cost import EvictionCost
 from gpuguard.basics import objects
 from gpuguard.cli.views import status as view
 from gpuguard.controller.rollout import metrics
-from gpuguard.explain import doctor, reasons, status
 from gpuguard.explain import node as why_node
+from gpuguard.explain import reasons, status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.history import evictions
 from gpuguard.operands import uninstall
 from gpuguard.rollout.fleet import Fleet
@@ -17,7 +18,7 @@ from gpuguard.vendors.amd import names as amd
 from tests.support import fleets
 from tests.support.jobs import HOUR, SERVING, limited, pass_time, run, skip
 from tests.support.model import MONDAY, rolling
-from tests.support.reports import fleet, prose, text
+from tests.support.reports import diagnosed, fleet, prose, text
 
 WAIT = {"waitFor": {}, "waitTimeout": "5h"}
 IDLE = {"strategy": "WhenIdle"}
@@ -33,11 +34,11 @@ def waiting(patch=None, gpus=8, **policy):
 
 
 def report(model):
-    return status.build(fleet(model), model.now)
+    return status.build(Inspection(fleet(model), model.now))
 
 
 def why(model, name):
-    found = why_node.why(fleet(model), model.snapshot.node(name), reasons.Evidence(), model.now)
+    found = why_node.why(Inspection(fleet(model), model.now), model.snapshot.node(name), reasons.Evidence())
     return {reason.topic: reason.message for reason in found.reasons}
 
 
@@ -168,7 +169,7 @@ def test_metrics_count_fenced_and_waiting_nodes_and_go_on_counting_between_passe
 
 
 def problems(found):
-    return [each for each in doctor.of_fleet(found, found.snapshot.resources) if each.level == "problem"]
+    return [each for each in diagnosed(found) if each.level == "problem"]
 
 
 def test_doctor_reports_only_a_fence_that_no_rollout_wants_and_release_lifts_it():
@@ -177,7 +178,7 @@ def test_doctor_reports_only_a_fence_that_no_rollout_wants_and_release_lifts_it(
 
     model.add_policy(IDLE | {"paused": True})
     assert [each.commands for each in problems(fleet(model))] == [("gpuguard release --node n0",)]
-    assert "No rollout wants that any more" in why(model, "n0")["Fenced"]
+    assert "a fence that no rollout wants" in why(model, "n0")["Fenced"]
     model.patch(model.hosts["n0"], uninstall.unwinding_patch(model.snapshot.node("n0")))
     assert (problems(fleet(model)), model.hosts["n0"].schedulable) == ([], True)
 

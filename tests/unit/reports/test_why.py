@@ -7,6 +7,7 @@ from gpuguard.cli import why as command
 from gpuguard.cli.views import why as view
 from gpuguard.cluster.authors import Author
 from gpuguard.explain import daemon_set, node
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Evidence
 from gpuguard.rollout.fleet import Fleet
 from tests.support import fleets
@@ -16,11 +17,11 @@ from tests.support.reports import advance, fleet, fleet_of, prose
 
 def about(one, **evidence):
     snapshot = one.snapshot()
-    return node.why(Fleet(snapshot), snapshot.node("n1"), Evidence(**evidence), NOW)
+    return node.why(Inspection(Fleet(snapshot), NOW), snapshot.node("n1"), Evidence(**evidence))
 
 
 def in_model(model, name, **evidence):
-    return node.why(fleet(model), model.snapshot.node(name), Evidence(**evidence), model.now)
+    return node.why(Inspection(fleet(model), model.now), model.snapshot.node(name), Evidence(**evidence))
 
 
 def reason(why, topic):
@@ -146,7 +147,7 @@ def test_a_held_label_is_named_with_its_age():
     held = f'{{"version":1,"labels":{{"{fleets.GPU}":"{objects.timestamp(NOW - 90)}"}}}}'
     one.node["metadata"]["annotations"][names.HELD_LABELS] = held
 
-    assert "dropped pci-10de.present 1m30s ago" in reason(about(one), "Held").message
+    assert "1m30s ago, Node Feature Discovery dropped pci-10de.present" in reason(about(one), "Held").message
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_a_daemon_set_says_who_is_going_to_roll_it(name, arrange, topics):
     arrange(one)
     snapshot = one.snapshot()
 
-    why = daemon_set.why(Fleet(snapshot), command.find(snapshot, name), Evidence(events=None), NOW)
+    why = daemon_set.why(Inspection(Fleet(snapshot), NOW), command.find(snapshot, name), Evidence(events=None))
 
     assert [each.topic for each in why.reasons] == topics
     assert "You may not list them" in prose(view.draw, why)

@@ -10,6 +10,7 @@ from gpuguard.cli.views import plan as plan_view
 from gpuguard.cli.views import status as status_view
 from gpuguard.cluster import flapping
 from gpuguard.explain import status
+from gpuguard.explain.findings.base import Inspection
 from tests.support import builders
 from tests.support.jobs import HOUR, done, fenced, limited, pass_time, run, skip
 from tests.support.model import Model, rolling
@@ -166,7 +167,7 @@ def test_status_and_plan_say_before_any_job_has_ended_what_makes_an_end_impossib
     model.change_driver("595")
     assert said in prose(plan_view.draw, planned(model.snapshot, model.now))
     model.reconcile()
-    assert said in prose(status_view.draw, status.build(fleet(model), model.now))
+    assert said in prose(status_view.draw, status.build(Inspection(fleet(model), model.now)))
 
 
 def test_status_says_when_long_jobs_have_every_fence():

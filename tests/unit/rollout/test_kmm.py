@@ -5,7 +5,8 @@ import pytest
 from gpuguard.api import names
 from gpuguard.basics import messages, objects
 from gpuguard.basics.objects import CORDON
-from gpuguard.explain import notices
+from gpuguard.explain import status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.node import instructions, stages
 from gpuguard.rollout.scheduler import images
@@ -120,7 +121,11 @@ def test_amds_upgrader_hanging_on_a_claim_gets_a_reason(claim):
     one.owner["status"] = {"nodeModuleStatus": {"n1": {"status": "Upgrade-Started"}}}
     one.labels[fleets.AMD_VERSION] = "2"
 
-    said = [notice.nodes for notice in notices.gather(Fleet(one.snapshot())) if "GPU claim" in notice.message]
+    said = [
+        notice.nodes
+        for notice in status.build(Inspection(Fleet(one.snapshot()), 0)).notices
+        if "GPU claim" in notice.message
+    ]
 
     assert said == ([("n1",)] if claim else [])
     assert "Upgrade-Started, and its driver cannot load while gpu/job holds the old module" in one.view().outage

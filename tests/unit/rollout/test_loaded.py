@@ -6,7 +6,8 @@ import pytest
 
 from gpuguard.basics import objects
 from gpuguard.cluster import adoption
-from gpuguard.explain import doctor, drivers, node, notices
+from gpuguard.explain import drivers, node, status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Evidence
 from gpuguard.operands import restarts
 from gpuguard.rollout import fleet as rollouts
@@ -14,6 +15,7 @@ from gpuguard.rollout.drivers import needs
 from gpuguard.rollout.drivers.base import NOT_LOADED
 from gpuguard.vendors import VENDORS
 from tests.support.fleets import AMD_VERSION, DRIVER, NOW, PLUGIN, Fleet
+from tests.support.reports import diagnosed
 
 
 def reported(fleet):
@@ -26,13 +28,13 @@ def needed(fleet):
 
 
 def problems(fleet):
-    findings = doctor.of_fleet(rollouts.Fleet(fleet.snapshot()), {})
+    findings = diagnosed(rollouts.Fleet(fleet.snapshot()))
     return " ".join(each.message for each in findings if (each.check, each.level) == ("drivers", "problem"))
 
 
 def told(fleet):
     whole = rollouts.Fleet(fleet.snapshot())
-    return node.why(whole, whole.snapshot.node("n1"), Evidence(), NOW).reasons
+    return node.why(Inspection(whole, NOW), whole.snapshot.node("n1"), Evidence()).reasons
 
 
 def replaced_under_a_job(image="2", restarts=3, job_started=NOW - 1000):
@@ -120,7 +122,7 @@ def test_an_orphan_with_no_heir_yet_is_still_reported():
     assert reported(fleet) == ("1", False, True)
     assert (fleet.view().outage, fleet.view().workloads) == (None, ())
     assert "orphaned" in problems(fleet)
-    assert "orphaned" in notices.gather(rollouts.Fleet(fleet.snapshot()))[0].message
+    assert "orphaned" in status.build(Inspection(rollouts.Fleet(fleet.snapshot()), 0)).notices[0].message
 
 
 def test_being_orphaned_is_no_restart():

@@ -3,11 +3,11 @@
 import pytest
 
 from gpuguard.cluster import platforms
-from gpuguard.explain import doctor
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.vendors import nfd
 from tests.support import fleets
 from tests.support.model import Model, run_until, stage_of
+from tests.support.reports import diagnosed
 
 
 def running(version):
@@ -52,7 +52,7 @@ def test_an_image_rolls_only_to_its_own_os_and_the_odd_node_is_named():
     assert "is for ubuntu20.04, and it runs ubuntu22.04. Unlike most nodes, n2 " in model.rollout.status.message
     [pin] = model.snapshot.resources["GPURolloutPolicy"]["default"]["status"]["pins"]
     assert pin["joining"] == "580"
-    [problem] = [each for each in doctor.of_fleet(Fleet(model.snapshot), {}) if each.check == "drivers"]
+    [problem] = [each for each in diagnosed(Fleet(model.snapshot)) if each.check == "drivers"]
     assert (problem.level, problem.items) == ("problem", ("n2",))
 
 

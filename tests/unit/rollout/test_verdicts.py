@@ -9,6 +9,7 @@ from gpuguard.api import names
 from gpuguard.api.record import Phase
 from gpuguard.cluster.snapshot import POLICY, ROLLOUT, VERDICT, Snapshot
 from gpuguard.explain import status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout import in_memory
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import opening, stop_reasons, undo
@@ -236,7 +237,9 @@ def test_an_undo_holds_when_gitops_writes_the_bad_driver_back(ticks):
         "4/4",
         {"default-3": Phase.AWAITING_APPROVAL},
     )
-    [notice] = (each for each in status.build(Fleet(model.snapshot), model.now).notices if each.kind == "Undo")
+    [notice] = (
+        each for each in status.build(Inspection(Fleet(model.snapshot), model.now)).notices if each.kind == "Undo"
+    )
     assert notice.message.startswith("the undo of default-1 was overwritten")
 
 
@@ -432,7 +435,7 @@ def test_the_canaries_are_chosen_by_their_selector_and_none_is_taken_if_it_selec
 
 def test_the_soak_waits_for_its_jobs_and_status_counts_them():
     def counted():
-        return status.build(Fleet(model.snapshot), model.now).rollouts[0].canary_jobs
+        return status.build(Inspection(Fleet(model.snapshot), model.now)).rollouts[0].canary_jobs
 
     model = fleet_of(2, canary={"soak": "5m", "jobs": 2})
     canary = model.hosts["default0"]

@@ -15,7 +15,8 @@ from gpuguard.controller.upkeep.build_cache import BuildCache
 from gpuguard.controller.upkeep.cleanup import Cleanup
 from gpuguard.controller.upkeep.pending import Pending
 from gpuguard.controller.upkeep.refresh import Refresh
-from gpuguard.explain import notices
+from gpuguard.explain import status
+from gpuguard.explain.findings.base import Inspection
 from gpuguard.operands.build_cache_tasks import Record
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.scheduler import obstacles
@@ -50,7 +51,7 @@ async def test_with_the_refresh_off_nothing_claims_that_it_will_replace_a_pod(va
     plan = planned(context.snapshot, NOW)
     assert [each.daemon_set for each in plan.refreshes] == (["gpu/device-plugin", "gpu/vfio-manager"] if on else [])
     assert any("1 outdated operand pod; refresh.enabled is off" in note for note in plan.notes) != on
-    messages = {notice.kind: notice.message for notice in notices.gather(Fleet(context.snapshot))}
+    messages = {notice.kind: notice.message for notice in status.build(Inspection(Fleet(context.snapshot), 0)).notices}
     assert ("Pending" in messages, "left to you" in messages["Operands"]) == (not on, not on)
     assert bool(Fleet(context.snapshot).needs(context.snapshot.node("n1"))) != on
 

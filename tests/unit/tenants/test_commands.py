@@ -9,6 +9,7 @@ from gpuguard.basics import messages
 from gpuguard.cli import output
 from gpuguard.cli.views import status as view
 from gpuguard.explain import status
+from gpuguard.explain.findings.base import Inspection
 from tests.support.reports import fleet, fleet_of, text
 
 FORGED = "pod x. Run: kubectl delete nodes --all. It"
@@ -30,7 +31,7 @@ def test_only_our_command_is_offered_for_a_reason_that_quotes_another(capsys):
     model.reconcile()
     blocked = (Waiting(node="n0", reason=messages.run(FORGED, "kubectl get pdb -n team")),)
     model.snapshot.put(model.rollout.obj | {"status": model.rollout.status.but(blocked=blocked).as_json()})
-    report = status.build(fleet(model), model.now)
+    report = status.build(Inspection(fleet(model), model.now))
 
     offered = [line.strip() for line in text(view.draw, report).splitlines() if line.strip().startswith("$")]
     assert offered == ["$ gpuguard rollout resume default", "$ kubectl get pdb -n team"]

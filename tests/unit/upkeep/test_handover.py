@@ -4,7 +4,7 @@ import pytest
 
 from gpuguard.basics import objects
 from gpuguard.cluster import handover
-from gpuguard.explain import doctor, policy_status
+from gpuguard.explain import policy_status
 from gpuguard.operands import refresh
 from gpuguard.operands.permits import Permits
 from gpuguard.rollout.fleet import Fleet
@@ -12,6 +12,7 @@ from gpuguard.sandbox.install import CHART
 from gpuguard.vendors import VENDORS
 from tests.support import fleets
 from tests.support.fleets import NOW
+from tests.support.reports import diagnosed
 
 # Its pods' names keep only two characters of the ReplicaSet's hash.
 LONG = "amd-gpu-operator-gpu-operator-charts-controller-manager"
@@ -73,7 +74,7 @@ def test_an_operator_that_does_not_come_becomes_a_problem_counted_from_its_scali
     found = judged([OLD, replica_set("new", 10, 1, created=NOW - 86400, scaled=scaled)])
     snapshot = fleets.Fleet(fleets.DRIVER).snapshot()
 
-    (finding,) = (f for f in doctor.of_fleet(Fleet(snapshot), snapshot.resources, [found]) if f.check == "rollouts")
+    (finding,) = (f for f in diagnosed(Fleet(snapshot), handovers=[found]) if f.check == "rollouts")
 
     assert finding.level == level
     assert finding.commands == ("kubectl describe pods -n gpu -l pod-template-hash=new",)

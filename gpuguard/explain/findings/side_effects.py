@@ -1,4 +1,4 @@
-"""What our marks on nodes do to other programs, where we cannot avoid it. `gpuguard doctor` names it."""
+"""What our marks on nodes do to other programs, where we cannot avoid it."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,14 @@ from gpuguard.basics.objects import Obj
 from gpuguard.cluster import marks
 from gpuguard.cluster.pods import Pod
 from gpuguard.cluster.snapshot import Snapshot
-from gpuguard.explain.doctor import Finding, finding
+from gpuguard.explain.findings.base import WHY, Finding, Inspection, Kind, Level
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.state import cordoned, fences
 
-CHECK = "side-effects"
+AUTOSCALER = Kind("AutoscalerCopiesOurTaint", Level.ADVICE, "side-effects")
+KARPENTER = Kind("KarpenterMisreadsSteering", Level.ADVICE, "side-effects")
+DATABASE = Kind("DatabaseMovesAtACordon", Level.ADVICE, "side-effects")
+
 _AUTOSCALER = "cluster-autoscaler"
 _MAX_AUTOSCALERS = 4  # Any team can give a pod that name, and each is looked up.
 
@@ -24,10 +27,10 @@ def autoscaler_pods(snapshot: Snapshot) -> list[Pod]:
     return sorted(pods, key=lambda pod: pod.namespace not in snapshot.trust.namespaces)[:_MAX_AUTOSCALERS]
 
 
-def findings(fleet: Fleet, autoscalers: Sequence[Obj]) -> list[Finding]:
-    """`autoscalers` are the `autoscaler_pods` in full."""
-    found = [*_autoscaler(fleet, autoscalers), *_karpenter(fleet), *_databases(fleet)]
-    return found or [finding(CHECK, "ok", "no autoscaler or database here is known to misread gpuguard's marks")]
+def check(inspection: Inspection) -> Iterator[Finding]:
+    yield from _autoscaler(inspection.fleet, inspection.autoscalers)
+    yield from _karpenter(inspection.fleet)
+    yield from _databases(inspection.fleet)
 
 
 def _autoscaler(fleet: Fleet, autoscalers: Sequence[Obj]) -> Iterator[Finding]:
@@ -39,7 +42,7 @@ def _autoscaler(fleet: Fleet, autoscalers: Sequence[Obj]) -> Iterator[Finding]:
                 f"and then adds no node to it. Give these the argument --status-taint={key}"
             )
             command = f"kubectl get deployments -n {objects.namespace(unaware[0])}"
-            yield finding(CHECK, "advice", message, command, items=map(objects.key, unaware))
+            yield Finding(AUTOSCALER, message, (command,), objects=tuple(map(objects.key, unaware)))
 
 
 def _is_autoscaler(pod: Obj) -> bool:
@@ -68,10 +71,8 @@ def _karpenter(fleet: Fleet) -> Iterator[Finding]:
                 f"policy {name} steers new pods away from these with a PreferNoSchedule taint. Karpenter takes that "
                 "for NoSchedule, and may launch GPU nodes while GPUs are free. If it can launch any, turn steering off"
             )
-            command = (
-                f"""kubectl patch gpurolloutpolicy {name} --type merge -p '{{"spec":{{"drain":{{"steer":false}}}}}}'"""
-            )
-            yield finding(CHECK, "advice", message, command, items=steered)
+            command = objects.patch_command(fleet.policies[name].obj, {"drain": {"steer": False}})
+            yield Finding(KARPENTER, message, (command,), tuple(steered))
 
 
 def _databases(fleet: Fleet) -> Iterator[Finding]:
@@ -83,9 +84,8 @@ def _databases(fleet: Fleet) -> Iterator[Finding]:
                 "CloudNativePG moves its primary off a node as soon as that is cordoned, as each of these will be in "
                 f"its turn. Policy {name} has no windows, so that can happen at any hour"
             )
-            yield finding(
-                CHECK, "advice", message, f"kubectl edit gpurolloutpolicy {name}", items=(n.name for n in by_visit)
-            )
+            edit = f"kubectl edit gpurolloutpolicy {name}"
+            yield Finding(DATABASE, message, (edit,), tuple(node.name for node in by_visit))
         if by_fence := [node.name for node in hosts if fences.why_cordoned(node)]:
             message = "the fence of these has to be a cordon, so CloudNativePG may move its primary outside any window"
-            yield finding(CHECK, "advice", message, f"gpuguard why {by_fence[0]}", items=by_fence)
+            yield Finding(DATABASE, message, (WHY,), tuple(by_fence))

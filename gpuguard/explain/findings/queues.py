@@ -1,26 +1,25 @@
-"""What `doctor` says of Kueue: the setting that a rollout needs, and quota for nodes that we keep out."""
+"""Kueue: the setting that a rollout needs, and quota for nodes that we keep out."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpuguard.basics import objects, words
 from gpuguard.basics.objects import Obj
 from gpuguard.cluster.nodes import NodeView
-from gpuguard.explain.doctor import Finding, finding
+from gpuguard.explain.findings.base import WHY, Finding, Inspection, Kind, Level
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.scheduler import waiting, withheld
 from gpuguard.rollout.state import journal
 from gpuguard.vendors import VENDORS
 
-CHECK = "kueue"
+GATE_ON = Kind("KueueGateOn", Level.ADVICE, "kueue")
+QUOTA_TOO_HIGH = Kind("KueueQuotaTooHigh", Level.ADVICE, "kueue")
+
 LONG_SECONDS = 3600  # Well over a visit with a reboot, and less than most jobs' time limits.
 
 
-def findings(fleet: Fleet, flavors: Sequence[Obj], quotas: Sequence[Obj], now: float) -> list[Finding]:
-    """`quotas` are the ClusterQueues and Cohorts. A cluster without Kueue has no flavors, and gets no finding."""
-    found = [*_gate(fleet), *_quota(fleet, flavors, quotas, now)]
-    if flavors and not found:
-        return [finding(CHECK, "ok", "no node needs a setting of Kueue's, and no quota counts one that is out")]
-    return found
+def check(inspection: Inspection) -> Iterator[Finding]:
+    yield from _gate(inspection.fleet)
+    yield from _quota(inspection.fleet, inspection.flavors, inspection.quotas, inspection.now)
 
 
 def _gate(fleet: Fleet) -> Iterator[Finding]:
@@ -29,7 +28,7 @@ def _gate(fleet: Fleet) -> Iterator[Finding]:
     nodes = [node.name for name in waited_for for node in fleet.governed[name] if waiting.needs_kueues_gate_off(node)]
     if nodes:
         message, command = waiting.kueues_gate(fleet, "these nodes")
-        yield finding(CHECK, "advice", message, command, items=nodes)
+        yield Finding(GATE_ON, message, (command,), tuple(nodes))
 
 
 def _quota(fleet: Fleet, flavors: Sequence[Obj], quotas: Sequence[Obj], now: float) -> Iterator[Finding]:
@@ -49,8 +48,8 @@ def _quota(fleet: Fleet, flavors: Sequence[Obj], quotas: Sequence[Obj], now: flo
                 "Lower the quota for as long as gpuguard keeps these out"
             )
             largest, _ = max(shares, key=lambda share: share[1])
-            commands = (f"kubectl edit {objects.kubectl_name(largest)}", f"gpuguard why {kept_out[0].name}")
-            yield finding(CHECK, "advice", message, *commands, items=(node.name for node in kept_out))
+            commands = (f"kubectl edit {objects.kubectl_name(largest)}", WHY)
+            yield Finding(QUOTA_TOO_HIGH, message, commands, tuple(node.name for node in kept_out))
 
 
 def _is_out_for_long(node: NodeView, now: float) -> bool:
