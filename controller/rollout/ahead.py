@@ -19,7 +19,7 @@ def report(context: Context, fleet: Fleet) -> None:
         AHEAD.labels(name).set(len({each.node.name for each in found}))
         for each in found:
             if not any(pin.uid == each.source.uid and pins.is_ahead(pin, each.node) for pin in policy.status.pins):
-                note = f"No rollout took this node, but {each.story}. See: gpuguard why {each.node.name}"
+                note = f"No rollout started this node, but {each.story}. See: gpuguard why {each.node.name}"
                 context.events.emit(each.node.obj, "GotAhead", note, warning=True)
 
 

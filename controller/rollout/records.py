@@ -115,7 +115,7 @@ class Records(RolloutStore):
                 events.emit(after.obj, each.type, each.message, warning=True)
         for blocked in set(new.blocked) - set(old.blocked):
             if node := fleet.snapshot.node(blocked.node):
-                events.emit(node.obj, "Preflight", f"Passed over by {after.name}: {blocked.reason}", warning=True)
+                events.emit(node.obj, "Preflight", f"Blocked in {after.name}: {blocked.reason}", warning=True)
         target, text = fleet.spec_of(after).notifications, notifications.news(before, after)
         if target and text:
             self._notifier.post(target, after, text)

@@ -69,4 +69,4 @@ class Restarts:
         cause, story = restarts.explain(restart, source, authors.last(source))
         RESTARTS.labels(vendor, cause).inc()
         note = f"The {VENDORS[vendor].title} driver restarted: {story}. See: gpuguard why {objects.name(node)}"
-        self._context.events.emit(node, "DriverRestarted", note, warning=cause != restarts.Cause.CHANGE)
+        self._context.events.emit(node, "DriverRestarted", note, warning=cause != restarts.Cause.CHANGE, action=cause)

@@ -45,7 +45,7 @@ async def _in_the_installation(context: Context, fleet: Fleet) -> Result | None:
     client, settings, reinstall = context.client, context.settings, helm.upgrade(context.snapshot)
     configuration = await client.find(resources.MUTATING_WEBHOOKS, settings.install.name) or {}
     if all(hook["name"] != HOOK for hook in configuration.get("webhooks", ())):
-        return result(CHECK, "problem", f"the hook {HOOK} is missing, so no new driver pod is pinned", reinstall)
+        return result(CHECK, "problem", f"the webhook {HOOK} is missing, so no new driver pod is pinned", reinstall)
     if not backstop.wanted(fleet).daemon_sets:
         return None
     consequence = "so a driver that is being held back would reach new pods while the webhook is down"

@@ -61,7 +61,7 @@ async def certificates(context: Context) -> Result:
     hooks = [hook for each in (await _configurations(context)).values() if each for hook in each["webhooks"]]
     bundles = {hook["name"]: base64.b64decode(hook["clientConfig"].get("caBundle", "")) for hook in hooks}
     if empty := [name for name, pem in bundles.items() if not _has_current_certificate(pem, now)]:
-        message = "the caBundle of these hooks is empty or expired, so the API server cannot call them"
+        message = "the caBundle of these webhooks is empty or expired, so the API server cannot call them"
         return result(check, "problem", message, _logs(context), items=empty)
     try:
         secret = await _serving_secret(context)
@@ -77,9 +77,9 @@ async def certificates(context: Context) -> Result:
         return result(check, "problem", f"the serving certificate {when}, and is not being renewed", _logs(context))
     trusted = (name for name, pem in bundles.items() if any(rotation.is_trusted(each, pem, now) for each in chain))
     if distrusting := sorted(bundles.keys() - set(trusted)):
-        message = "the caBundle of these hooks does not trust the serving certificate"
+        message = "the caBundle of these webhooks does not trust the serving certificate"
         return result(check, "problem", message, _logs(context), items=distrusting)
-    return result(check, "ok", f"trusted by every hook, and good for {int(left // rotation.DAY)} more days")
+    return result(check, "ok", f"trusted by every webhook, and good for {int(left // rotation.DAY)} more days")
 
 
 async def host_tasks(context: Context) -> Result:

@@ -17,9 +17,8 @@ from gpuguard.vendors.base import Resources
 MISSHAPEN = (TypeError, AttributeError, KeyError)
 """What reading an edit raises when it has a shape that the API server's schema would refuse."""
 UNFORESEEN = (
-    "This plan is for the chart that is installed. It cannot foresee a new chart's default versions, nor what a new "
-    "operator writes into its DaemonSets: expect those to drain every node once, even if the driver's version stays. "
-    "To see first, set approval: Manual in the policy, upgrade, and plan again"
+    "This plan assumes the installed chart. A new chart or operator may drain every node once, even with the same "
+    "driver. To see first, set approval: Manual, upgrade, and plan again"
 )
 
 _CHART = "helm.sh/chart"

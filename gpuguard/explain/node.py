@@ -111,13 +111,13 @@ def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evi
     refusals = rollout.blocked | ({node.name: evidence.refusal} if evidence.refusal else {})
     choice = schedule.choose(fleet, rollout, schedule.Findings(refusals), now)
     if blocker := choice.blocked.get(node.name):
-        untouched = "" if node.fenced else ", untouched"
-        return Answer(topic="Blocked", message=f"rollout {rollout.name} passes it over{untouched}: " + blocker)
+        untouched = "" if node.fenced else ", and leaves it untouched"
+        return Answer(topic="Blocked", message=f"rollout {rollout.name} cannot start it{untouched}: " + blocker)
     if reason := choice.waiting.get(node.name):
         until = _end_of_waiting(fleet, rollout, node, now)
         if choice.stop_reason and stop_reasons.find(fleet, rollout):
             until += ". The rollout itself waits: " + choice.stop_reason.reason
-        return Answer(topic="Waiting", message=f"rollout {rollout.name} has put off its turn: {reason}" + until)
+        return Answer(topic="Waiting", message=f"rollout {rollout.name} has not started it yet: {reason}" + until)
     wait = _what_it_waits_for(fleet, rollout, node, choice)
     return Answer(topic="Queued", message=f"rollout {rollout.name} has yet to start it: " + wait)
 

@@ -1,6 +1,5 @@
 """Why a node's driver last started. The controller's Event knows; once that has expired, the pod's times suggest."""
 
-import re
 from collections.abc import Iterator
 
 from gpuguard.api.record import Rollout
@@ -9,8 +8,9 @@ from gpuguard.basics.words import counted
 from gpuguard.cluster.daemons import OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView, OperandPod
 from gpuguard.cluster.pods import Pod, logs
-from gpuguard.explain import phrases, reasons
+from gpuguard.explain import activity, phrases, reasons
 from gpuguard.explain.reasons import Answer, Evidence
+from gpuguard.operands.restarts import Cause
 from gpuguard.rollout import drivers
 from gpuguard.rollout.drivers.base import Loaded
 from gpuguard.rollout.fleet import Fleet
@@ -23,8 +23,8 @@ _EVENT_SKEW_SECONDS = 30
 
 def reasons_for(fleet: Fleet, node: NodeView, evidence: Evidence, now: float) -> Iterator[Answer]:
     running = [each for each in node.operands if each.role == Role.DRIVER and not each.pod.terminating]
-    if told := _from_event(fleet, node, running, evidence, now):
-        yield told
+    if recorded := _from_event(fleet, node, running, evidence, now):
+        yield recorded
         return
     for daemon, pod in running:
         if pod.restarts:
@@ -40,18 +40,20 @@ def _from_event(
     fleet: Fleet, node: NodeView, running: list[OperandPod], evidence: Evidence, now: float
 ) -> Answer | None:
     """None if no Event tells of the latest start."""
-    told = [event for event in evidence.history or () if event.reason == "DriverRestarted"]
-    at = objects.seconds(told[-1].at) if told else None
+    events = [each for each in evidence.events or () if each.get("reason") == "DriverRestarted"]
+    if not events:
+        return None
+    last = max(events, key=lambda each: (activity.event(each).at, each.get("eventTime") or ""))
+    at = objects.seconds(activity.event(last).at)
     # An Event is sent when the new pod appears, or when the container starts again in the old one.
     latest = max(((pod.started or 0) if pod.restarts else pod.created for _, pod in running), default=0)
     if not at or at <= latest - _EVENT_SKEW_SECONDS:
         return None
-    story = told[-1].message.removesuffix(messages.offer(". See", f"gpuguard why {node.name}"))
+    story = activity.event(last).message.removesuffix(messages.offer(". See", f"gpuguard why {node.name}"))
     message = f"{phrases.ago(at, now)}, {story[:1].lower()}{story[1:]}"
     for daemon, pod in running:
-        if f"{daemon.name} changed (" in story and daemon.is_met_by(pod):
-            # The Event has room for only part of the diff, so the whole one takes its place.
-            return _with_last_change(re.sub(r" changed \(.*\)", " changed", message), fleet, daemon, evidence)
+        if last.get("action") == Cause.CHANGE and daemon.is_met_by(pod):  # The Event has only part of the diff.
+            return _with_last_change(message, fleet, daemon, evidence)
     return _restart(message)
 
 
@@ -74,7 +76,7 @@ def _replaced(
     first_possible = max(objects.created(node.obj), objects.created(daemon.obj))
     revised = objects.created(daemon.revisions.get(pod.revision, {}))
     if _follows(pod.created, first_possible) and not (has_last_change and first_possible <= revised <= pod.created):
-        return _restart(f"none since the driver's first {made}")
+        return _restart(f"none. The driver has run since it was installed: {made}")
     if has_last_change:
         lead = f"{made}, and no Event tells why any more. It has the last change to {daemon.name}, the likeliest cause"
         return _with_last_change(lead, fleet, daemon, evidence)

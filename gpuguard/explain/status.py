@@ -13,7 +13,7 @@ from gpuguard.explain.bills import Cost, Finish
 from gpuguard.explain.findings.base import Finding, Inspection, NoticeKind
 from gpuguard.rollout.drivers.base import Driver
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import deadlines
+from gpuguard.rollout.lifecycle import canary, deadlines
 from gpuguard.rollout.scheduler import schedule, withheld
 from gpuguard.rollout.state import journal
 
@@ -50,6 +50,8 @@ class RolloutSummary(WithReasons):
     awaits_jobs: bool = False
     canary_jobs: int | None = None
     """How many GPU workloads have run on its canaries, if it has any."""
+    soak: str = ""
+    """What its canaries have yet to show."""
     deadline: str = ""
     deadline_risk: str = ""
     hindrance: str = ""
@@ -139,6 +141,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         waiting=status.waiting if rollout.is_active else 0,
         fenced=len(withheld.fenced(fleet, rollout)),
         canary_jobs=len(status.canary_jobs) if status.canaries and fleet.spec_of(rollout).canary else None,
+        soak=(rollout.is_active and canary.why_soaking(fleet, rollout, now)) or "",
         awaits_jobs=bool(waiting),
         deadline=status.deadline.at if status.deadline else "",
         hindrance=status.hindrance,

@@ -15,7 +15,7 @@ MAX_SHOWN = 30  # For the whole fleet.
 _OUTCOMES = {
     Outcome.OPEN: ("in flight", "cyan"),
     Outcome.DONE: ("done", "green"),
-    Outcome.GIVEN_BACK: ("given back", "yellow"),
+    Outcome.GIVEN_BACK: ("returned to service", "yellow"),
     Outcome.FAILED: ("failed", "bold red"),
     Outcome.SUPERSEDED: ("superseded", "yellow"),
     Outcome.INTERRUPTED: ("interrupted", "yellow"),
@@ -66,7 +66,7 @@ def _decision(page: Page, decision: Decision) -> None:
 
 def _visit(page: Page, visit: Entry, *, in_full: bool) -> None:
     attempt = f", attempt {visit.attempt}" if visit.attempt > 1 else ""
-    page.paragraph((visit.started_at, "dim"), "  ", (visit.node, "bold"), f" taken by {visit.rollout}{attempt}")
+    page.paragraph((visit.started_at, "dim"), "  ", (visit.node, "bold"), f" visited by {visit.rollout}{attempt}")
     is_change = visit.from_version != visit.to_version
     driver = f"{visit.from_version or 'none'} -> {visit.to_version}" if is_change else visit.to_version
     page.line(f"driver {driver or 'unknown'}", ", rebooted" if visit.rebooted else "", indent=2)

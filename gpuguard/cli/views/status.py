@@ -61,7 +61,9 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
     if not rollout.phase.is_final:
         states = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count > 0)
         page.line(states, f"; {rollout.fenced:,} fenced" if rollout.fenced else "", indent=2)
-        if rollout.canary_jobs is not None:
+        if rollout.soak not in rollout.message:
+            page.line(rollout.soak, indent=2)
+        if rollout.canary_jobs:
             page.line(f"{counted(rollout.canary_jobs, 'GPU workload')} ran on the canaries", indent=2)
         bill.deadline(page, rollout.deadline, rollout.deadline_risk, now)
         if rollout.hindrance != rollout.message:
@@ -69,7 +71,8 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
     if rollout.cost != Cost():
         cost = rollout.cost
         lost, withheld = bill.hours(cost.gpu_hours_lost), bill.hours(cost.gpu_hours_withheld)
-        page.line(f"{counted(cost.jobs_killed, 'job')} killed, {lost} GPU-hours lost, {withheld} withheld", indent=2)
+        killed = counted(cost.jobs_killed, "job")
+        page.line(f"{killed} killed, {lost} GPU-hours lost, {withheld} GPU-hours withheld", indent=2)
     if rollout.phase == Phase.AWAITING_APPROVAL:
         page.changes(rollout.changes, indent=2)
     elif rollout.from_version == rollout.to_version and not rollout.phase.is_final:

@@ -68,7 +68,7 @@ async def test_cordons_that_are_made_or_lifted_in_flight_are_respected(cluster, 
     with sim.hold("build"):
         await sim.nvidia.set_driver(version=driving.NEW)
         await driving.stage(cluster, quarantined, "Load")
-        assert "passes it over, untouched: it is cordoned by kubectl" in " ".join(
+        assert "cannot start it, and leaves it untouched: it is cordoned by kubectl" in " ".join(
             (await driving.cli(cluster, "why", lifted)).split()
         )
         await cluster.kubectl("label", "node", lifted, untouched, "gpuguard.io/despite-cordon=true")

@@ -25,7 +25,7 @@ def test_a_rollout_shows_its_progress_versions_and_nodes_in_flight():
         "Rollout default-1  NVIDIA driver 580 -> 595  Progressing",
         "  ########>>>>>>>>------------------  2/8 done, about 11m left",
         "  2 in flight, 4 to come",
-        "  0 jobs killed, 0 GPU-hours lost, 1.3 withheld",
+        "  0 jobs killed, 0 GPU-hours lost, 1.3 GPU-hours withheld",
         "",
         "Drivers",
         "  NVIDIA 595  2 nodes",

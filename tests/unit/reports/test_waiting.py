@@ -50,7 +50,7 @@ def test_status_shows_who_waits_the_deadline_and_the_cost():
         "  ###########-----------------------  1/3 done, time left unknown, at most 7d1h",
         "  2 waiting for jobs; 1 fenced",
         "  Deadline 2027-01-11T00:00:00Z, in 6d23h",
-        "  0 jobs killed, 0 GPU-hours lost, 0.5 withheld",
+        "  0 jobs killed, 0 GPU-hours lost, 0.5 GPU-hours withheld",
         "",
         "Drivers",
         "  NVIDIA 595  1 node",

@@ -81,7 +81,11 @@ def test_an_event_about_an_earlier_restart_is_not_given_for_the_last():
             None,
             "the pod was deleted, or the node lost a label",
         ),
-        (lambda one: one.node["metadata"].update(creationTimestamp=objects.timestamp(NOW - 2050)), None, "none since"),
+        (
+            lambda one: one.node["metadata"].update(creationTimestamp=objects.timestamp(NOW - 2050)),
+            None,
+            "since it was installed",
+        ),
     ],
 )
 def test_once_events_have_expired_the_pod_still_tells(arrange, ready_since, story):
