@@ -4,8 +4,6 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
-from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from gpuguard.api.settings import Settings

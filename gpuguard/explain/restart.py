@@ -1,5 +1,6 @@
 """Why a node's driver last started. The controller's Event knows; once that has expired, the pod's times suggest."""
 
+import re
 from collections.abc import Iterator
 
 from gpuguard.api.record import Rollout
@@ -52,8 +53,9 @@ def _from_event(
     story = activity.event(last).message.removesuffix(messages.offer(". See", f"gpuguard why {node.name}"))
     message = f"{phrases.ago(at, now)}, {story[:1].lower()}{story[1:]}"
     for daemon, pod in running:
-        if last.get("action") == Cause.CHANGE and daemon.is_met_by(pod):  # The Event has only part of the diff.
-            return _with_last_change(message, fleet, daemon, evidence)
+        if last.get("action") == Cause.CHANGE and daemon.is_met_by(pod):
+            # The Event has room for only part of the diff, so the whole one takes its place.
+            return _with_last_change(re.sub(r" changed \(.*\)", " changed", message), fleet, daemon, evidence)
     return _restart(message)
 
 

@@ -12,7 +12,7 @@ async def test_promise_8_nodes_that_lost_their_gpus_with_the_vendors_resource_ar
 ):
     monkeypatch.setattr(findings, "LOOK_SECONDS", 0.1)
     await sim.add_nodes(2)
-    await sim.install_nvidia(upgrader=False)
+    await sim.install_nvidia()
     await driving.start(cluster)
     await driving.policy(cluster)
 
