@@ -26,7 +26,7 @@ async def test_promise_8_nodes_that_lost_their_gpus_with_the_vendors_resource_ar
     async def named():
         found = await degraded()
         assert (found["status"], found["reason"]) == ("True", "NoDriver")
-        assert found["message"].startswith("on gpu-1 and gpu-2, the node has no allocatable GPU")
+        assert found["message"].startswith("on gpu-1, gpu-2, the node has no allocatable GPU")
 
     await eventually(named)
     status = json.loads((await cluster.cli("status", "-o", "json")).stdout)
