@@ -145,7 +145,9 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         awaits_jobs=bool(waiting),
         deadline=status.deadline.at if status.deadline else "",
         hindrance=status.hindrance,
-        deadline_risk=deadlines.why_at_risk(fleet, rollout, now) if rollout.is_active else "",
+        deadline_risk=(deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now))
+        if rollout.is_active
+        else "",
         cost=bills.cost(status.evicted.jobs, status.evicted.gpu_seconds, status.withheld.reading(now)),
     )
 

@@ -94,7 +94,7 @@ def _held_up(fleet: Fleet, rollout: Rollout, now: float) -> Iterator[Finding]:
         yield found(AWAITS_A_PERSON, state, status.message)
     elif status.hindrance:
         yield found(MAY_NEVER_END, "may never end", status.hindrance)
-    if risk := deadlines.why_at_risk(fleet, rollout, now):
+    if risk := deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now):
         yield found(DEADLINE_AT_RISK, "may miss its deadline", risk)
 
 

@@ -87,11 +87,6 @@ def lateness(fleet: Fleet, rollout: Rollout, now: float) -> str:
     return ""
 
 
-def why_at_risk(fleet: Fleet, rollout: Rollout, now: float) -> str:
-    """Why the rollout is set to miss its deadline, or the time by which it was expedited."""
-    return risk(fleet, rollout) or lateness(fleet, rollout, now)
-
-
 def risk(fleet: Fleet, rollout: Rollout) -> str:
     """Why some nodes will not be drained at their deadline, unless their jobs end first."""
     if not (rollout.status.deadlines or rollout.spec.expedites):

@@ -41,7 +41,8 @@ def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
         blocked_count=len(choice.blocked),
     )
     outcome = _outcome(fleet, rollout, choice, to_come, now)
-    return phases.concluded(rollout, outcome.phase, outcome.reason, now, deadlines.why_at_risk(fleet, rollout, now))
+    risk = deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now)
+    return phases.concluded(rollout, outcome.phase, outcome.reason, now, risk)
 
 
 def _left_unfinished(fleet: Fleet, rollout: Rollout) -> set[str]:
