@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
+import orjson
+
 from gpuguard.api.record import Rollout
 from gpuguard.basics import messages, objects, words
 from gpuguard.basics.objects import Obj
@@ -45,6 +47,7 @@ class Moves:
         self._just_paused: list[tuple[float, Pod]] = []
         self._resting_until: dict[Switch, float] = {}  # The jobs whose last write was refused.
         self._named: set[Switch] = set()
+        self._written: dict[Switch, str] = {}  # The notes that are known not to be forged.
 
     async def pause(self, restart: Restart, rollout: Rollout, node: NodeView) -> None:
         context = self._context
@@ -57,6 +60,7 @@ class Moves:
             for switch, pods in restart.switches.items():
                 patch = moves.pausing_patch(switch, restart, rollout, node, now)
                 if written := await _write(context, switch, patch, lambda job: not job.is_paused):
+                    self._written[switch] = pauses.outline(written).note
                     self._just_paused += ((now, pod) for pod in pods)
                     note = (
                         f"Paused to move it off {node.name}, because it is marked restartable. It resumes when "
@@ -70,7 +74,10 @@ class Moves:
         context, now = self._context, self._context.clock()
         self._resting_until = {job: until for job, until in self._resting_until.items() if now < until}
         fleet = Fleet(context.snapshot)
-        steps = [each for each in moves.next_steps(fleet, now) if each.move.job.switch not in self._resting_until]
+        noted = {job.switch for job in context.snapshot.moved.values()}
+        self._written = {job: note for job, note in self._written.items() if job in noted}
+        due = moves.next_steps(fleet, now, self._written)
+        steps = [each for each in due if each.move.job.switch not in self._resting_until]
         self._name_the_overdue(fleet, now)
         await calls.together(map(self._carry_out, steps[:MAX_STEPS_PER_PASS]))
         if len(steps) > MAX_STEPS_PER_PASS:
@@ -90,6 +97,8 @@ class Moves:
             log.warning("cannot write to %s: %s", job.switch, error)
             return
         if written and step.act == Act.RESUME:
+            if self._written.get(job.switch) == job.note:
+                self._written[job.switch] = pauses.outline(written).note
             context.events.emit(written, "Resumed", f"Resumed, because {step.why}")
             log.info("resumed %s, because %s", job.switch, step.why)
 
@@ -133,11 +142,11 @@ async def refusal(
     return None
 
 
-async def resume_all(context: Context, say: Callable[[str], None], seconds: float) -> dict[str, str]:
+async def resume_all(context: Context, say: Callable[[str], None], seconds: float) -> dict[Switch, str]:
     """For when no controller will run again. Jobs get up to `seconds` to save. Returns the failures, by job."""
     deadline, tries_left = time.monotonic() + seconds, TRIES
-    failures: dict[str, str] = {}
-    while tries_left and (left := [m for m in moves.under_way(context.snapshot) if str(m.job.switch) not in failures]):
+    failures: dict[Switch, str] = {}
+    while tries_left and (left := [m for m in moves.under_way(context.snapshot) if m.job.switch not in failures]):
         is_late = time.monotonic() >= deadline
         tries_left -= is_late
         for move in left:
@@ -149,11 +158,17 @@ async def resume_all(context: Context, say: Callable[[str], None], seconds: floa
                 if await _write(context, job.switch, patch, job.__eq__) and resumes:
                     say(f"Resumed {job.switch}.")
             except errors.ApiError as error:
-                failures[str(job.switch)] = words.clipped(str(error), MAX_CAUSE) if resumes else ""
+                failures[job.switch] = words.clipped(str(error), MAX_CAUSE) if resumes else ""
         if context.snapshot.moved:
             await asyncio.sleep(0 if is_late else 1)
             await context.cluster.reload("Pod", *{job.switch.kind for job in context.snapshot.moved.values()})
     return {job: f"it could not be resumed: {cause}" for job, cause in failures.items() if cause}
+
+
+def resuming_command(switch: Switch) -> str:
+    patch = orjson.dumps(pauses.patch(switch.kind, None, paused=False)).decode()
+    job = f"{switch.resource.group_kind.lower()} -n {switch.namespace} {switch.name}"
+    return f"kubectl patch {job} --type merge -p '{patch}'"
 
 
 async def _write(context: Context, switch: Switch, patch: Obj, applies: Callable[[Outline], bool]) -> Obj | None:

@@ -1,4 +1,4 @@
-"""Keeps fences and the steering taint on just the nodes that should have them."""
+"""Keeps fences, the steering taint and the taint of a skipped node on just the nodes that should have them."""
 
 import contextlib
 from collections.abc import Container
@@ -8,6 +8,7 @@ from gpuguard.basics import objects
 from gpuguard.controller.cluster.context import Context
 from gpuguard.kube import errors
 from gpuguard.rollout.fleet import Fleet
+from gpuguard.rollout.lifecycle import skipping
 from gpuguard.rollout.state import cordoned, fences
 
 
@@ -37,3 +38,11 @@ async def taint_only(context: Context, fleet: Fleet, wanted: Container[str]) -> 
                 taints.append(names.STEERING_TAINT)
             with contextlib.suppress(errors.NotFound):
                 await context.patch_node(node, {"spec": {"taints": taints or None}})
+
+
+async def end_skips(context: Context, fleet: Fleet) -> None:
+    for cached in filter(skipping.is_taken_back, fleet.snapshot.nodes()):
+        node = await context.fresh_node(cached.name, with_pods=False)
+        if node and skipping.is_taken_back(node):
+            with contextlib.suppress(errors.NotFound):
+                await context.patch_node(node, skipping.untainting_patch(node))

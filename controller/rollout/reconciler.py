@@ -15,7 +15,7 @@ from gpuguard.controller.rollout.records import Records
 from gpuguard.controller.rollout.visits import Visits
 from gpuguard.rollout import passes
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import canary, containment, deadlines
+from gpuguard.rollout.lifecycle import canary, containment, deadlines, skipping
 from gpuguard.rollout.passes import Report
 from gpuguard.rollout.scheduler import steering, waiting
 from gpuguard.rollout.scheduler.schedule import Choice, Findings
@@ -66,6 +66,7 @@ class Rollouts:
         return None if wake_at is None else max(wake_at - self._context.clock(), 0)
 
     async def note_requests(self) -> None:
+        await fencing.end_skips(self._context, self._fleet())  # Before a rollout finds such a node closed.
         await reboots.note_requests(self._context)
 
     def note_joining(self, rollout: Rollout, choice: Choice) -> None:
@@ -141,7 +142,7 @@ class Rollouts:
                 return True
             if node and (node.in_flight or node.fenced or node.has_taint(names.STEERING_TAINT)):
                 return True
-            if node and (node.derived(next_note) or is_due(node)):
+            if node and (node.derived(next_note) or is_due(node) or skipping.is_taken_back(node)):
                 return True
             if node and ((policies and fleet.needs(node)) or containment.is_off_record(fleet, node)):
                 return True

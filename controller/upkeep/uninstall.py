@@ -14,6 +14,7 @@ from gpuguard.basics.objects import Obj
 from gpuguard.cluster import adoption, strategy
 from gpuguard.cluster.daemons import Change, OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView
+from gpuguard.cluster.pauses import Switch
 from gpuguard.controller import moves
 from gpuguard.controller.admission import audit
 from gpuguard.controller.cluster.context import Context
@@ -32,11 +33,26 @@ Say = Callable[[str], None]
 
 
 class Refused(Exception):
-    """Someone has to decide about these nodes."""
+    """Someone has to decide about these nodes, jobs or pods. `advice` says how to go on."""
 
-    def __init__(self, reasons: dict[str, str]) -> None:
+    def __init__(self, reasons: dict[str, str], advice: str) -> None:
         super().__init__(reasons)
-        self.reasons = reasons
+        self.reasons, self.advice = reasons, advice
+
+
+def _nodes_refused(reasons: dict[str, str]) -> Refused:
+    look = messages.command(f"gpuguard why {next(iter(reasons))}")
+    release = messages.command("gpuguard release --node NODE")
+    return Refused(reasons, "Look with `" + look + "`, then run `" + release + "`, or add --force")
+
+
+def _jobs_refused(reasons: dict[Switch, str]) -> Refused:
+    advice = (
+        "gpuguard is stopped, so nothing else will resume a job. Remove the cause and run this again, "
+        "or add --force and resume each job yourself. For the first, run"
+    )
+    named = {str(job): reason for job, reason in reasons.items()}
+    return Refused(named, messages.offer(advice, moves.resuming_command(next(iter(reasons)))))
 
 
 async def everything(context: Context, say: Say, *, force: bool, timeout: float) -> None:
@@ -51,9 +67,9 @@ async def everything(context: Context, say: Say, *, force: bool, timeout: float)
     # First, for no controller is left to do it if a node is refused below.
     still_paused = await moves.resume_all(context, say, (deadline - time.monotonic()) / 2)
     if still_paused and not force:
-        raise Refused(still_paused)
+        raise _jobs_refused(still_paused)
     for job, reason in still_paused.items():
-        say(f"{job} is left as it is: {reason}.")
+        say(messages.offer(f"{job} stays paused: {reason}. To resume it, run", moves.resuming_command(job)))
     if not force:
         _refuse(context, uninstall.danger)
     taken = [node.name for node in context.snapshot.nodes() if node.in_flight]
@@ -62,6 +78,9 @@ async def everything(context: Context, say: Say, *, force: bool, timeout: float)
     for node in context.snapshot.nodes():
         if uninstall.is_marked(node):
             await _patch_node(context, node.name, uninstall.farewell_patch)
+        if node.has_skip_taint:
+            kept = f"{node.name} was skipped, and stays out of service. Once it is mended, uncordon it and run"
+            say(messages.offer(kept, f"kubectl taint node {node.name} {names.SKIP_TAINT['key']}-"))
     for daemon in context.snapshot.daemons.values():
         await _restore_strategy(context, daemon, say)
     for daemon in look_alikes.once_guarded(context.snapshot):
@@ -90,13 +109,13 @@ async def nodes(context: Context, wanted: list[str], say: Say, *, force: bool, t
             say(f"Released {name}.")
             del waiting[name]
         if waiting and not force and time.monotonic() >= deadline:
-            raise Refused(waiting)
+            raise _nodes_refused(waiting)
         await asyncio.sleep(POLL_SECONDS if waiting else 0)
 
 
 def _refuse(context: Context, objection: Callable[[NodeView], str | None]) -> None:
     if reasons := {node.name: reason for node in context.snapshot.gpu_nodes() if (reason := objection(node))}:
-        raise Refused(reasons)
+        raise _nodes_refused(reasons)
 
 
 async def _stop_servers(context: Context, deadline: float) -> None:
@@ -117,7 +136,9 @@ async def _stop_servers(context: Context, deadline: float) -> None:
         if all(host and not host.ready for host in hosts):
             break
         if time.monotonic() >= deadline:
-            raise Refused({f"pod/{objects.name(pod)}": "the controller has not stopped" for pod in pods})
+            running = {f"pod/{objects.name(pod)}": "the controller has not stopped" for pod in pods}
+            look = f"kubectl describe pod -n {namespace} {objects.name(pods[0])}"
+            raise Refused(running, messages.offer("Run this again once it has. To see why it still runs", look))
         await asyncio.sleep(POLL_SECONDS)
     await client.delete(resources.LEASES, name, namespace)
     await client.delete(backstop.KIND, name)

@@ -21,6 +21,7 @@ FENCED = "gpuguard.io/fenced"  # Since when we have kept new work off a node who
 FENCE_MADE_WAY = "gpuguard.io/fence-made-way"  # When its fence last made way, and for which DaemonSets.
 # Cluster Autoscaler copies a node to foresee what a new one could run, and leaves out the taints with this prefix.
 FENCE_TAINT = {"key": "status-taint.cluster-autoscaler.kubernetes.io/gpuguard-fence", "effect": "NoSchedule"}
+SKIP_TAINT = FENCE_TAINT | {"value": "skipped"}  # Operands tolerate the key, so the node can still be examined.
 STEERING_TAINT = {"key": "gpuguard.io/upgrade-pending", "effect": "PreferNoSchedule"}
 
 # On workloads.

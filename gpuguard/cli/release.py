@@ -47,6 +47,4 @@ def command(
     except uninstall.Refused as refused:
         for name, reason in refused.reasons.items():
             common.say(f"{name} is left as it is: {reason}.")
-        look = messages.command(f"gpuguard why {next(iter(refused.reasons))}")
-        release = messages.command("gpuguard release --node NODE")
-        common.fail("not released. Look with `" + look + "`, then run `" + release + "`, or add --force")
+        common.fail("not released. " + refused.advice)

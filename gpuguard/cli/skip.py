@@ -24,13 +24,19 @@ async def hand_over(context: Context, name: str) -> None:
         if not written["spec"].get("skipped"):
             common.fail(messages.run("the cluster's CRD is too old to store this", schemas.APPLY))
     await _end_visit(context, name)
-    common.say(f"node/{name} skipped. It stays cordoned, and no longer counts against this rollout's budget.")
+    common.say(
+        f"node/{name} skipped. It stays out of service, and no longer counts against this rollout's node budget.",
+        "It will count against that of any later rollout, an undo included.",
+    )
     for rollout in rollouts:
         if skipping.lifts_the_halt(fleet, rollout, name):
             await context.client.patch(
                 resources.ROLLOUTS, rollout.name, {"spec": {"retries": rollout.spec.retries + 1}}
             )
             common.say(f"gpurollout/{rollout.name} goes on.")
+            if rollout.spec.type == "Driver" and not rollout.status.updated:
+                doubt = "No node has passed with this driver yet, so the next may fail too. If the driver is at fault"
+                common.say(messages.offer(doubt, f"gpuguard rollout undo {rollout.name}"))
         elif rollout.status.halt:
             halted = f"gpurollout/{rollout.name} stays halted, as this may not be the only cause. To go on"
             common.say(messages.offer(halted, f"gpuguard rollout retry {rollout.name}"))
@@ -43,7 +49,7 @@ async def _end_visit(context: Context, name: str) -> None:
         common.fail(f"{name} cannot be skipped yet: {delay}")
     for task in node.tasks:
         await context.delete_pod(task)
-    patch = skipping.node_patch(uninstall.unwinding_patch(node))
+    patch = skipping.node_patch(node, uninstall.unwinding_patch(node))
     patch["metadata"]["resourceVersion"] = node.obj["metadata"]["resourceVersion"]
     try:
         await context.client.patch(resources.NODES, name, patch)

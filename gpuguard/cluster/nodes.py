@@ -143,6 +143,10 @@ class NodeView:
         return self.skip_label is not None
 
     @at_hand.node_property
+    def has_skip_taint(self) -> bool:
+        return names.SKIP_TAINT in objects.taints(self.obj)
+
+    @at_hand.node_property
     def skip_label(self) -> str | None:
         """Ours or a vendor's, if it has one."""
         labels = (names.SKIP, *(vendor.skip_label for vendor in VENDORS.values() if vendor.skip_label))
@@ -364,6 +368,8 @@ class NodeView:
             return "it is not ready"
         if self.taken:
             return self.taken
+        if self.has_skip_taint:
+            return "it failed in a rollout, and was skipped"
         if self.cordoned and self.cordon_kept_for:
             return f"it is cordoned by {self.cordon_kept_for}"
         if self.cordoned and not self.cordoned_by_fence:

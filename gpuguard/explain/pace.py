@@ -71,7 +71,8 @@ def lanes(fleet: Fleet, rollout: Rollout) -> int:
         if topology.max_unavailable is not None:
             sizes = Counter(node.labels.get(topology.key) for node in nodes).values()
             limits.append(sum(spec.allowance(topology.max_unavailable, size) for size in sizes))
-    down = sum(bool(node.outage) and not node.in_flight for node in nodes) + rollout.status.failed
+    counted = (node for node in nodes if not (node.in_flight or (node.skipped and node.name in rollout.spec.skipped)))
+    down = sum(bool(node.outage) for node in counted) + rollout.status.failed
     return max(min(limits[0] - down, *limits), 1)
 
 

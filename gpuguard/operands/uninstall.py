@@ -88,4 +88,5 @@ def farewell_patch(node: NodeView) -> Obj | None:
 
 
 def _is_ours(taint: Obj) -> bool:
-    return str(taint["key"]).startswith(("gpuguard.io/", names.FENCE_TAINT["key"]))
+    """A skipped node's taint is an administrator's decision, and outlasts us as its cordon does."""
+    return taint != names.SKIP_TAINT and str(taint["key"]).startswith(("gpuguard.io/", names.FENCE_TAINT["key"]))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gpuguard.api import names
 from gpuguard.api.settings import Settings
 from gpuguard.basics import objects
-from gpuguard.cluster import templates
+from gpuguard.cluster import pauses, templates
 from gpuguard.cluster.snapshot import Snapshot
 from gpuguard.explain import policy_status
 from gpuguard.rollout import in_memory, passes
@@ -48,6 +48,7 @@ class Model(Builder):
         self.random, self.now, self.step, self.build, self.boot = random.Random(seed), MONDAY, tick, build, boot
         self.jobs, self.queue, self.evictions, self.gpu_seconds_lost = {}, [], 0, 0
         self.bad, self.pinning = set(), True  # The versions that never load, and whether admission is up.
+        self.notes = {}  # What the controller remembers having written on the jobs that it moves.
         self.awake_since = 0  # When the controller last started.
         self.on_start = self.on_reboot = self.on_driver_stop = lambda host: None
         self.on_write = lambda: None  # After each write by the controller.
@@ -137,6 +138,8 @@ class Model(Builder):
         was_suspended = job.obj["spec"].get("suspend", False)
         job.obj = builders.patched(job.obj, patch)
         self.snapshot.put(job.obj)
+        outline = pauses.outline(job.obj)
+        self.notes[outline.switch] = outline.note
         if job.obj["spec"].get("suspend") and not was_suspended:
             job.moves += 1
             self.stop_pods(job)
@@ -299,7 +302,7 @@ class ModelPass:
 
     async def tidy(self, fleet, steered):
         self.model._steer(steered)
-        for step in moves.next_steps(self.fleet(), self.model.now):
+        for step in moves.next_steps(self.fleet(), self.model.now, self.model.notes):
             self.model.patch_job(self.model.jobs[step.move.job.switch.name], step.patch(self.model.now))
         for policy in fleet.policies.values():
             fleet.snapshot.put(policy.obj | {"status": policy_status.status(fleet, policy, self.model.now).as_json()})

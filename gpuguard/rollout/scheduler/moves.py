@@ -3,8 +3,13 @@
 A job that is resumed at once lands on a node that is still to come, and is stopped a second time. So it stays paused
 until upgraded nodes have room for it, but only for as long as a rollout is bringing more of them, and never past a
 bound. All that this takes is in a note on the job itself. No rollout, policy or controller has to outlive the pause.
+
+A team can write such a note too, and claim any room with it. So only the notes that this controller remembers writing
+keep room from other teams' jobs. A restart forgets them, at the price that a job may be moved twice.
 """
 
+import copy
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
@@ -95,10 +100,31 @@ def under_way(snapshot: Snapshot) -> list[Move]:
     return sorted(found, key=lambda move: (move.note.paused_at, move.job.switch))
 
 
-def next_steps(fleet: Fleet, now: float) -> list[Step]:
-    """The jobs to resume now, and then the notes that have served their purpose."""
-    moves, steps = under_way(fleet.snapshot), []
-    rooms = {each.name: _Room(fleet, each) for each in fleet.active} if moves else {}
+def next_steps(fleet: Fleet, now: float, written: Mapping[Switch, str]) -> list[Step]:
+    """The jobs to resume now, and then the notes that have served their purpose.
+
+    `written` has the notes that are known to be ours. The others share what room those leave, each namespace by itself.
+    """
+    ours, doubtful = list[Move](), dict[str, list[Move]]()
+    for move in under_way(fleet.snapshot):
+        if written.get(move.job.switch) == move.job.note:
+            ours.append(move)
+        else:
+            doubtful.setdefault(move.job.switch.namespace, []).append(move)
+    rooms = {each.name: _Room(fleet, each) for each in fleet.active} if ours or doubtful else {}
+    steps = _steps_sharing(fleet, ours, rooms, now)
+    by_team = []
+    for moves in doubtful.values():
+        named = rooms.keys() & {move.note.rollout for move in moves}
+        by_team.append(_steps_sharing(fleet, moves, {name: rooms[name].copy() for name in named}, now))
+    # Teams take turns, as a pass makes only so many writes.
+    steps += (step for turn in itertools.zip_longest(*by_team) for step in turn if step)
+    return sorted(steps, key=lambda step: step.act != Act.RESUME)
+
+
+def _steps_sharing(fleet: Fleet, moves: Sequence[Move], rooms: Mapping[str, "_Room"], now: float) -> list[Step]:
+    """For jobs that take room from one another. `rooms` is by rollout."""
+    steps = []
     for move in (each for each in moves if not each.is_ours_to_resume):
         since = now - move.note.resumed_at
         if not move.note.resumed_at:
@@ -210,11 +236,14 @@ class _Room:
         working = any(not slot.failed for slot in rollout.status.in_flight)
         self.is_growing = working and not stop_reasons.find(fleet, rollout)
 
+    def copy(self) -> "_Room":
+        """What is taken from the copy stays free in this one."""
+        self._left()
+        return copy.copy(self)
+
     def take(self, pods: Mapping[int, int]) -> bool:
         """Set room aside for all of these pods, or for none."""
-        if self._free is None:
-            self._free = self._count()
-        free = self._free.copy()
+        free = self._left().copy()
         for gpus, count in sorted(pods.items(), reverse=True):
             while gpus and count:
                 tightest = min((size for size, nodes in free.items() if nodes and size >= gpus), default=None)
@@ -226,6 +255,11 @@ class _Room:
                 count -= filled
         self._free = free
         return True
+
+    def _left(self) -> Counter[int]:
+        if self._free is None:
+            self._free = self._count()
+        return self._free
 
     def _count(self) -> Counter[int]:
         """Where jobs queue, a node is refilled as it returns. A job that has nowhere worse to go joins them before."""

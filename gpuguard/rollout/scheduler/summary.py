@@ -51,7 +51,9 @@ def _left_unfinished(fleet: Fleet, rollout: Rollout) -> set[str]:
     return {
         node.name
         for node in nodes
-        if not node.in_flight and changes.is_met_on(node, rollout.spec) and not fleet.has_work_on(rollout, node)
+        if not (node.in_flight or node.skipped)
+        and changes.is_met_on(node, rollout.spec)
+        and not fleet.has_work_on(rollout, node)
     }
 
 

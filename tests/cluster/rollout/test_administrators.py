@@ -1,5 +1,6 @@
 """An administrator's commands, on a real API server."""
 
+from gpuguard.api import names
 from gpuguard.kube import resources
 from tests.support import driving
 from tests.support.driving import BAD, NEW, OLD
@@ -33,3 +34,8 @@ async def test_a_skipped_node_stays_cordoned_and_the_next_is_taken_within_a_budg
     await driving.rollout(cluster, check=lambda status: {each["node"] for each in status["inFlight"]} - {failed})
     assert (await cluster.client.find(resources.NODES, failed))["spec"]["unschedulable"]
     assert "Skipped" in await driving.cli(cluster, "status", "--nodes")
+
+    await cluster.kubectl("uncordon", failed)  # As the driver manager does, if the webhook is down.
+    assert names.SKIP_TAINT in (await cluster.client.find(resources.NODES, failed))["spec"]["taints"]
+    await cluster.kubectl("label", "node", failed, f"{names.SKIP}-")
+    await sim.until(lambda: names.SKIP_TAINT not in sim.node(failed)["spec"].get("taints", ()))

@@ -1,11 +1,13 @@
 """Restartable jobs under Kubernetes' own Job controller."""
 
 import contextlib
+import shlex
 
 import pytest
 
+from gpuguard.admission import backstop
 from gpuguard.api import names
-from gpuguard.basics import objects
+from gpuguard.basics import messages, objects
 from gpuguard.cli import history
 from gpuguard.cluster import pauses
 from gpuguard.controller.cluster.context import Context
@@ -112,6 +114,41 @@ async def test_a_release_resumes_our_jobs_and_none_that_someone_else_paused(clus
     left = await cluster.client.list(resources.JOBS, "jobs")
     assert {objects.name(each) for each in left if each["spec"]["suspend"]} == {"taken-over", "never-ours"}
     assert not any(names.MOVED in objects.annotations(each) for each in left)
+
+
+async def test_a_release_that_may_not_resume_a_job_gives_the_command_that_does(cluster, sim):
+    await sim.add_nodes(1)
+    gpuguard = await cluster.install(controller=False)
+    await sim.run_jobs(name="train", count=1, gpus=0, wait=False)
+    ours = await gpuguard.client("controller")
+    await ours.patch(resources.JOBS, "train", pauses.patch("Job", "{}", paused=True), "jobs")
+    hook = Context.create(await gpuguard.client("release"), driving.settings_of(gpuguard), gpuguard.namespace)
+    await hook.cluster.load()
+    rule = {"apiGroups": ["batch"], "apiVersions": ["v1"], "resources": ["jobs"], "operations": ["UPDATE"]}
+    not_the_hook = {"expression": "!request.userInfo.username.endsWith('-release')"}
+    specs = {
+        backstop.ADMISSION_POLICY: {"matchConstraints": {"resourceRules": [rule]}, "validations": [not_the_hook]},
+        backstop.BINDING: {"policyName": "frozen", "validationActions": ["Deny"]},
+    }
+
+    async def is_frozen():
+        with contextlib.suppress(errors.ApiError):
+            await hook.client.patch(resources.JOBS, "train", pauses.patch("Job", "{ }"), "jobs", dry_run=True)
+            raise AssertionError("not yet")
+
+    try:
+        for kind, spec in specs.items():
+            await cluster.client.create(kind, {"metadata": {"name": "frozen"}, "spec": spec})
+        await eventually(is_frozen)
+        with pytest.raises(uninstall.Refused, match="Job jobs/train") as refused:
+            await uninstall.everything(hook, print, force=False, timeout=10)
+    finally:
+        for kind in specs:
+            await cluster.client.delete(kind, "frozen")
+
+    (command,) = messages.commands_of(refused.value.advice)
+    await cluster.kubectl(*shlex.split(command)[1:])
+    assert not await is_paused(cluster)
 
 
 @pytest.mark.parametrize("kind", ["Job", "PyTorchJob", "Workload"])

@@ -144,10 +144,32 @@ def test_a_job_resumes_at_the_bound_whatever_the_rollout_does():
     model.reconcile()
 
     def acts(after):
-        return [step.act for step in moves.next_steps(Fleet(model.snapshot), model.now + after)]
+        return [step.act for step in moves.next_steps(Fleet(model.snapshot), model.now + after, model.notes)]
 
     assert acts(moves.MAX_PAUSED_SECONDS - 1) == []
     assert acts(moves.MAX_PAUSED_SECONDS) == [moves.Act.RESUME]
+
+
+@pytest.mark.parametrize("is_remembered", [True, False], ids=["same controller", "after a restart"])
+@pytest.mark.parametrize("claims_to_be", ["paused", "resumed"])
+def test_promise_10_forged_notes_neither_take_another_teams_room_nor_its_turn(claims_to_be, is_remembered):
+    model, hosts = rolling(3, strategy="Auto", maxUnavailable=1)
+    train = [restartable(model, [host], f"train-{host.name}") for host in hosts]
+    model.reconcile()
+    (job,) = filter(is_paused, train)
+    model.pinning = False
+    model.add_node("upgraded")
+    note = {"rollout": model.rollout.name, "pausedAt": model.now - 60, "pods": {"8": 1}}
+    note |= {"resumedAt": model.now} if claims_to_be == "resumed" else {}
+    for index in range(100):
+        stale = {"pausedAt": 1} if index else {}
+        metadata = {"namespace": "rival", "annotations": {names.MOVED: json.dumps(note | stale)}}
+        spec = {"suspend": claims_to_be == "paused"}
+        model.snapshot.put(builders.made("batch/v1", "Job", f"forged-{index}", metadata, spec=spec))
+
+    first = moves.next_steps(Fleet(model.snapshot), model.now, model.notes if is_remembered else {})[:2]
+
+    assert (job.name, moves.Act.RESUME) in [(step.move.job.switch.name, step.act) for step in first]
 
 
 def test_a_job_is_not_resumed_while_it_saves():
