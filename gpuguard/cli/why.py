@@ -33,6 +33,7 @@ COMPLETION_SECONDS = 3
 
 _NODE_PREFIXES = ("node", "nodes", "no")
 _POD_PREFIXES = ("pod", "pods", "po")
+_JOB_PREFIXES = ("job", "jobs", "jobset", "trainjob", "pytorchjob", "rayjob", "workload", "deployment", "statefulset")
 _DAEMON_SET_PREFIXES = ("daemonset", "daemonsets", "daemonset.apps", "ds")
 
 
@@ -74,6 +75,9 @@ def command(
 
     if is_prefixed and prefix in _POD_PREFIXES:
         why = common.with_cluster(about_the_pod, kubeconfig, context)
+    elif is_prefixed and prefix.partition(".")[0] in _JOB_PREFIXES:  # Its owner may have no right to look further.
+        pods_there = f"kubectl get pods -n {namespace}" if namespace else "kubectl get pods"
+        common.fail(messages.offer("name one of the job's pods, as pod/NAME. To list them", pods_there), 2)
     else:
         why = installed.run(
             lambda found: report(found, find(found.snapshot, name, namespace)), None, kubeconfig, context

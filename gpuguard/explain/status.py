@@ -53,6 +53,8 @@ class RolloutSummary(WithReasons):
     soak: str = ""
     """What its canaries have yet to show."""
     deadline: str = ""
+    expedited_by: str = ""
+    """The earliest time by which an administrator has ordered it, or some of its nodes, to finish."""
     deadline_risk: str = ""
     hindrance: str = ""
     """What may keep it from ever ending."""
@@ -144,6 +146,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         soak=(rollout.is_active and canary.why_soaking(fleet, rollout, now)) or "",
         awaits_jobs=bool(waiting),
         deadline=status.deadline.at if status.deadline else "",
+        expedited_by=min((each.by for each in rollout.spec.expedites), default=""),
         hindrance=status.hindrance,
         deadline_risk=(deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now))
         if rollout.is_active

@@ -65,6 +65,8 @@ def _rollout(page: Page, rollout: RolloutSummary, nodes: Sequence[NodeState], no
             page.line(rollout.soak, indent=2)
         if rollout.canary_jobs:
             page.line(f"{counted(rollout.canary_jobs, 'GPU workload')} ran on the canaries", indent=2)
+        if rollout.expedited_by:
+            page.line(f"Expedited, to finish by {rollout.expedited_by}", indent=2)
         bill.deadline(page, rollout.deadline, rollout.deadline_risk, now)
         if rollout.hindrance != rollout.message:
             bill.hindrance(page, rollout.hindrance)

@@ -7,7 +7,7 @@ from gpuguard.cli.views import status as view
 from gpuguard.explain import activity, status
 from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout.fleet import Fleet
-from tests.support import fleets
+from tests.support import builders, fleets
 from tests.support.reports import advance, fleet, fleet_of, prose, text
 
 
@@ -197,3 +197,18 @@ def test_a_flap_is_over_once_a_rollout_has_opened(after_opening, lasts):
     found = activity.flapping([flap("op/driver", opened + after_opening)], None, fleet(model), opened + 60)
 
     assert bool(found) == lasts
+
+
+def test_an_expedited_rollout_says_by_when():
+    model = advance(fleet_of(1, {"strategy": "Auto"}, busy=[0]), lambda _: True)
+    order = {"by": "2030-01-02T00:00:00Z", "cutOff": "2030-01-01T23:00:00Z", "requestedAt": "2030-01-01T00:00:00Z"}
+    model.snapshot.put(builders.patched(model.rollout.obj, {"spec": {"expedites": [order]}}))
+
+    assert "Expedited, to finish by 2030-01-02T00:00:00Z" in prose(view.draw, report(model))
+
+
+def test_a_soak_is_shown_while_other_nodes_wait_for_jobs():
+    model = fleet_of(2, {"strategy": "Auto", "canary": {"soak": "2h"}}, busy=[1])
+    model.run(hours=1)
+
+    assert "canary n0 must stay healthy until" in prose(view.draw, report(model))

@@ -188,3 +188,11 @@ def test_an_unknown_name_is_one_line(wanted, hint, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.isprintable()
     assert line.endswith(hint)
+
+
+@pytest.mark.parametrize("name", ["job/train", "job.batch/train", "pytorchjob/train"])
+def test_an_owner_who_names_a_job_is_sent_to_its_pods(name, capsys):
+    with pytest.raises(typer.Exit):
+        command.command(name, namespace="ml")
+
+    assert capsys.readouterr().err.endswith("as pod/NAME. To list them: kubectl get pods -n ml\n")
