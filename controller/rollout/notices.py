@@ -78,7 +78,7 @@ class Notices:
         if note:
             parts = (f"Rollout {note.rollout} waits for this pod.", wording.outlook(note), wording.answer(note))
             reason = "EndsAfterDeadline" if note.is_cut_short else "WaitedFor"
-            self._emit(pod, reason, " ".join(filter(None, parts)), warning=note.is_cut_short)
+            self._emit(pod, reason, " ".join(filter(None, parts)), warning=note.is_cut_short or note.is_refused)
 
     async def _annotate(self, pod: Pod, key: str, value: str | None) -> None:
         patch = {"metadata": {"uid": pod.uid, "annotations": {key: value}}}

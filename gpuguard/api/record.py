@@ -119,6 +119,8 @@ class Expedite(Model):
     requested_at: str
     nodes: str = ""
     """The first twelve digits of the SHA-256 of each one's UID, with spaces between. Empty for all."""
+    taken_over_from: str = ""
+    """The superseded rollout that had this order."""
 
 
 class RolloutSpec(Model):
@@ -158,6 +160,8 @@ class RolloutSpec(Model):
     """Raised by `gpuguard rollout retry`."""
     expedites: tuple[Expedite, ...] = ()
     """Added by `gpuguard rollout expedite`."""
+    expedites_cancelled: int = 0
+    """Raised by `gpuguard rollout expedite --cancel`."""
     skipped: tuple[str, ...] = ()
     """The failed nodes that `gpuguard rollout skip` has handed over. They do not count against the budget."""
     failure: Failure | None = None

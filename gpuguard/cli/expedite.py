@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from gpuguard.api import durations, schemas
-from gpuguard.api.record import Rollout
+from gpuguard.api.record import Phase, Rollout
 from gpuguard.basics import messages, objects
 from gpuguard.basics.words import counted
 from gpuguard.cli import common
@@ -13,7 +13,7 @@ from gpuguard.controller.cluster.context import Context
 from gpuguard.explain import expedite
 from gpuguard.kube import resources
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import stop_reasons
+from gpuguard.rollout.scheduler import schedule
 from gpuguard.rollout.state import capacity
 
 MAX_LISTED = 20
@@ -48,7 +48,7 @@ async def order(
         common.fail("the rollout's record has no room for so many nodes. Leave out --selector, or --cancel first")
     count = len(chosen or fleet.pending(rollout))
     common.say(f"gpurollout/{rollout.name}: {counted(count, 'node')} to finish by {objects.timestamp(by)}")
-    common.say(*described(fleet, rollout, found, by, early=early))
+    common.say(*described(fleet, rollout, found, early=early))
     if dry_run:
         common.say("Nothing was written.")
         return
@@ -69,13 +69,20 @@ async def order(
     common.say(f"gpurollout/{rollout.name} expedited. " + common.FOLLOW)
 
 
-def described(fleet: Fleet, rollout: Rollout, found: expedite.Preview, by: float, *, early: bool) -> Iterator[str]:
-    yield f"Jobs are told now, and are no longer waited for from {objects.timestamp(found.cut_off)}."
+async def cancel(context: Context, rollout: Rollout, *, dry_run: bool) -> None:
+    if dry_run:
+        common.say(f"gpurollout/{rollout.name} would follow its policy again. Nothing was written.")
+        return
+    spec = {"expedites": [], "expeditesCancelled": rollout.spec.expedites_cancelled + 1}
+    await context.client.patch(resources.ROLLOUTS, rollout.name, {"spec": spec})
+    common.say(f"gpurollout/{rollout.name} follows its policy again")
+
+
+def described(fleet: Fleet, rollout: Rollout, found: expedite.Preview, *, early: bool) -> Iterator[str]:
+    yield f"Jobs are told now, and are waited for until {objects.timestamp(found.cut_off)} at the latest."
     lost = sum(each.gpu_seconds for each in found.losses) / 3600
     yield f"Killed, unless they end sooner: {counted(len(found.losses), 'job')}, after {lost:,.1f} GPU-hours"
-    for each in found.losses[:MAX_LISTED]:
-        notice = f"notice cut by {durations.describe(each.notice_cut)}" if each.notice_cut else "full notice"
-        yield f"  {each.job}: {counted(each.gpus, 'GPU')}, {each.gpu_seconds / 3600:,.1f} GPU-hours, {notice}"
+    yield from map(_loss, found.losses[:MAX_LISTED])
     if len(found.losses) > MAX_LISTED:
         yield f"  and {len(found.losses) - MAX_LISTED:,} more"
     if found.early_nodes:
@@ -84,12 +91,26 @@ def described(fleet: Fleet, rollout: Rollout, found: expedite.Preview, by: float
             f"{'--early stops' if early else 'Add --early to stop'} those in "
             f"{durations.describe(expedite.EARLY_NOTICE_SECONDS)}, which saves {found.saving / 3600:,.1f} GPU-hours."
         )
-    if found.finishes_at > by + 1:
-        yield f"Too soon: within its budget it needs until about {objects.timestamp(found.finishes_at)}."
-    if found.spared:
-        first = min(found.spared)
-        yield f"{counted(len(found.spared), 'node')} cannot be drained even then; on {first}, " + found.spared[first]
-    if fleet.spec_of(rollout).windows:
-        yield "Nodes still start only in the policy's maintenance windows, which these times leave out."
-    if stopped := stop_reasons.find(fleet, rollout):
-        yield "It stands still, and this does not change that: " + stopped.reason
+    gates = schedule.gates_of(fleet, rollout)
+    if found.in_the_way:
+        yield "As things stand it cannot finish by then, and expediting changes none of this:"
+        yield from ("  - " + reason for reason in found.in_the_way)
+    elif gates:
+        yield "It can finish by then only if its gates are open."
+    else:
+        yield "It can finish by then."
+    if gates:
+        yield f"No node starts while a gate is closed, or while {gates.prometheus} does not answer."
+        if rollout.status.phase == Phase.WAITING:
+            yield "Its status now: " + rollout.status.message
+
+
+def _loss(loss: expedite.Loss) -> str:
+    facts = [counted(loss.gpus, "GPU"), f"{loss.gpu_seconds / 3600:,.1f} GPU-hours"]
+    if not loss.is_brought_forward:
+        facts.append("no sooner than it would be anyway")
+    else:
+        facts.append(f"notice cut by {durations.describe(loss.notice_cut)}" if loss.notice_cut else "full notice")
+    if loss.needed_until:
+        facts.append(f"its owner needs it until {objects.timestamp(loss.needed_until)}")
+    return f"  {loss.job}: {', '.join(facts)}"

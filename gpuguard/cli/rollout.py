@@ -16,7 +16,7 @@ from gpuguard.controller.cluster.context import Context
 from gpuguard.controller.rollout import undo
 from gpuguard.kube import resources
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import stop_reasons, verdicts
+from gpuguard.rollout.lifecycle import changes, stop_reasons, verdicts
 from gpuguard.rollout.lifecycle.undo import CannotUndo, is_overwritten, pools
 from gpuguard.rollout.state import windows
 from gpuguard.vendors import VENDORS
@@ -116,7 +116,7 @@ def _expedite_command(
     context: common.KubeContext = None,
 ) -> None:
     """Have a rollout, or some of its nodes, finish by a time. Shows the jobs that this kills, and asks."""
-    if cancel == (by is not None) or (cancel and (selector is not None or early or dry_run)):
+    if cancel == (by is not None) or (cancel and (selector is not None or early)):
         common.fail("give --by TIME, or --cancel by itself", 2)
     if selector is not None and not selector.strip():
         common.fail("--selector is empty. To expedite every node, leave it out", 2)
@@ -126,8 +126,7 @@ def _expedite_command(
         active = Fleet(found.snapshot).active
         if finish is None:
             rollout = _one([each for each in active if each.spec.expedites], name, "is expedited")
-            await found.client.patch(resources.ROLLOUTS, rollout.name, {"spec": {"expedites": []}})
-            common.say(f"gpurollout/{rollout.name} follows its policy again")
+            await expedite.cancel(found, rollout, dry_run=dry_run)
         else:
             rollout = _one(active, name, "is under way")
             await expedite.order(found, rollout, finish, selector, early=early, yes=yes, dry_run=dry_run)
@@ -200,6 +199,8 @@ def _what_goes_back(fleet: Fleet, rollout: Rollout, now: float) -> list[str]:
         elif not windows.is_open(policy.spec.windows, now):
             line += f", once its window opens at {objects.timestamp(windows.earliest(policy.spec.windows, now))}"
         lines.append(line)
+    if left := [node.name for node in fleet.nodes if node.skipped and changes.is_met_on(node, spec)]:
+        lines.append(f"  Skipped, and so left with the change: {words.some(left)}")
     return lines or ["  No node has the change, so none is drained."]
 
 

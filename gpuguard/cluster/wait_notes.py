@@ -51,6 +51,13 @@ class Note(NamedTuple):
     """The most that its owner can ask for."""
     job: str = ""
     """What to mark as restartable, as `kind/name`, if it has a switch."""
+    is_expedited: bool = False
+    """Whether it is an expedite, and not the policy, that limits the time which its owner can have."""
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether its owner has asked for time that it does not get."""
+        return self.needed_until == NOT_A_TIME or self.needed_until > self.until
 
     @property
     def is_cut_short(self) -> bool:
@@ -59,7 +66,8 @@ class Note(NamedTuple):
 
     def as_json(self) -> Obj:
         times = {"until": self.until, "endsBy": self.ends_by, "extendableTo": self.extendable_to}
-        fields = {"rollout": self.rollout, "limit": self.limit.value, "job": self.job}
+        fields: Obj = {"rollout": self.rollout, "limit": self.limit.value, "job": self.job}
+        fields["expedited"] = self.is_expedited
         fields |= {name: objects.timestamp(at) for name, at in times.items() if 0 < at < math.inf}
         if self.needed_until:
             fields["neededUntil"] = objects.timestamp(self.needed_until) if self.needed_until > 0 else "unreadable"
@@ -88,8 +96,9 @@ def _parsed(text: str) -> Note:
         are_names = re.fullmatch(_NAME, rollout) and re.fullmatch(f"([a-z]+/{_NAME})?", job)  # They go into commands.
         is_dated_rightly = bool(until) == (fields["limit"] == Limit.DEADLINE)
         if are_names and is_dated_rightly and NOT_A_TIME not in (until, ends_by, extendable_to):
-            asked = _time(fields.get("neededUntil"))
-            return Note(until or math.inf, Limit(fields["limit"]), rollout, ends_by, asked, extendable_to, job)
+            limit, asked = Limit(fields["limit"]), _time(fields.get("neededUntil"))
+            is_expedited = fields.get("expedited") is True
+            return Note(until or math.inf, limit, rollout, ends_by, asked, extendable_to, job, is_expedited)
     return UNREADABLE
 
 

@@ -1,20 +1,21 @@
 """What it takes for a rollout to finish by a given time, and what that costs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpuguard.api import durations
 from gpuguard.api.record import Expedite, Rollout
-from gpuguard.basics import objects
+from gpuguard.basics import messages, objects, words
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.explain import pace
 from gpuguard.rollout.drain.treatment import NEVER
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import canary, deadlines
-from gpuguard.rollout.scheduler import waiting
-from gpuguard.rollout.state import pins
+from gpuguard.rollout.lifecycle import canary, deadlines, stop_reasons
+from gpuguard.rollout.scheduler import obstacles, waiting
+from gpuguard.rollout.scheduler.budget import Budget
+from gpuguard.rollout.state import expedites, pins, windows
 
 MARGIN = 1.25  # On the time that the nodes take, which is a mean or a guess.
 EARLY_NOTICE_SECONDS = 900  # Time for a checkpoint.
@@ -27,16 +28,19 @@ class Loss(NamedTuple):
     """As if it ran until it is evicted, and never checkpointed."""
     notice_cut: float
     """How much of `drain.notice` it does not get."""
+    is_brought_forward: bool
+    """False if it would be evicted just as soon without this order."""
+    needed_until: float
+    """The time that its owner has asked for, if the eviction comes before that."""
 
 
 class Preview(NamedTuple):
     expedites: tuple[Expedite, ...]
     """To add to the rollout."""
     cut_off: float
-    finishes_at: float
+    in_the_way: list[str]
+    """Each reason why it cannot finish in time, as things stand."""
     losses: list[Loss]
-    spared: dict[str, str]
-    """By node, why it will not be drained even then."""
     early_nodes: int
     """Those on which every awaited job states an end beyond the finish."""
     saving: float
@@ -49,7 +53,12 @@ def preview(
     """`chosen` is None for the whole rollout, which takes in nodes that fall due later."""
     nodes = fleet.pending(rollout) if chosen is None else chosen
     work = _work(fleet, rollout, nodes)
-    cut_off = math.ceil(max(by - work, now))
+    allowed = fleet.spec_of(rollout).windows
+    start = windows.latest_start(allowed, now, by, work)
+    is_late = start is None
+    if start is None:  # It takes what windows there are, and is still in time if someone opens one.
+        start = max(min(by - work, windows.earliest(allowed, now)), now)
+    cut_off = math.ceil(start)
     order = Expedite(
         by=objects.timestamp(by),
         cut_off=objects.timestamp(cut_off),
@@ -62,9 +71,42 @@ def preview(
     if early and in_vain:
         orders += (order.but(cut_off=objects.timestamp(soon), nodes=pins.joined(in_vain)),)
     after = _with(rollout, orders)
-    spared = {node.name: why for node in nodes if (why := deadlines.obstacle(fleet, after, node))}
-    losses = _losses(fleet, after, nodes, now)
-    return Preview(orders, cut_off, cut_off + work, losses, spared, len(in_vain), sum(in_vain.values()))
+    return Preview(
+        expedites=orders,
+        cut_off=cut_off,
+        in_the_way=[*_lack_of_time(rollout, by - now, work, is_late), *_obstacles(fleet, after, nodes, now)],
+        losses=_losses(fleet, rollout, after, nodes, now),
+        early_nodes=len(in_vain),
+        saving=sum(in_vain.values()),
+    )
+
+
+def _lack_of_time(rollout: Rollout, seconds_left: float, work: int, is_late: bool) -> Iterator[str]:
+    edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"
+    needs = f"within its node budget it needs about {durations.describe(work)}"
+    if work > seconds_left:
+        yield messages.offer(f"the time is too soon: {needs}. To raise maxUnavailable", edit)
+    elif is_late:
+        closed = f"{needs}, and its maintenance windows are not open for so long before then. To change them"
+        yield messages.offer(closed, edit)
+
+
+def _obstacles(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView], now: float) -> Iterator[str]:
+    """What an expedite does not change, and what does not end by itself."""
+    if (stopped := stop_reasons.find(fleet, rollout)) and not stopped.is_settling:
+        yield stopped.reason
+    blocked = {}
+    for node in nodes:
+        why = obstacles.besides_the_drain(fleet, rollout, node) or deadlines.obstacle(fleet, rollout, node)
+        if why and not messages.is_under_way(why, now):
+            blocked[node.name] = why
+    if blocked:
+        first = min(blocked)
+        yield f"{words.counted(len(blocked), 'node')} cannot be drained even then; on {first}, " + blocked[first]
+    budget, free = Budget(fleet, rollout.spec.policy), [node for node in nodes if node.name not in blocked]
+    is_room_coming = any(not slot.failed for _, slot in fleet.slots.values())
+    if free and not is_room_coming and not any(budget.has_room([node]) for node in free):
+        yield budget.refusal(free[:1]) or ""
 
 
 def _with(rollout: Rollout, orders: tuple[Expedite, ...]) -> Rollout:
@@ -83,9 +125,12 @@ def _work(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView]) -> int:
     return math.ceil(waves * (per_node + min(grace, per_node)) * MARGIN + soak)
 
 
-def _losses(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView], now: float) -> list[Loss]:
+def _losses(fleet: Fleet, before: Rollout, rollout: Rollout, nodes: Sequence[NodeView], now: float) -> list[Loss]:
     """Dearest first. A job with ranks is lost whole, also on nodes that were not chosen."""
     notice = durations.seconds(fleet.spec_of(rollout).drain.notice)
+    otherwise: dict[str, float] = {}
+    for each in (each for node in nodes for each in fleet.drain_of(before, node).treatments):
+        otherwise[each.workload.name] = min(each.stop_at, otherwise.get(each.workload.name, NEVER))
     found: dict[str, Loss] = {}
     for node in sorted(nodes, key=lambda node: fleet.terms(rollout, node).deadline):
         for each in fleet.drain_of(rollout, node).treatments:
@@ -96,11 +141,17 @@ def _losses(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView], now: floa
             pods = each.workload.ranks.running if each.workload.ranks else each.evicts
             held = [(node.gpus_held(pod), at - (pod.started or now)) for pod in pods]
             told_at = min((pod.notice - notice for pod in pods if pod.notice), default=now)
+            # An earlier order told its pods with less than the whole notice.
+            earlier = (order for order in before.spec.expedites if expedites.covers(order, node))
+            told_at = max(told_at, min((expedites.time(order.requested_at) for order in earlier), default=0))
+            needed_until = each.workload.wishes.needed_until
             found[each.workload.name] = Loss(
                 job=each.workload.name,
                 gpus=sum(gpus for gpus, _ in held),
                 gpu_seconds=sum(gpus * seconds for gpus, seconds in held),
                 notice_cut=max(min(told_at, now) + notice - at, 0),
+                is_brought_forward=each.stop_at < otherwise.get(each.workload.name, NEVER),
+                needed_until=needed_until if needed_until > at else 0,
             )
     return sorted(found.values(), key=lambda loss: (-loss.gpu_seconds, loss.job))
 

@@ -47,8 +47,21 @@ def answer(note: Note) -> str:
         return ""
     if note.needed_until == wait_notes.NOT_A_TIME:
         return f"{names.NEEDED_UNTIL} is ignored: write a time with its zone, such as 2030-01-31T18:00:00Z."
-    verdict = "is granted" if note.needed_until <= note.until else "is more than the rollout allows"
-    return f"The request for time until {objects.timestamp(note.needed_until)} {verdict}."
+    request = f"The request for time until {objects.timestamp(note.needed_until)}"
+    if not note.is_refused:
+        return f"{request} is granted."
+    is_granted_in_part = note.extendable_to >= note.until
+    verdict = f"is granted only until {objects.timestamp(note.until)}" if is_granted_in_part else "is not granted"
+    return f"{request} {verdict}, because {_cap(note)}."
+
+
+def _cap(note: Note) -> str:
+    """Why its owner can have no more time."""
+    if note.is_expedited:
+        return "an administrator has expedited the rollout"
+    if note.extendable_to:
+        return "the policy's drain.maxExtension allows no more"
+    return "the policy allows no time past its deadline: its drain.maxExtension is 0s"
 
 
 def why(pod: Pod, events: Sequence[Obj] | None, now: float) -> Why:
@@ -100,8 +113,10 @@ def _reasons(pod: Pod, note: Note) -> Iterator[Answer]:
             latest = objects.timestamp(note.extendable_to)
             ask = f"{annotate} {names.NEEDED_UNTIL}={latest}"
             offer = messages.offer(f"You can ask for time up to {latest}", ask)
-        else:
+        elif note.needed_until > note.until:  # The answer to the request says why.
             offer = "Only an administrator can give it more time."
+        else:
+            offer = f"Only an administrator can give it more time, because {_cap(note)}."
         yield Answer(topic="MoreTime", message=answer(note) + " " + offer if note.needed_until else offer)
     if note.limit in (Limit.PROTECTED, Limit.TIMEOUT):
         return  # The mark would not get past its protection.

@@ -1,10 +1,11 @@
-"""Who approved, retried, expedited or undid a rollout, or asked for a reboot.
+"""Who approved, retried, expedited or undid a rollout, skipped a node, or asked for a reboot.
 
 Only admission learns who made a write. It signs each decision into an annotation, and puts back that annotation if
 a write changes it. The controller copies it into the history.
 """
 
 from enum import StrEnum
+from typing import NamedTuple
 
 import pydantic
 from pydantic import Field
@@ -25,6 +26,7 @@ class Action(StrEnum):
     RETRIED = "Retried"
     UNDONE = "Undone"
     EXPEDITED = "Expedited"
+    EXPEDITE_CANCELLED = "ExpediteCancelled"
     SKIPPED = "Skipped"
 
 
@@ -32,6 +34,8 @@ class Decision(Model):
     action: Action
     occasion: str = ""
     """Tells it from others of its kind in the same rollout."""
+    detail: str = ""
+    """The node that was skipped, or the time by which an expedited rollout was to finish."""
     at: str
     by: str = ""
     """The user, as the API server authenticated them. Empty if the webhook did not see the write."""
@@ -43,16 +47,25 @@ class Decision(Model):
         return self.rollout_uid, self.action, self.occasion
 
 
+class _Shown(NamedTuple):
+    """A decision, as far as a rollout's spec tells of it."""
+
+    action: Action
+    occasion: str = ""
+    detail: str = ""
+
+    def made(self, now: float, user: str = "") -> Decision:
+        at = objects.timestamp(now)
+        return _bounded(Decision(action=self.action, occasion=self.occasion, detail=self.detail, at=at, by=user))
+
+
 _SIGNED = pydantic.TypeAdapter(list[Decision], config={"defer_build": True})
 
 
 def signed(new: Obj, old: Obj, user: str, now: float) -> Obj:
     """A write to a GPURollout, with its decisions added to those of the stored object. `old` is empty at creation."""
-    made = [
-        Decision(action=action, occasion=occasion, at=objects.timestamp(now), by=words.clipped(user, words.MAX_NAME))
-        for action, occasion in _shown(new)
-        if (action, occasion) not in _shown(old)
-    ]
+    before = set(_shown(old))
+    made = [each.made(now, user) for each in _shown(new) if each not in before]
     every = [*_signatures(old), *made][-MAX_SIGNED:]
     text = _SIGNED.dump_json(every, by_alias=True, exclude_defaults=True).decode() if every else None
     if text == objects.annotations(new).get(ANNOTATION):
@@ -62,24 +75,28 @@ def signed(new: Obj, old: Obj, user: str, now: float) -> Obj:
 
 def made_on(rollout: Obj, now: float) -> list[Decision]:
     """Those that were signed, and those that only the spec shows."""
-    unsigned = (Decision(action=a, occasion=occasion, at=objects.timestamp(now)) for a, occasion in _shown(rollout))
+    unsigned = (each.made(now) for each in _shown(rollout))
     found = {each.id: each for each in (*unsigned, *_signatures(rollout))}
     return [each.but(rollout=objects.name(rollout), rollout_uid=objects.uid(rollout)) for each in found.values()]
 
 
-def _shown(rollout: Obj) -> list[tuple[Action, str]]:
+def _shown(rollout: Obj) -> list[_Shown]:
     spec = rollout.get("spec", {})
     retries = str(spec.get("retries", 0))
-    expedites = [each for each in spec.get("expedites") or () if "requestedAt" in each]
+    given_here = (each for each in spec.get("expedites") or () if not each.get("takenOverFrom"))
+    expedites = {each["requestedAt"]: each.get("by", "") for each in given_here if "requestedAt" in each}
     candidates = (
         (spec.get("reboots"), Action.REQUESTED, ""),  # One without them is the controller's, for annotated nodes.
         (spec.get("approved"), Action.APPROVED, words.token(spec.get("repeats", ""))),
         (spec.get("retries"), Action.RETRIED, retries),
         (spec.get("undo"), Action.UNDONE, retries),  # A retry takes an undo back, so it can be made again.
-        *((True, Action.EXPEDITED, digest(at)) for at in sorted({each["requestedAt"] for each in expedites})),
-        *((True, Action.SKIPPED, digest(node)) for node in spec.get("skipped") or ()),
+        (spec.get("expeditesCancelled"), Action.EXPEDITE_CANCELLED, str(spec.get("expeditesCancelled"))),
     )
-    return [(action, occasion) for holds, action, occasion in candidates if holds]
+    return [
+        *(_Shown(action, occasion) for holds, action, occasion in candidates if holds),
+        *(_Shown(Action.EXPEDITED, digest(at), by) for at, by in sorted(expedites.items())),
+        *(_Shown(Action.SKIPPED, digest(node), node) for node in spec.get("skipped") or ()),
+    ]
 
 
 def _signatures(rollout: Obj) -> list[Decision]:
@@ -95,6 +112,7 @@ def _bounded(decision: Decision) -> Decision:
     return Decision(
         action=decision.action,
         occasion=words.token(decision.occasion),
+        detail=words.clipped(decision.detail, words.MAX_NAME),
         at=objects.timestamp(objects.seconds(decision.at) or 0),
         by=words.clipped(decision.by, words.MAX_NAME),
     )

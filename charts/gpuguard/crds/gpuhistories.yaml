@@ -127,9 +127,13 @@ spec:
                       - Retried
                       - Undone
                       - Expedited
+                      - ExpediteCancelled
                       - Skipped
                     occasion:
                       description: Tells it from others of its kind in the same rollout.
+                      type: string
+                    detail:
+                      description: The node that was skipped, or the time by which an expedited rollout was to finish.
                       type: string
                     at:
                       type: string

@@ -164,6 +164,12 @@ spec:
                       description: The first twelve digits of the SHA-256 of each one's UID, with spaces between. Empty for
                         all.
                       type: string
+                    takenOverFrom:
+                      description: The superseded rollout that had this order.
+                      type: string
+              expeditesCancelled:
+                description: Raised by `gpuguard rollout expedite --cancel`.
+                type: integer
               skipped:
                 description: The failed nodes that `gpuguard rollout skip` has handed over. They do not count against the
                   budget.

@@ -60,8 +60,14 @@ def _time(item: Entry | Decision) -> str:
 
 def _decision(page: Page, decision: Decision) -> None:
     who = (decision.by, "bold") if decision.by else "an unknown user: the webhook did not see the write"
-    done = "had a node skipped" if decision.action == Action.SKIPPED else decision.action.lower()
-    page.paragraph((decision.at, "dim"), f"  {decision.rollout} {done} by ", who)
+    done, purpose = decision.action.lower(), ""
+    if decision.action == Action.SKIPPED:
+        done = f"had {decision.detail or 'a node'} skipped"
+    elif decision.action == Action.EXPEDITE_CANCELLED:
+        done = "had its expedite cancelled"
+    elif decision.action == Action.EXPEDITED and decision.detail:
+        purpose = f", to finish by {decision.detail}"
+    page.paragraph((decision.at, "dim"), f"  {decision.rollout} {done} by ", who, purpose)
 
 
 def _visit(page: Page, visit: Entry, *, in_full: bool) -> None:

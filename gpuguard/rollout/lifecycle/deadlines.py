@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpuguard.api import durations
-from gpuguard.api.record import Deadline, Rollout
+from gpuguard.api.record import Deadline, Expedite, Rollout
 from gpuguard.api.spec import PolicySpec
 from gpuguard.basics import at_hand, messages, objects, words
 from gpuguard.cluster.nodes import NodeView
@@ -34,13 +34,17 @@ def follow(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:
         rollout = _taken_over(fleet, rollout)
     if not rollout.status.waiting_since and not stands_still:
         rollout = rollout.with_status(waiting_since=objects.timestamp(now))
+    cut_off = min((expedites.time(each.cut_off) for each, _ in _unmet_orders(fleet, rollout)), default=NEVER)
     if not (policy.spec.deadline and rollout.status.waiting_since):
-        return rollout.with_status(deadline=_first_cut_off(rollout), deadlines=())
+        ordered = Deadline(setting="", at=objects.timestamp(cut_off)) if cut_off < NEVER else None
+        return rollout.with_status(deadline=ordered, deadlines=())
     entries: Sequence[Deadline] = rollout.status.deadlines or _first_entry(fleet, rollout)
     if not stands_still:  # While a template is being rewritten, no node looks outdated.
         entries = _with_the_nodes_due(fleet, rollout, entries, now)
     entries = _passed_as_one([_timed(policy.spec, each, now) for each in entries], policy.spec, now)
     earliest = min(entries, key=lambda each: each.at).but(nodes="") if entries else rollout.status.deadline
+    if earliest and cut_off < _time(earliest.at):
+        earliest = earliest.but(at=objects.timestamp(cut_off))
     return rollout.with_status(deadline=earliest, deadlines=entries)
 
 
@@ -75,15 +79,17 @@ def notices(fleet: Fleet, rollout: Rollout) -> dict[str, float]:
     return found
 
 
-def lateness(fleet: Fleet, rollout: Rollout, now: float) -> str:
-    """Set if expedited nodes are overdue, or if the rollout stands still when they should be under way."""
-    for each in rollout.spec.expedites:
-        is_overdue = now >= expedites.time(each.by)
-        if is_overdue or (now >= expedites.time(each.cut_off) and stop_reasons.find(fleet, rollout)):
-            nodes = (*fleet.pending(rollout), *fleet.taken_by(rollout))
-            if left := sum(expedites.covers(each, node) for node in nodes):
-                cause = "that time has passed" if is_overdue else "the rollout stands still"
-                return f"{words.counted(left, 'node')} should be done by {each.by}, and {cause}"
+def lateness(fleet: Fleet, rollout: Rollout, now: float, held_up_by: str = "") -> str:
+    """Set if expedited nodes are overdue, or are set to be. `held_up_by` says why no node is being worked on."""
+    for order, left in _unmet_orders(fleet, rollout):
+        by, opening = expedites.time(order.by), windows.earliest(fleet.spec_of(rollout).windows, now)
+        due = f"{words.counted(left, 'node')} should be done by {order.by}, and "
+        if now >= by:
+            return due + "that time has passed"
+        if opening >= by:
+            return due + f"the next maintenance window opens only at {objects.timestamp(opening)}"
+        if held_up_by and now >= expedites.time(order.cut_off) and opening == now:
+            return due + "the rollout stands still: " + held_up_by
     return ""
 
 
@@ -114,9 +120,12 @@ def obstacle(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     return None
 
 
-def _first_cut_off(rollout: Rollout) -> Deadline | None:
-    at = min((expedites.time(each.cut_off) for each in rollout.spec.expedites), default=NEVER)
-    return Deadline(setting="", at=objects.timestamp(at)) if at < NEVER else None
+def _unmet_orders(fleet: Fleet, rollout: Rollout) -> Iterator[tuple[Expedite, int]]:
+    """Each expedite that covers nodes which are not done, with their number."""
+    nodes = (*fleet.pending(rollout), *fleet.taken_by(rollout)) if rollout.spec.expedites else ()
+    for order in rollout.spec.expedites:
+        if left := sum(expedites.covers(order, node) for node in nodes):
+            yield order, left
 
 
 def _taken_over(fleet: Fleet, rollout: Rollout) -> Rollout:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gpuguard.api import durations
-from gpuguard.api.record import Outcome, OwnerRef, Phase, Rollout, RolloutSpec
+from gpuguard.api.record import Expedite, Outcome, OwnerRef, Phase, Rollout, RolloutSpec
 from gpuguard.api.verdict_record import VerdictSpec
 from gpuguard.basics import objects
 from gpuguard.basics.objects import Obj
@@ -16,7 +16,7 @@ from gpuguard.rollout.drivers import needs
 from gpuguard.rollout.drivers.base import Need
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import changes, origins, phases, undo, verdicts
-from gpuguard.rollout.state import capacity, pool_order, reboot_requests
+from gpuguard.rollout.state import capacity, expedites, pool_order, reboot_requests
 from gpuguard.rollout.state.policies import Policy
 from gpuguard.vendors import VENDORS
 from gpuguard.vendors.base import Vendor
@@ -150,8 +150,18 @@ def _move(fleet: Fleet, policy: Policy, vendor: Vendor, owner: Obj) -> Open | Cl
         spec = origins.recalled(fleet, policy, spec) or _described(fleet, policy, owner, changed, spec)
         failed = verdicts.known(fleet).against(spec)
         repeats = failed.rollout if failed and not failed.is_open else ""  # An open one is retried instead.
-        return Open(next_name(fleet, policy), spec.but(repeats=repeats))
+        orders = _orders_taken_over(fleet, active[0]) if active and not spec.undoes else ()
+        return Open(next_name(fleet, policy), spec.but(repeats=repeats, expedites=orders))
     return _close(active[0], None) if active else None
+
+
+def _orders_taken_over(fleet: Fleet, earlier: Rollout) -> tuple[Expedite, ...]:
+    """An urgent change stays urgent when it is corrected, but not when it is given up."""
+    if earlier.spec.undo or not earlier.spec.expedites:
+        return ()
+    pool = fleet.governed[earlier.spec.policy]
+    not_done = [node for node in pool if node.in_flight or not changes.is_met_on(node, earlier.spec)]
+    return expedites.taken_over(earlier, not_done, len(pool))
 
 
 def _owes_a_soak(fleet: Fleet, policy: Policy, spec: RolloutSpec, line: list[Rollout]) -> bool:

@@ -50,6 +50,7 @@ def _note(rollout: str, node_drain: NodeDrain, each: Treatment) -> Note:
         needed_until=workload.wishes.needed_until,
         extendable_to=math.ceil(latest) if terms.deadline < latest < NEVER else 0,
         job=job,
+        is_expedited=latest == terms.cut_off < NEVER,
     )
 
 

@@ -41,7 +41,10 @@ def summarised(fleet: Fleet, rollout: Rollout, choice: Choice, now: float) -> Ro
         blocked_count=len(choice.blocked),
     )
     outcome = _outcome(fleet, rollout, choice, to_come, now)
-    risk = deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now)
+    is_brief = bool(choice.stop_reason and (choice.stop_reason.is_brief or choice.stop_reason.is_settling))
+    is_soaking = outcome.phase == Phase.WAITING and canary.why_soaking(fleet, rollout, now)
+    held_up_by = "" if outcome.phase == Phase.PROGRESSING or is_brief or is_soaking else outcome.reason
+    risk = deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now, held_up_by)
     return phases.concluded(rollout, outcome.phase, outcome.reason, now, risk)
 
 

@@ -6,6 +6,7 @@ gives no consent that the policy withholds, and leaves budgets, windows, gates a
 
 import functools
 import math
+from collections.abc import Sequence
 
 from gpuguard.api.record import Expedite, Rollout
 from gpuguard.basics import objects
@@ -20,6 +21,20 @@ def cut_off(rollout: Rollout, node: NodeView) -> float:
 
 def covers(expedite: Expedite, node: NodeView) -> bool:
     return not expedite.nodes or pins.token(node) in _members(expedite.nodes)
+
+
+def taken_over(earlier: Rollout, not_done: Sequence[NodeView], pool_size: int) -> tuple[Expedite, ...]:
+    """The orders for the rollout that supersedes `earlier`. They cover only the nodes that it had `not_done`.
+
+    The jobs on its finished nodes were in no preview and were told nothing, so a cut-off that has passed must not
+    reach them.
+    """
+    orders = []
+    for each in earlier.spec.expedites:
+        if covered := [node for node in not_done if covers(each, node)]:
+            nodes = each.nodes if len(covered) == pool_size else pins.joined(covered)
+            orders.append(each.but(nodes=nodes, taken_over_from=earlier.name))
+    return tuple(orders)
 
 
 @functools.lru_cache(maxsize=256)

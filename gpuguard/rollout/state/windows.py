@@ -48,6 +48,22 @@ def longest(windows: Sequence[Window], now: float) -> float:
     return max((closing(windows, start) - start for start in openings), default=math.inf)
 
 
+def latest_start(windows: Sequence[Window], now: float, by: float, seconds: float) -> float | None:
+    """When work that takes `seconds` of open windows has to begin, to be done `by` then. None if it is too late."""
+    for opens, closes in reversed(list(_openings(windows, now, by))):
+        if seconds <= closes - opens:
+            return closes - seconds
+        seconds -= closes - opens
+    return None
+
+
+def _openings(windows: Sequence[Window], start: float, end: float) -> Iterator[tuple[float, float]]:
+    """The stretches between two times in which work may go on, in order."""
+    while (opens := earliest(windows, start)) < end and is_open(windows, opens):
+        start = min(closing(windows, opens), end)
+        yield opens, start
+
+
 def _spans(windows: Sequence[Window], now: float) -> Iterator[tuple[float, float]]:
     for window in windows:
         zone = ZoneInfo(window.time_zone)

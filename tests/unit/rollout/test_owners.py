@@ -55,12 +55,12 @@ def explain(annotation):
 @pytest.mark.parametrize(
     ("asked", "drain", "evicted", "answer"),
     [
-        (day(9), DRAIN, 9, "is granted"),
+        (day(9), DRAIN, 9, "is granted."),
         ("2027-01-13T02:00:00+02:00", DRAIN, 9, "is granted"),
         (day(2), DRAIN, 7, "is granted"),
-        (day(30), DRAIN, 10, "more than the rollout allows"),
-        ("9999-12-31T23:59:59-23:00", DRAIN, 10, "more than the rollout allows"),
-        (day(9), {"notice": "1d"}, 7, "more than the rollout allows"),
+        (day(30), DRAIN, 10, f"granted only until {day(10)}, because the policy's drain.maxExtension allows no more"),
+        ("9999-12-31T23:59:59-23:00", DRAIN, 10, "is granted only until"),
+        (day(9), {"notice": "1d"}, 7, "is not granted, because the policy allows no time past its deadline"),
         ("2027-01-13T00:00:00", DRAIN, 7, "is ignored"),
         ("Friday", DRAIN, 7, "is ignored"),
     ],

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuguard.cli import rollout as commands
 from gpuguard.explain import pace
 from gpuguard.operands import uninstall
 from gpuguard.rollout.fleet import Fleet
@@ -75,3 +76,10 @@ def test_promise_4_it_counts_against_the_budget_of_a_later_rollout():
     model.change_driver("600")
     pass_time(model, 30)
     assert (model.rollout.status.phase, done(model)) == ("Blocked", [])
+
+
+def test_an_undo_says_that_it_leaves_the_change_on_the_skipped_node():
+    model, hosts = halted(1)
+    skip(model, hosts[0])
+    said = commands._what_goes_back(Fleet(model.snapshot), model.rollout, model.now)
+    assert said == ["  Skipped, and so left with the change: n0"]
