@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SEEDS ?= 200
 FIRST_SEED ?= 1
+JOBS ?= 1
 IMAGE ?= gpuguard
 READY := $(VENV)/.installed
 
@@ -58,5 +59,5 @@ bench: $(READY) ## Measure the figures in docs/performance.md; takes about an ho
 	for name in webhook abuse cache planning rollout; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.lost_work $(TRACE)
 
-soak: $(READY) ## Run rollouts under random faults: SEEDS=200 FIRST_SEED=1
-	$(BIN)/python -m tests.soak --seeds $(SEEDS) --first-seed $(FIRST_SEED)
+soak: $(READY) ## Run rollouts under random faults: SEEDS=200 FIRST_SEED=1 JOBS=1
+	$(BIN)/python -m tests.soak --seeds $(SEEDS) --first-seed $(FIRST_SEED) --jobs $(JOBS)

@@ -27,14 +27,9 @@ os.environ.setdefault("GOGC", "400")
 gc.set_threshold(50_000)
 
 
-class ClusterUnderTest(Cluster):
+class ClusterUnderTest(warm.ForkingCluster):
     async def install(self, values=None, **options):
         return await Installation.create(self, values, **options)
-
-    async def run(self, *command, stdin="", env=None):
-        if warm.can_run(command, whole := self._environment() | (env or {})):
-            return await warm.run(self.plane.workspace, command, whole, stdin)
-        return await super().run(*command, stdin=stdin, env=env)
 
 
 @pytest.fixture(scope="session")

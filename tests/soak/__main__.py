@@ -1,48 +1,30 @@
-"""`make soak`: many seeds on one control plane. Ctrl-C ends it after the current seed."""
+"""`make soak`: many seeds, shared among workers. Ctrl-C ends it after the seeds that are under way."""
 
 import argparse
-import asyncio
 import collections
-import logging
-import signal
+import os
 import sys
 import time
-import traceback
 
-from gpuguard.sandbox.cluster import Cluster
-from gpuguard.sandbox.control_plane import ControlPlane
-from tests.soak.run import Run
-from tests.soak.scenario import CHANCES, Scenario
-from tests.soak.site import Site
-
-PATIENCE_SECONDS = 40
+from tests.soak import workers
+from tests.soak.scenario import CHANCES
 
 
-async def soak(seeds):
-    tally, failed, stop = collections.Counter(), [], asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop.set)
-    with ControlPlane() as plane:
-        await plane.start()
-        async with Cluster.connect(plane) as cluster:
-            site = await Site.create(cluster)
-            for seed in seeds:
-                run, started = Run(site, Scenario.draw(seed), PATIENCE_SECONDS), time.monotonic()
-                try:
-                    await run.play()
-                    outcome = "ok" if run.stopped == ["Complete"] else f"ok after {'+'.join(run.stopped)}"
-                except Exception:
-                    traceback.print_exc(file=sys.stdout)
-                    outcome = "FAILED"
-                    failed.append(seed)
-                had = [*run.struck, *run.scenario.traits]
-                tally.update(["seeds", *had, *["stopped with a reason"] * outcome.startswith("ok after")])
-                print(f"seed {seed}: {outcome} in {time.monotonic() - started:.0f} s: {', '.join(had)}", flush=True)
-                if stop.is_set():
-                    break
+def soak(seeds, jobs):
+    tally, failed, started = collections.Counter(), [], time.monotonic()
+    for outcome in workers.play(seeds, jobs):
+        if outcome.failure:
+            print(outcome.failure)
+            failed.append(outcome.seed)
+        stopped = [phase for phase in outcome.stopped if phase != "Complete"]
+        result = "FAILED" if outcome.failure else f"ok after {'+'.join(stopped)}" if stopped else "ok"
+        print(f"seed {outcome.seed}: {result} in {outcome.seconds:.0f} s: {', '.join(outcome.had)}", flush=True)
+        tally.update(["seeds", *outcome.had, *["stopped with a reason"] * bool(stopped)])
     print()
     for name in dict.fromkeys(("seeds", *CHANCES, *sorted(tally))):
         print(f"{tally[name]:5} {name}")
-    print(f"{len(failed):5} failed", *(f"\n      make soak SEEDS=1 FIRST_SEED={seed}" for seed in failed))
+    print(f"{time.monotonic() - started:5.0f} seconds")
+    print(f"{len(failed):5} failed", *(f"\n      make soak SEEDS=1 FIRST_SEED={seed}" for seed in sorted(failed)))
     return bool(failed)
 
 
@@ -50,7 +32,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("only", type=int, nargs="*", metavar="SEED", help="run just these")
 parser.add_argument("--seeds", type=int, default=200)
 parser.add_argument("--first-seed", type=int, default=1)
+parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
 options = parser.parse_args()
-logging.getLogger().addHandler(logging.NullHandler())
-sys.setswitchinterval(0.001)  # Each request of a controller thread passes through the proxy in this one.
-sys.exit(asyncio.run(soak(options.only or range(options.first_seed, options.first_seed + options.seeds))))
+if options.jobs < 1:
+    parser.error("--jobs must be at least 1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A fleet this small needs no second thread in Go, and idle ones would only spin.
+os.environ.setdefault("GOMAXPROCS", "1")
+os.environ.setdefault("GOGC", "400")
+sys.exit(soak(options.only or range(options.first_seed, options.first_seed + options.seeds), options.jobs))

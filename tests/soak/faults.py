@@ -10,6 +10,7 @@ from gpuguard.sandbox.referee.budget import NOTICE_SECONDS
 from gpuguard.sandbox.referee.record import is_driver
 from gpuguard.sandbox.servers import NAMESPACE, RELEASE
 from gpuguard.sandbox.sim.jobs import OWNER_LABEL
+from tests.soak import breakdowns
 from tests.soak.scenario import ZONE
 from tests.soak.site import BACKED_UP
 from tests.support import driving, eventually
@@ -26,9 +27,11 @@ async def free_lease(client):
 
 async def kill_leader(run, chance):
     async with run.leadership:
-        run.replicas.replace(await run.replicas.leader())
-        if chance.random() < 0.7:  # The rest wait for the Lease to expire.
-            await free_lease(run.admin)
+        with run.interruption():
+            run.replicas.replace(await run.replicas.leader())
+            if chance.random() < 0.8:  # The rest wait for the Lease to expire.
+                await free_lease(run.admin)
+            await run.replicas.leader()
 
 
 async def pause_leader(run, chance):
@@ -36,14 +39,16 @@ async def pause_leader(run, chance):
     async with run.leadership:
         sleeper = await run.replicas.leader()
         sleeper.pause()
-        await run.replicas.leader(other_than=sleeper)
+        with run.interruption():
+            await run.replicas.leader(other_than=sleeper)
         await run.progress(run.writes + chance.randint(1, 5))
         sleeper.resume()
         await eventually(lambda: not sleeper.running)
 
 
 async def restart_api_server(run, chance):
-    await run.cluster.plane.restart_api_server()
+    with run.interruption():
+        await run.cluster.plane.restart_api_server()
 
 
 async def restart_webhook(run, chance):
@@ -113,6 +118,7 @@ async def compact_etcd(run, chance):
 
 async def stall_watches(run, chance):
     run.proxy.stall_watches()
+    run.replicas.stall_is_coming = False
 
 
 async def inject(fault, run, chance):
@@ -168,9 +174,15 @@ async def power_off_node(run, chance):
         await host.power_on()
 
 
+async def break_down(breakdown, run, chance):
+    name = _victim(run, chance)
+    run.obstacles[name] = await breakdown(run, run.sim.host(name))
+
+
 async def refuse_evictions(run, chance):
     name = _victim(run, chance)
-    spec = {"minAvailable": 100, "selector": {"matchLabels": {OWNER_LABEL: f"train-{name}"}}}
+    own = {"key": OWNER_LABEL, "operator": "In", "values": [f"train-{name}", f"train-restartable-{name}"]}
+    spec = {"minAvailable": 100, "selector": {"matchExpressions": [own]}}
     await run.admin.ensure(
         resources.DISRUPTION_BUDGETS, {"metadata": {"name": name, "namespace": "jobs"}, "spec": spec}
     )
@@ -282,4 +294,6 @@ BY_NAME = {
     "add-policy": add_policy,
     "webhook-outage": webhook_outage,
     "change-operand": change_operand,
+    "lose-driver": functools.partial(break_down, breakdowns.lose_driver),
+    "crash-plugin": functools.partial(break_down, breakdowns.crash_plugin),
 }

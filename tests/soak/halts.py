@@ -6,7 +6,7 @@ import random
 from gpuguard.basics import objects
 from gpuguard.kube import resources
 from gpuguard.sandbox.referee.budget import NOTICE_SECONDS
-from gpuguard.sandbox.referee.record import STAGE, is_driver
+from gpuguard.sandbox.referee.record import SKIP, STAGE, is_driver
 from tests.soak import faults
 from tests.support import driving, eventually
 
@@ -22,6 +22,8 @@ async def play(run):
     await run.unless_stuck(lambda: _rollout_in(run, "Halted"))
     run.struck.append("halt")
     await eventually(lambda: _has_failed_verdict(run))  # A backup holds only what was stored before it was taken.
+    await run.unless_stuck(run.users.assert_none_is_suspended)
+    await run.check_reports()
     for name in halt.events:
         run.struck.append(f"halt+{name}")
         if name == "webhook-outage":
@@ -31,8 +33,8 @@ async def play(run):
             await _BY_NAME[name](run, chance)
             await asyncio.sleep(NOTICE_SECONDS + 0.5)  # Until then the referee allows for caches.
             await faults.new_driver_pod(run, chance, _spared(run))
+        await run.check_reports()
     await run.unless_stuck(lambda: all(run.sim.host(name).gpu_works for name in _spared(run)))
-    await run.referee.check()
     run.restarted.clear()
 
 
@@ -49,11 +51,43 @@ async def _undo(run, chance):
         each for each in await run.admin.list(resources.ROLLOUTS) if each["spec"].get("toVersion") == driving.BAD
     ]
     await driving.cli(run.cluster, "rollout", "undo", objects.name(min(rollouts, key=objects.created)))
+    run.targets["nvidia"] = driving.OLD
     if run.scenario.halt.self_heals:
         run.struck.append("halt+self-heal")
         await asyncio.sleep(chance.uniform(0, 2 * SELF_HEAL_SECONDS))
         await run.ask_for(nvidia=driving.BAD)
     await run.unless_stuck(lambda: _spared(run) == _nvidia_nodes(run))
+
+
+async def _skip_node(run, chance):
+    """The hardware team gets a failed node. The rollout goes on without it, fails again, and the node comes back."""
+    failed = [name for name in _nvidia_nodes(run) if objects.labels(run.sim.node(name)).get(STAGE) == "Failed"]
+    if not failed:  # An undo has come first, or node repair.
+        run.struck.remove("halt+skip-node")
+        return
+    name = chance.choice(failed)
+    mended = {"spec": {"unschedulable": None}, "metadata": {"labels": {SKIP: None}}}
+    said = await eventually(lambda: _skipped(run, name), interval=1)
+    await run.sim.until(lambda: SKIP in objects.labels(run.sim.node(name)))
+    if "goes on" in said:
+        await run.unless_stuck(lambda: _is_halted_anew(run))
+        await eventually(lambda: _has_failed_verdict(run))
+    await run.check_reports()
+    assert run.sim.node(name)["spec"].get("unschedulable"), f"{name} was opened to work"
+    await run.admin.patch(resources.NODES, name, mended)
+
+
+async def _skipped(run, name):
+    """The command asks to be run again if the node changes under it."""
+    return await driving.cli(run.cluster, "rollout", "skip", name)
+
+
+async def _is_halted_anew(run):
+    for rollout in await run.admin.list(resources.ROLLOUTS):
+        if rollout["spec"].get("skipped"):
+            status = rollout["status"]
+            assert (status["phase"], status["retries"]) == ("Halted", rollout["spec"]["retries"]), status["message"]
+    return True
 
 
 async def _add_policy(run, chance):
@@ -93,4 +127,5 @@ _BY_NAME = {
     "restore-backup": faults.restore_backup,
     "add-policy": _add_policy,
     "undo": _undo,
+    "skip-node": _skip_node,
 }

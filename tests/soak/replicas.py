@@ -9,6 +9,8 @@ import time
 import traceback
 from unittest import mock
 
+import uvloop
+
 from gpuguard.api.settings import Settings
 from gpuguard.controller import main
 from gpuguard.kube import errors, resources
@@ -18,7 +20,7 @@ from gpuguard.sandbox import servers
 from gpuguard.sandbox.processes import HOST
 from tests.support import eventually
 
-LEASE_SECONDS = 3
+LEASE_SECONDS = 15  # As in production. On a busy machine a shorter one is lost again and again, and no work is done.
 LOST_THE_LEASE = "exiting so that another replica takes over"
 
 _serial = itertools.count(1)
@@ -27,13 +29,14 @@ _serial = itertools.count(1)
 class Thread(logging.Handler):
     """The controller on an event loop of its own. It has the methods of a `sandbox.processes.Process`."""
 
-    def __init__(self, gpuguard, kubeconfig):
+    def __init__(self, gpuguard, kubeconfig, stall_is_coming):
         super().__init__()
+        self._stall_is_coming = stall_is_coming
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         self._settings, self._kubeconfig = Settings.model_validate_json(gpuguard.settings_json), kubeconfig
         self._lines, self._killed, self._awake = [], False, threading.Event()
         self._awake.set()
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._life = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -90,6 +93,10 @@ class Thread(logging.Handler):
                     raise errors.Unreachable("killed")
                 return await super().request(*arguments, **options)
 
+            def watch(self, *arguments, seconds, **options):
+                """A stalled watch is noticed when its time is up. Short ones are too dear to have all the time."""
+                return super().watch(*arguments, seconds=1 if replica._stall_is_coming() else seconds, **options)
+
             def clock(self):
                 replica._awake.wait()
                 return time.monotonic()
@@ -106,6 +113,7 @@ def pausable_leases():
 class Replicas:
     def __init__(self, site, admin, scenario):
         self._site, self._admin, self._scenario = site, admin, scenario
+        self.stall_is_coming = "stall-watches" in scenario.faults
         self._live = [self._spawn() for _ in range(1 + scenario.standby)]
         self._gone = []
 
@@ -117,7 +125,7 @@ class Replicas:
                 assert LOST_THE_LEASE in output, f"a controller crashed:\n{output[-3000:]}"
                 assert "Traceback" not in output, f"a controller crashed as it lost the Lease:\n{output[-3000:]}"
                 self.replace(replica)
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.2)
 
     def replace(self, replica):
         replica.kill()
@@ -141,7 +149,7 @@ class Replicas:
             claim = f"leading as {lease['spec'].get('holderIdentity') or 'nobody'}"
             return next((each for each in self._live if each is not other_than and claim in each.output()), False)
 
-        return await eventually(holder)
+        return await eventually(holder, timeout=8 * LEASE_SECONDS, interval=0.3)
 
     async def close(self):
         for replica in self._live:
@@ -158,6 +166,6 @@ class Replicas:
             flags = (f"--host={HOST}", "--port=0", f"--lease-seconds={LEASE_SECONDS}")
             replica = cluster.plane.workspace.process(f"soak-{next(_serial)}", [*command, *flags], env)
         else:
-            replica = Thread(gpuguard, proxy.kubeconfig)
+            replica = Thread(gpuguard, proxy.kubeconfig, lambda: self.stall_is_coming)
         replica.spawn()
         return replica

@@ -3,23 +3,23 @@
 import asyncio
 import collections
 import contextlib
-import functools
 import json
 import random
 import time
-from unittest import mock
 
-from gpuguard.controller.cluster.watches import Cluster
 from gpuguard.kube import resources
-from gpuguard.sandbox.referee import Referee
+from gpuguard.sandbox.referee import Referee, reports
+from gpuguard.sandbox.referee.record import ENDED
 from gpuguard.sandbox.sim import Simulation
-from tests.soak import faults, halts, verdict
+from tests.soak import breakdowns, expediting, faults, halts, verdict
 from tests.soak.replicas import Replicas, pausable_leases
 from tests.soak.scenario import ZONE
+from tests.soak.site import commands_in_this_process
 from tests.soak.users import Users
 from tests.support import driving, eventually
 
 QUIET_SECONDS = 2.5  # A fault that waits for a write that is not coming strikes after this long.
+MAX_SECONDS = 900  # For a wait that nothing else would end.
 MAX_WRITES = 400  # To nodes. A node's turn takes about 15, so this many mean that it goes round in circles.
 
 
@@ -28,7 +28,9 @@ class Run:
         self.cluster, self.gpuguard, self.proxy = self._site = site
         self.scenario = scenario
         self._patience = patience
-        self.labels, self.targets, self.victims = {}, {}, set()
+        self.labels, self.victims = {}, set()
+        self.targets = {"nvidia": driving.OLD, "amd": driving.AMD_OLD}
+        """By vendor, the driver that people have asked for."""
         self.restarted = set()
         """The nodes whose driver pod a fault deleted."""
         self.obstacles = {}
@@ -42,6 +44,8 @@ class Run:
         """The nodes that faults have added, and those that they have given a policy of their own."""
         # Faults that would undo each other's work take turns.
         self.leadership, self.policies, self.webhooks = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._interruptions = 0
+        self._looking, self._looked_at = asyncio.Lock(), 0
 
     async def play(self):
         """Raises if a promise is broken, or a rollout stops without a true reason, or does not end after all."""
@@ -51,26 +55,27 @@ class Run:
             self.admin = self.sim.world.user  # It waits for an API server that is away.
             await self._build_fleet()
             self.referee = await exits.enter_async_context(Referee(self.cluster, self.sim.log))
-            if "stall-watches" in self.scenario.faults:
-                exits.enter_context(
-                    mock.patch(
-                        "gpuguard.controller.cluster.context.Cluster", functools.partial(Cluster, watch_seconds=1)
-                    )
-                )
             self.proxy.random.seed(self.scenario.seed)
             self.proxy.on_answer = self._count
             await faults.free_lease(self.admin)
             exits.enter_context(pausable_leases())
+            before = await driving.marks(self.cluster)
             self.replicas = Replicas(self._site, self.admin, self.scenario)
             exits.push_async_callback(self.replicas.close)
             try:
-                async with asyncio.TaskGroup() as tasks:
+                async with asyncio.timeout(MAX_SECONDS), asyncio.TaskGroup() as tasks:
                     supervisor = tasks.create_task(self.replicas.supervise())
-                    users = tasks.create_task(self.users.work())
-                    await self._roll()
+                    await self.replicas.leader()
+                    people = [tasks.create_task(self.users.work())]
+                    if self.scenario.work.is_expedited:
+                        people.append(tasks.create_task(expediting.work(self)))
+                    await self._roll(before)
+                    for task in people:
+                        task.cancel()
+                    await self._break_down()
+                    await self.referee.check(finished=True)
                     supervisor.cancel()
-                    users.cancel()
-            except ExceptionGroup as failure:
+            except (ExceptionGroup, TimeoutError) as failure:
                 failure.add_note(await self._evidence())
                 raise
 
@@ -84,13 +89,31 @@ class Run:
         """Wait until the controllers have written to nodes this often, or have stopped doing so."""
         since = time.monotonic()
         await self.sim.until(
-            lambda: self.writes >= writes or time.monotonic() > max(since, self._wrote_at) + quiet, 600
+            lambda: self.writes >= writes or min(self.quiet_for, time.monotonic() - since) > quiet, 600
         )
+
+    @contextlib.contextmanager
+    def interruption(self):
+        """While no controller can work, its silence does not mean that it has nothing to do."""
+        self._interruptions += 1
+        try:
+            yield
+        finally:
+            self._interruptions -= 1
+            self._wrote_at = time.monotonic()
+
+    async def check_reports(self):
+        """Faults that end at about the same time share one look."""
+        asked_at = time.monotonic()
+        async with self._looking:
+            if self._looked_at < asked_at:
+                self._looked_at = time.monotonic()
+                await self.referee.check_reports(self.sim, self.targets, self._patience, commands_in_this_process)
 
     @property
     def quiet_for(self):
         """Seconds since the controllers last wrote to a node, or were given a reason to."""
-        return time.monotonic() - self._wrote_at
+        return 0 if self._interruptions else time.monotonic() - self._wrote_at
 
     async def _build_fleet(self):
         sim, scenario, chance = self.sim, self.scenario, random.Random(self.scenario.seed)
@@ -107,9 +130,7 @@ class Run:
         await self.admin.create(resources.POLICIES, {"metadata": {"name": "default"}, "spec": scenario.policy})
         vars(sim.times).update(vars(scenario.times))
 
-    async def _roll(self):
-        before = await driving.marks(self.cluster)
-        await self.replicas.leader()
+    async def _roll(self, before):
         if self.scenario.halt:
             await halts.play(self)
         await self.ask_for(nvidia=driving.NEW, amd=driving.AMD_NEW)
@@ -117,23 +138,31 @@ class Run:
             for name, writes in self.scenario.faults.items():
                 tasks.create_task(self._strike(name, self.writes + writes))
         self.stopped = await self.unless_stuck(self._at_rest)
-        await self.referee.check()
+        if self.obstacles or self.stopped != ["Complete"]:
+            await self.check_reports()
         for remove in self.obstacles.values():
             await remove()
         await self.unless_stuck(self._finished)
-        await self.referee.check(finished=True)
+        await self.unless_stuck(self.users.assert_none_is_suspended)
+        await self.check_reports()
         after = await driving.marks(self.cluster)
         original = before.keys() & after.keys()
         assert {name: after[name] for name in original} == {name: before[name] for name in original}
         if not self.scenario.is_disturbed:
             self._assert_nothing_was_done_twice()
+            await self.unless_stuck(self.users.assert_moves_cost_nothing)
+
+    async def _break_down(self):
+        self.struck.append(self.scenario.breakdown)
+        await breakdowns.strike(self, random.Random(f"{self.scenario.seed} breakdown"))
+        await self.referee.check_reports(self.sim, self.targets, self._patience)  # By the commands themselves.
 
     async def unless_stuck(self, check):
         """Wait for as long as nodes keep moving: on a busy machine, slow is not stuck."""
         while True:
             before = self.writes
             try:
-                return await eventually(check, self._patience, interval=0.1)
+                return await eventually(check, self._patience, interval=0.5)
             except AssertionError:
                 if self.writes == before or self.writes > MAX_WRITES:
                     raise
@@ -143,6 +172,7 @@ class Run:
         if self._unfinished_nodes():
             self.struck.append(name)
             await faults.BY_NAME[name](self, random.Random(f"{self.scenario.seed} {name}"))
+            await self.check_reports()
 
     async def _at_rest(self):
         active = await self._active()
@@ -163,6 +193,8 @@ class Run:
                 await self.admin.patch(resources.ROLLOUTS, rollout["metadata"]["name"], retry)
         assert not active, [rollout.get("status", {}).get("message") for rollout in active]
         assert not self._unfinished_nodes(), self._unfinished_nodes()
+        out = [each.name for each in reports.machines(self.sim, self.targets) if not each.is_in_service]
+        assert not out, f"not in service: {out}"
 
     def _assert_nothing_was_done_twice(self):
         mode = self.scenario.policy["reboot"]
@@ -175,7 +207,7 @@ class Run:
 
     async def _active(self):
         rollouts = await self.admin.list(resources.ROLLOUTS)
-        return [rollout for rollout in rollouts if rollout.get("status", {}).get("phase") not in verdict.FINAL]
+        return [rollout for rollout in rollouts if rollout.get("status", {}).get("phase") not in ENDED]
 
     def _unfinished_nodes(self):
         return [
@@ -193,6 +225,7 @@ class Run:
     async def _evidence(self):
         await self.cluster.plane.start_api_server()
         lines = [str(self.scenario), f"struck {self.struck}; victims {self.victims}; obstacles {list(self.obstacles)}"]
+        lines += map(str, await self.referee.breaches())
         for rollout in await self.admin.list(resources.ROLLOUTS):
             lines.append(json.dumps([rollout["metadata"]["name"], rollout.get("status", {}) | {"conditions": None}]))
         for name, host in self.sim.world.hosts.items():

@@ -35,6 +35,8 @@ CHANCES = {
     "add-policy": 0.15,
     "webhook-outage": 0.15,
     "change-operand": 0.2,
+    "lose-driver": 0.12,
+    "crash-plugin": 0.12,
 }
 # The same for what happens while a bad driver is halted, among the seeds that begin with one.
 CHANCES_IN_A_HALT = {
@@ -43,7 +45,13 @@ CHANCES_IN_A_HALT = {
     "add-policy": 0.5,
     "webhook-outage": 0.5,
     "undo": 0.6,
+    "skip-node": 0.4,
 }
+# One of these ends each seed.
+BREAKDOWNS = ("lost-driver", "crashing-plugin", "lost-power", "deleted-vendor-resource")
+# Each has a node of its own, so a seed has no more of them than it has nodes.
+WITH_A_VICTIM = ("delete-node", "cordon-node", "power-off-node", "refuse-evictions", "lose-driver", "crash-plugin")
+FEWEST_NODES = 4
 # After these a node may rightly be drained twice, or go without its reboot.
 DISTURBING = {
     "delete-node",
@@ -56,6 +64,8 @@ DISTURBING = {
     "restore-backup",
     "add-policy",
     "webhook-outage",
+    "lose-driver",
+    "crash-plugin",
 }
 
 
@@ -69,6 +79,12 @@ class Work:
     """Jobs take longer to stop than `drain.timeout`."""
     has_deadline: bool
     """Jobs outlast the policy's deadline."""
+    is_expedited: bool
+    """Jobs outlast an administrator's patience."""
+    has_restartable_jobs: bool
+    """Some jobs are marked restartable, and never end."""
+    has_multi_node_job: bool
+    """A restartable job has a rank on each of two nodes."""
     has_last_try: bool
     """One job has no retry left."""
     has_cpu_job: bool
@@ -103,6 +119,7 @@ class Scenario:
     strategy: str
     work: Work
     halt: Halt | None
+    breakdown: str
 
     @classmethod
     def draw(cls, seed):
@@ -110,6 +127,7 @@ class Scenario:
         nvidia_nodes, amd_nodes, processes = chance.choice([2, 2, 3]), 2, chance.random() < 0.1
         writes = (nvidia_nodes + amd_nodes - 1) * WRITES_PER_NODE
         names = {name for name, share in CHANCES.items() if chance.random() < share}
+        names -= set([name for name in WITH_A_VICTIM if name in names][FEWEST_NODES:])
         if processes:  # A process takes a minute to notice a stalled watch.
             names = (names | {"pause-leader"}) - {"stall-watches"}
         strategy = chance.choice(["Auto", "Auto", "WhenIdle", "Evict", "Evict"])
@@ -134,6 +152,7 @@ class Scenario:
             strategy=strategy,
             work=work,
             halt=halt,
+            breakdown=chance.choice(BREAKDOWNS),
         )
 
     @property
@@ -149,12 +168,16 @@ class Scenario:
 
 def _work(chance, strategy, faults):
     is_full, has_deadline = chance.random() < 0.4, strategy != "Evict" and chance.random() < 0.3
+    is_expedited = strategy != "Evict" and not has_deadline and chance.random() < 0.3
     # A replica whose stand-in a fault has taken is rightly never moved.
     can_move = strategy != "WhenIdle" and not is_full and DISTURBING.isdisjoint(faults - {"pause-policy"})
     return Work(
         is_full=is_full,
         stops_slowly=(strategy == "Evict" or has_deadline) and chance.random() < 0.4,
         has_deadline=has_deadline,
+        is_expedited=is_expedited,
+        has_restartable_jobs=chance.random() < 0.4,
+        has_multi_node_job=chance.random() < 0.3,
         has_last_try=chance.random() < 0.3,
         has_cpu_job=chance.random() < 0.3,
         has_replicas=can_move and chance.random() < 0.7,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from gpuguard.cli import doctor, installed, status
 from gpuguard.kube import errors, resources
 from gpuguard.sandbox.cluster import Cluster
 from gpuguard.sandbox.install import Installation
@@ -30,6 +31,12 @@ _BY_NAMESPACE = {
         dra.CLAIM_TEMPLATES,
     ),
 }
+
+
+async def commands_in_this_process(cluster):
+    """The JSON of `doctor` and `status`, from one reading of the cluster. Running both costs several times as much."""
+    context = await installed.context(cluster.client, None)
+    return [(await command.report(context)).model_dump(mode="json", by_alias=True) for command in (doctor, status)]
 
 
 class RevokingProxy(Proxy):

@@ -2,9 +2,8 @@
 
 import re
 
-from tests.soak.faults import STAGE
-
-FINAL = ("Complete", "Superseded", "Undone", "Cancelled")
+from gpuguard.sandbox.referee.record import ENDED, STAGE
+from tests.soak.breakdowns import has_gpus
 
 _NODE = r"(?:gpu|amd)-\d+"
 
@@ -13,7 +12,7 @@ def assert_explained(run, rollout):
     """A rollout that is not over must be held up by a fault, and by nothing else, and must name it."""
     status = rollout.get("status", {})
     phase, message, slots = status.get("phase"), status.get("message", ""), status.get("inFlight", [])
-    if phase in FINAL:
+    if phase in ENDED:
         return
     said = f"{rollout['metadata']['name']} is {phase}: {message}"
     named = re.search(_NODE, message)
@@ -23,7 +22,7 @@ def assert_explained(run, rollout):
         assert name in run.victims, f"{slot} has no reason to wait: {said}"
         assert slot["message"], f"{slot} gives no reason: {said}"
         beyond_help = slot["stage"] == "Failed" or not run.sim.host(name).up
-        assert beyond_help or _is_so(run.sim, name, slot["message"]), f"{slot} waits for something else: {said}"
+        assert beyond_help or _is_so(run, name, slot["message"]), f"{slot} waits for something else: {said}"
     if phase == "Progressing":
         assert named[0] in [slot["node"] for slot in slots], said
         return
@@ -33,9 +32,9 @@ def assert_explained(run, rollout):
         return
     assert phase == "Blocked", said
     if budget := re.search(r"maxUnavailable of (\d+)", message):
-        assert sum(_is_out(run.sim, name) for name in run.sim.world.hosts) >= int(budget[1]), f"there is room: {said}"
+        assert sum(_is_out(run, name) for name in run.sim.world.hosts) >= int(budget[1]), f"there is room: {said}"
     assert named[0] in run.obstacles or _stage(run.sim, named[0]) == "Failed", f"that node is no obstacle: {said}"
-    assert _is_so(run.sim, named[0], message), f"that is not so: {said}"
+    assert _is_so(run, named[0], message), f"that is not so: {said}"
 
 
 def assert_halted_by_a_fault(run, halt):
@@ -46,10 +45,14 @@ def assert_halted_by_a_fault(run, halt):
     assert named[0] in run.victims or is_restarted_canary, f"nothing happened to that node: {halt}"
 
 
-def _is_so(sim, name, message):
+def _is_so(run, name, message):
+    sim = run.sim
     causes = {
         "it is not ready": not sim.host(name).up,
         "it is cordoned": sim.node(name)["spec"].get("unschedulable"),
+        "no GPU is allocatable": not has_gpus(run, name),
+        "publishes no device": not has_gpus(run, name),
+        **{f"{pod['metadata']['name']} is not ready": not has_gpus(run, name) for pod in sim.pods(name)},
         f"it is in stage {_stage(sim, name)}": True,
         f"disruption budget {name} ": sim.host(name).workloads,
     }
@@ -60,5 +63,5 @@ def _stage(sim, name):
     return sim.node(name)["metadata"]["labels"].get(STAGE)
 
 
-def _is_out(sim, name):
-    return bool(_stage(sim, name) or sim.node(name)["spec"].get("unschedulable") or not sim.host(name).gpu_works)
+def _is_out(run, name):
+    return bool(_stage(run.sim, name) or run.sim.node(name)["spec"].get("unschedulable") or not has_gpus(run, name))

@@ -14,7 +14,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-from gpuguard.sandbox.cluster import GPUGUARD, PYTHON_ENV, Result
+from gpuguard.sandbox.cluster import GPUGUARD, PYTHON_ENV, Cluster, Result
 
 _OUR_CODE = PYTHON_ENV["PYTHONPATH"]
 _FORKS = multiprocessing.get_context("forkserver")
@@ -56,6 +56,13 @@ class Fork:
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
+
+
+class ForkingCluster(Cluster):
+    async def run(self, *command, stdin="", env=None):
+        if can_run(command, whole := self._environment() | (env or {})):
+            return await run(self.plane.workspace, command, whole, stdin)
+        return await super().run(*command, stdin=stdin, env=env)
 
 
 def serve(workspace):

@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterator
 
 from gpuguard.basics.objects import Obj
-from gpuguard.sandbox.referee.record import FENCED, STAGE, UPGRADE_TAINT, Breach, Record, Version, is_claimed
+from gpuguard.sandbox.referee.record import (
+    ENDED,
+    FENCED,
+    SKIP,
+    STAGE,
+    UPGRADE_TAINT,
+    Breach,
+    Record,
+    Version,
+    is_claimed,
+)
 from gpuguard.sandbox.sim.objects import is_ready
 
 # No controller can allow for what someone else did a moment before its write.
@@ -28,11 +38,15 @@ class Fleet:
         self._gpu_nodes: set[str] = set()
         self._driver_ready: dict[str, bool | None] = {}  # None once its pod has gone.
         self._device_plugins: dict[str, Obj] = {}  # By UID, the nodes that each selects.
+        self._skipped: dict[str, list[str]] = {}  # By rollout under way, the failed nodes that a person took off it.
 
     def advance(self, version: Version) -> None:
         name = version.name
         if version.kind == "GPURolloutPolicy":
             self.policies.append(version)
+        elif version.kind == "GPURollout":
+            is_over = version.deleted or version.obj.get("status", {}).get("phase") in ENDED
+            self._skipped[name] = [] if is_over else version.obj["spec"].get("skipped", [])
         elif version.kind == "DaemonSet" and version.deleted:
             self._device_plugins.pop(version.uid, None)
         elif version.kind == "DaemonSet" and "device-plugin" in name:
@@ -73,6 +87,7 @@ class Fleet:
 
     def known_to_be_out(self, now: float) -> set[str]:
         noticed = {name for name, since in self.down_since.items() if now - since > NOTICE_SECONDS}
+        noticed = noticed.difference(*self._skipped.values())
         return noticed | {name for name, node in self.nodes.items() if STAGE in node.labels}
 
 
@@ -81,7 +96,10 @@ def breaches(record: Record) -> Iterator[Breach]:
     for version in record.versions:
         taken = version.kind == "Node" and record.by_gpuguard(version) and _is_out(version)
         needs_a_slot = taken and fleet.is_in_service(version.name)
+        had_a_stage = version.name in fleet.nodes and STAGE in fleet.nodes[version.name].labels
         fleet.advance(version)
+        if taken and STAGE in version.labels and not had_a_stage and version.labels.get(SKIP) == "true":
+            yield Breach(4, version.name, f"{version.name} was taken out, though it is labelled {SKIP}")
         if needs_a_slot:
             excesses = [_excess(spec, fleet, version) for spec in fleet.policies_of(version)]
             if all(excesses):

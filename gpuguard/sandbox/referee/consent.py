@@ -74,6 +74,8 @@ def _why_it_is_waited_for(scene: Scene, spec: Obj, pod: Version, eviction: Write
     waited = 0 if due is None else now - due
     if drain.get("onTimeout") == "Evict" and waited >= seconds(drain.get("waitTimeout", "24h")):
         return None
+    if not is_protected and now >= scene.cut_off(node_of(pod.obj)):  # It overrules the notice, too.
+        return None
     if "deadline" not in spec:
         return "though it is protected" if is_protected else f"under {strategy}, with no deadline"
     if waited < seconds(spec["deadline"]):
@@ -119,11 +121,14 @@ def _service(scene: Scene, pod: Version) -> str | None:
 def _why_it_would_not_come_back(scene: Scene, pod: Version) -> str | None:
     if not objects.controller(pod.obj):
         return "it has no owner"
-    removed = scene.runtime_classes.get(pod.obj["spec"].get("runtimeClassName", ""))
-    if removed is not None and scene.now - removed > budget.NOTICE_SECONDS:
-        return "its RuntimeClass is gone"
+    for kind, field in (("RuntimeClass", "runtimeClassName"), ("PriorityClass", "priorityClassName")):
+        removed = scene.classes.get((kind, pod.obj["spec"].get(field, "")))
+        if removed is not None and scene.now - removed > budget.NOTICE_SECONDS:
+            return f"its {kind} is gone"
     if not (job := _job(scene, pod)):
         return None
+    if job["spec"].get("completions") is None and objects.dig(job, "status", "succeeded"):
+        return "its Job works off a queue, and starts no pod once one has succeeded"
     if "podFailurePolicy" in job["spec"] or job["spec"].get("podReplacementPolicy") == "Failed":
         return "its Job would read as complete if it exits with 0"
     return None if _has_a_retry_left(scene, job, pod) else "its Job has no retry left"

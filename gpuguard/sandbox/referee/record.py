@@ -9,8 +9,10 @@ from gpuguard.basics.objects import Obj
 STAGE = "gpuguard.io/stage"
 JOURNAL = "gpuguard.io/journal"
 FENCED = "gpuguard.io/fenced"
+SKIP = "gpuguard.io/skip"
 FENCE_TAINT = "status-taint.cluster-autoscaler.kubernetes.io/gpuguard-fence"
 UPGRADE_TAINT = "amd-gpu-driver-upgrade"
+ENDED = ("Complete", "Superseded", "Undone", "Cancelled")  # The phases of a rollout that is over.
 CORDONED_BY = "cordonedBy"  # What the witness keeps of a node's managedFields.
 
 
@@ -101,7 +103,7 @@ class Record:
     pods: dict[str, Obj]
     """The last state of every pod there has been, by UID."""
     workloads: Sequence[Version] = ()
-    """Of users' pods, and of the Jobs, ReplicaSets, namespaces and RuntimeClasses behind them, in that order too."""
+    """Of users' pods, and of the Jobs, ReplicaSets, namespaces and classes behind them, in that order too."""
     skips: Sequence[tuple[float, float]] = ()
     """When the run moved the controller's clock on, and by how many seconds."""
 

@@ -1,7 +1,10 @@
 """The verdict on a run."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from gpuguard.sandbox.cluster import Cluster
@@ -12,13 +15,17 @@ from gpuguard.sandbox.referee import (
     fences,
     hosts,
     removals,
+    reports,
     restoration,
     stopping,
     suspensions,
 )
 from gpuguard.sandbox.referee.record import Breach
 from gpuguard.sandbox.referee.witness import Witness
-from gpuguard.sandbox.sim import Fact
+from gpuguard.sandbox.sim import Fact, Simulation
+
+LOOKS = 4
+"""A report is untrue only if it is so in this many looks, however slow the machine makes each."""
 
 
 class PromiseBroken(AssertionError):
@@ -29,6 +36,7 @@ class Referee:
     """Whatever a service account in gpuguard's namespace does counts as gpuguard's doing."""
 
     def __init__(self, cluster: Cluster, facts: Sequence[Fact] = ()) -> None:
+        self._cluster = cluster
         self._witness = Witness(cluster)
         self._facts = facts
         self._harm: list[Breach] = []
@@ -80,6 +88,40 @@ class Referee:
         breaches = await self.breaches(finished=finished)
         if left := [breach for breach in breaches if not self._is_excused(breach)]:
             raise PromiseBroken("\n".join(map(str, left)))
+
+    async def check_reports(
+        self,
+        sim: Simulation,
+        wanted: Mapping[str, str],
+        patience: float,
+        commands: reports.Commands = reports.run_commands,
+    ) -> None:
+        """Compare `doctor`, `status` and the conditions with the hosts. `wanted` has each vendor's driver version.
+
+        The fleet may be on the move, and reports rightly lag behind it. So an untruth has to last for `patience`
+        seconds, both before and after each look.
+        """
+        lasting: set[Breach] | None = None
+        deadline, looks, pause = time.monotonic() + patience, 0, 0.5
+        while True:
+            before = reports.machines(sim, wanted)
+            said = await reports.read(self._cluster, commands)
+            if not isinstance(said, str):
+                found = set(reports.breaches(before, said))
+                found &= set(reports.breaches(reports.machines(sim, wanted), said))
+                lasting = {each for each in found if not self._is_excused(each)} if lasting is None else lasting & found
+                if not lasting:
+                    return
+            looks += 1
+            if looks >= LOOKS and time.monotonic() > deadline:
+                break
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, patience / LOOKS)
+        if isinstance(said, str):
+            raise PromiseBroken(f"promise 8: doctor or status gave no report: {said}")
+        broken = PromiseBroken("\n".join(map(str, sorted(lasting or ()))))
+        broken.add_note(f"doctor said {json.dumps(said.doctor)}\nstatus said {json.dumps(said.status)}")
+        raise broken
 
     def _is_excused(self, breach: Breach) -> bool:
         return any(

@@ -1,6 +1,8 @@
 """The record played back, so that each eviction is judged by the cluster as it was at that moment."""
 
+import hashlib
 import heapq
+import math
 from collections.abc import Iterator
 
 from gpuguard.basics import objects
@@ -11,6 +13,7 @@ from gpuguard.sandbox.referee.record import Record, Version, Write
 RESTARTABLE = "gpuguard.io/restartable"
 _REBOOT_REQUESTED = "gpuguard.io/reboot-requested"
 _ENDED = ("Complete", "Cancelled")
+_PRESENT = {"nvidia": ("nvidia.com/gpu.present", "pci-10de.present"), "amd": ("amd-gpu", "amd-vgpu")}
 
 
 class Scene:
@@ -23,8 +26,8 @@ class Scene:
         """By UID. Those that have gone stay, as their last version."""
         self.owners: dict[str, Obj] = {}
         self.namespaces: dict[str, Obj] = {}
-        self.runtime_classes: dict[str, float | None] = {}
-        """When each was deleted, if it was."""
+        self.classes: dict[tuple[str, str], float | None] = {}
+        """By kind and name, when each RuntimeClass and PriorityClass was deleted, if it was."""
         self.last_ready: dict[str, float] = {}
         """When each pod that has been ready ceased to be."""
         self.evicted: dict[str, Write] = {}
@@ -52,7 +55,8 @@ class Scene:
     def is_restartable(self, pod: Obj) -> bool:
         """Whether its owner has said so, on the pod, its Job or its namespace. The nearest word counts."""
         job, namespace = self.owners.get(objects.controller_uid(pod) or ""), self.namespaces.get(objects.namespace(pod))
-        words = (objects.annotations(each or {}).get(RESTARTABLE) for each in (pod, job, namespace))
+        marked = (each for each in (pod, job, namespace) if each)
+        words = (objects.annotations(each).get(RESTARTABLE) or objects.labels(each).get(RESTARTABLE) for each in marked)
         return next(filter(None, words), None) == "true"
 
     def due_since(self, node: str) -> float | None:
@@ -65,6 +69,28 @@ class Scene:
             if is_for_the_node and rollout.name in self._opened:
                 times.append(self._opened[rollout.name])
         return self.record.clock(min(times)) if times else None
+
+    def cut_off(self, node: str) -> float:
+        """From when, on the controller's clock, `rollout expedite` has ended the wait for this node's jobs."""
+        if node not in self.nodes:
+            return math.inf
+        token = hashlib.sha256(self.nodes[node].uid.encode()).hexdigest()[:12]
+        times = [math.inf]
+        for rollout in self.rollouts.values():
+            spec = rollout.obj["spec"]
+            if rollout.name in self._opened and self._is_within(self.nodes[node], spec):
+                covering = (each for each in spec.get("expedites", ()) if token in (each.get("nodes") or token))
+                times += (objects.seconds(each["cutOff"]) or math.inf for each in covering)
+        return min(times)
+
+    def _is_within(self, node: Version, rollout: Obj) -> bool:
+        """Whether the node has the rollout's policy, and is not another vendor's."""
+        versions = [each for each in self._policies if each.name == rollout["policy"]]
+        vendors = {vendor for vendor, label in _PRESENT.items() if any(key.endswith(label) for key in node.labels)}
+        is_another_vendors = bool(vendors and rollout.get("vendor")) and rollout["vendor"] not in vendors
+        return not is_another_vendors and any(
+            budget.selects(spec, node) for spec in budget.in_force(versions, self.now)
+        )
 
     def _eviction_shown_by(self, version: Version) -> Write | None:
         before = self.pods.get(version.uid)
@@ -94,8 +120,8 @@ class Scene:
                 self.owners[version.uid] = version.obj
             case "Namespace":
                 self.namespaces[version.name] = version.obj
-            case "RuntimeClass":
-                self.runtime_classes[version.name] = version.seen if version.deleted else None
+            case "RuntimeClass" | "PriorityClass":
+                self.classes[version.kind, version.name] = version.seen if version.deleted else None
 
     def _follow_rollout(self, version: Version) -> None:
         """A further change carries on the wait of the one that it replaces, and a restored record that of its own."""

@@ -14,9 +14,9 @@ from gpuguard.kube.client import Client
 from gpuguard.sandbox.cluster import Cluster
 from gpuguard.sandbox.referee.record import CORDONED_BY, Record, Version, Write, is_driver, is_workload
 
-RUNTIME_CLASSES = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", False)
+_CLASSES = (resources.RUNTIME_CLASSES, resources.PRIORITY_CLASSES)
 _OF_THE_FLEET = (resources.NODES, resources.DAEMON_SETS, resources.POLICIES, resources.ROLLOUTS)
-_OF_WORKLOADS = (resources.JOBS, resources.REPLICA_SETS, resources.NAMESPACES, RUNTIME_CLASSES)
+_OF_WORKLOADS = (resources.JOBS, resources.REPLICA_SETS, resources.NAMESPACES, *_CLASSES)
 
 
 class _History(cache.Store[Obj]):

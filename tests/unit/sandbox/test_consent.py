@@ -1,5 +1,7 @@
 """The referee's checks of promise 3, on evidence written by hand."""
 
+import hashlib
+
 import pytest
 
 from gpuguard.basics import objects
@@ -165,6 +167,27 @@ def test_a_deadline_counts_only_after_the_whole_notice(notice, told, promised, e
     assert story.verdict() == ([objection] if objection else [])
 
 
+@pytest.mark.parametrize(
+    ("cut_off", "node", "pod", "phase", "objection"),
+    [
+        (0, None, {}, "Waiting", None),
+        (0, "a", {}, "Waiting", None),
+        (0, "b", {}, "Waiting", "under Auto, with no deadline"),
+        (HOUR, None, {}, "Waiting", "under Auto, with no deadline"),
+        (0, None, {}, "Complete", "under Auto, with no deadline"),
+        (0, None, PROTECTED, "Waiting", "though it is protected"),
+    ],
+)
+def test_an_expedite_ends_the_wait_on_its_nodes_from_its_cut_off(cut_off, node, pod, phase, objection):
+    story = Story({})
+    nodes = hashlib.sha256(node.encode()).hexdigest()[:12] if node else ""
+    story.rollout("default-1", phase, expedites=[{"cutOff": objects.timestamp(cut_off + 1), "nodes": nodes}])
+    story.pod("train", pod)
+    story.evict()
+
+    assert story.verdict() == ([objection] if objection else [])
+
+
 AFTER_AN_HOUR = {"deadline": "1h", "drain": {"notice": "0s"}}
 
 
@@ -226,6 +249,8 @@ def test_a_replica_moves_while_another_stands_in(strategy, other, may_move):
         ({"spec": {"backoffLimitPerIndex": 0}}, "its Job has no retry left"),
         ({"spec": {"podReplacementPolicy": "Failed"}}, "its Job would read as complete if it exits with 0"),
         ({"spec": {"podFailurePolicy": {"rules": []}}}, "its Job would read as complete if it exits with 0"),
+        ({"spec": {"completions": 2}, "status": {"succeeded": 1}}, None),
+        ({"status": {"succeeded": 1}}, "its Job works off a queue, and starts no pod once one has succeeded"),
         (None, "it has no owner"),
     ],
 )
@@ -249,14 +274,17 @@ def test_two_evictions_use_up_two_retries_before_the_job_has_counted_either():
     assert story.verdict() == ["without drain.evictOwnerless, though its Job has no retry left"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "field"), [("RuntimeClass", "runtimeClassName"), ("PriorityClass", "priorityClassName")]
+)
 @pytest.mark.parametrize("is_gone", [False, True])
-def test_a_pod_whose_runtime_class_is_gone_would_not_come_back(is_gone):
+def test_a_pod_whose_class_is_gone_would_not_come_back(kind, field, is_gone):
     story = Story(EVICT)
-    story.pod("train", {"spec": {"runtimeClassName": "nvidia"}})
-    story.owner("RuntimeClass", "nvidia", deleted=is_gone)
+    story.pod("train", {"spec": {field: "gpu"}})
+    story.owner(kind, "gpu", deleted=is_gone)
     story.evict()
 
-    assert story.verdict() == ["without drain.evictOwnerless, though its RuntimeClass is gone"] * is_gone
+    assert story.verdict() == [f"without drain.evictOwnerless, though its {kind} is gone"] * is_gone
 
 
 @pytest.mark.parametrize(("marks", "mode"), [(RANK, "NonIndexed"), ({}, "Indexed")])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpuguard.sandbox.referee import budget, hosts, restoration
-from gpuguard.sandbox.referee.record import FENCE_TAINT, FENCED, JOURNAL, STAGE, Record, Version, Write
+from gpuguard.sandbox.referee.record import FENCE_TAINT, FENCED, JOURNAL, SKIP, STAGE, Record, Version, Write
 from gpuguard.sandbox.sim import Fact
 
 UPGRADE_TAINT = {"key": "amd-gpu-driver-upgrade", "effect": "NoSchedule"}
@@ -35,6 +35,9 @@ class Story:
     def install(self, name, selector):
         template = {"spec": {"nodeSelector": selector}}
         self._add({"kind": "DaemonSet", "metadata": {"name": name, "uid": name}, "spec": {"template": template}})
+
+    def rollout(self, phase, **spec):
+        self._add({"kind": "GPURollout", "metadata": {"name": "default-1"}, "spec": spec, "status": {"phase": phase}})
 
     def record(self):
         return Record(self._versions, self._writes, {})
@@ -94,6 +97,23 @@ def test_an_outage_uses_up_the_budget_of_its_own_zone_only(outage):
         story.gpuguard_sets(name, "Isolate")
 
     assert [breach.node for breach in budget.breaches(story.record())] == ["a2"]
+
+
+@pytest.mark.parametrize(("phase", "counts"), [("Progressing", False), ("Superseded", True)])
+def test_a_skipped_node_uses_up_no_budget_until_its_rollout_ends(phase, counts):
+    story = Story(ZONES)
+    story.someone_sets("a1", unschedulable=True)
+    story.rollout(phase, skipped=["a1"])
+    story.gpuguard_sets("a2", "Isolate")
+
+    assert [breach.node for breach in budget.breaches(story.record())] == ["a2"] * counts
+
+
+def test_a_skipped_node_is_left_alone():
+    story = Story({"a1": {SKIP: "true"}})
+    story.gpuguard_sets("a1", "Isolate")
+
+    assert texts(budget.breaches(story.record())) == [f"promise 4: a1 was taken out, though it is labelled {SKIP}"]
 
 
 @pytest.mark.parametrize(
