@@ -8,7 +8,7 @@ from gpuguard.api.record import Stage
 
 class Traits(NamedTuple):
     timeout: str = ""
-    """The field of the policy that limits it, after which the node has failed."""
+    """The field of `PolicySpec` that limits it, as a dotted path. After that time the node has failed."""
     hook: Task | None = None
     """The hook that it runs, which brings its own timeout."""
     harmless: bool = False
@@ -27,6 +27,8 @@ class Traits(NamedTuple):
     """Whether its steps would take the GPUs from a pod that we had overlooked."""
     stops_managers: bool = False
     """Whether it stops device managers, which ends work as well."""
+    risks_new_driver: bool = False
+    """Whether the new driver may have started, and is yet to pass. A node that is deleted then has failed."""
 
 
 STAGES = {
@@ -41,12 +43,16 @@ STAGES = {
     Stage.AFTER_DRAIN: Traits(
         hook=Task.AFTER_DRAIN, takes_out=True, takes_on_work=True, ends_work=True, hangs_on_pods=True
     ),
-    Stage.UNLOAD: Traits("failures.timeouts.unload", takes_out=True, ends_work=True),
-    Stage.REBOOT: Traits("failures.timeouts.reboot", takes_out=True, ends_work=True, hangs_on_pods=True),
-    Stage.LOAD: Traits("failures.timeouts.load"),
-    Stage.START_OPERANDS: Traits("failures.timeouts.verify", operands_run=True, hangs_on_pods=True),
-    Stage.VERIFY: Traits("failures.timeouts.verify", operands_run=True),
+    Stage.UNLOAD: Traits("failures.timeouts.unload", takes_out=True, ends_work=True, risks_new_driver=True),
+    Stage.REBOOT: Traits(
+        "failures.timeouts.reboot", takes_out=True, ends_work=True, hangs_on_pods=True, risks_new_driver=True
+    ),
+    Stage.LOAD: Traits("failures.timeouts.load", risks_new_driver=True),
+    Stage.START_OPERANDS: Traits(
+        "failures.timeouts.verify", operands_run=True, hangs_on_pods=True, risks_new_driver=True
+    ),
+    Stage.VERIFY: Traits("failures.timeouts.verify", operands_run=True, risks_new_driver=True),
     Stage.RELEASE: Traits(operands_run=True),
-    Stage.FAILED: Traits(),
+    Stage.FAILED: Traits(risks_new_driver=True),
 }
 """The stages that a journal can name, in their order. Before them a node has only its slot."""

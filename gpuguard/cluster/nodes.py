@@ -48,6 +48,7 @@ class OperandPod(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class NodeView:
     obj: Obj
+    """The Node, as far as `trim` keeps it. Most of its status is gone, and so is every condition but Ready."""
     pods: tuple[Pod, ...]
     resources: Resources
     daemons: Mapping[str, OperandDaemonSet]

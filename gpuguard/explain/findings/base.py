@@ -57,7 +57,10 @@ class Kind(NamedTuple):
     topic: Topic | None = None
     """The same for `why`."""
     is_state: bool = False
-    """Whether it is the state of a node or a rollout, which `status` and `why` describe in more detail."""
+    """Whether it is the state of a node or a rollout, which `status` and `why` describe in more detail.
+
+    They leave the finding out, so set this only for a state that they have their own words for.
+    """
 
 
 @dataclass(frozen=True)

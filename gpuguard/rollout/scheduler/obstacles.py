@@ -25,7 +25,7 @@ def of_the_drain(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
 
 @at_hand.node
 def besides_the_drain(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
-    """The first that would stand even if every pod could be evicted."""
+    """The first obstacle that would stand even if every pod could be evicted. The node is then reported as blocked."""
     look = f"kubectl describe node {node.name}"
     if reason := sharing.obstacle(fleet, rollout, node):
         return reason

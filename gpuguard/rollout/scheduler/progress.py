@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpuguard.api.record import GIVEN_BACK, Boot, CanaryNode, Phase, Rollout, Slot, Stage, Waiting, digest
+from gpuguard.api.stage_table import STAGES
 from gpuguard.basics import messages, objects, words
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.rollout.fleet import Fleet
@@ -11,8 +12,6 @@ from gpuguard.rollout.scheduler import sharing, withheld
 from gpuguard.rollout.scheduler.schedule import Choice
 from gpuguard.rollout.state import health, journal
 
-# The new driver starts as soon as the old one has gone, and may be why the node was then removed.
-_EXPOSED = (Stage.UNLOAD, Stage.REBOOT, Stage.LOAD, Stage.START_OPERANDS, Stage.VERIFY, Stage.FAILED)
 MAX_LOST = 50
 
 
@@ -95,7 +94,9 @@ class _Ledger:
     def close(self, slot: Slot, node: NodeView | None) -> None:
         """Give up a slot. `node` is None if it was deleted."""
         del self._slots[slot.node]
-        if node is None and slot.stage in _EXPOSED and not (slot.given_back or slot.inherited):
+        # The new driver starts as soon as the old one has gone, and may be why the node was then removed.
+        was_at_risk = slot.stage in STAGES and STAGES[slot.stage].risks_new_driver
+        if node is None and was_at_risk and not (slot.given_back or slot.inherited):
             self._count_as_lost(slot)
         was_released_by_hand = slot.begun and slot.stage != Stage.RELEASE
         if node and was_released_by_hand and not self._fleet.need_for(self._rollout, node):
