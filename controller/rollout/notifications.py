@@ -44,14 +44,9 @@ def news(before: Rollout, after: Rollout) -> str | None:
         lines.append(f"{title} awaits approval: {new.message}")
     if new.started_at and not old.started_at:
         lines.append(f"{title} started on {words.counted(new.total, 'node')}")
-    if _deadline_risk(after) and not _deadline_risk(before):
-        lines.append(f"{title} may miss its deadline: {_deadline_risk(after)}")
+    if phases.deadline_risk(after) and not phases.deadline_risk(before):
+        lines.append(f"{title} may miss its deadline: {phases.deadline_risk(after)}")
     return "\n".join(lines) or None
-
-
-def _deadline_risk(rollout: Rollout) -> str:
-    holding = (each for each in rollout.status.conditions if each.status == "True")
-    return next((each.message for each in holding if each.type == phases.DEADLINE_AT_RISK), "")
 
 
 class Notifier:

@@ -101,10 +101,14 @@ def _in_flight(fleet: Fleet, state: status.NodeState, rollout: Rollout | None, n
         # Such as the approval of the revert that is to repair it.
         waits = f"It stays isolated while {rollout.name} waits: " + stop_reason.reason
         return Answer(topic="Failed", message=f"{age} ago, " + state.message + ". " + waits)
+    at_fault = ". If the hardware is at fault, let the others go on without it"
+    skip = messages.offer(at_fault, f"gpuguard rollout skip {state.name}") if rollout else ""
     ways = (
         stop_reasons.ways_on(fleet, rollout) if rollout else messages.command(f"gpuguard release --node {state.name}")
     )
-    return Answer(topic="Failed", message=f"{age} ago, " + state.message + ". It stays isolated until you run: " + ways)
+    return Answer(
+        topic="Failed", message=f"{age} ago, " + state.message + ". It stays isolated until you run: " + ways + skip
+    )
 
 
 def _awaiting_turn(fleet: Fleet, rollout: Rollout, node: NodeView, evidence: Evidence, now: float) -> Answer:

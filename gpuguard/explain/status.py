@@ -11,9 +11,10 @@ from gpuguard.cluster.nodes import NodeView
 from gpuguard.explain import bills, drivers, findings, pace, waits
 from gpuguard.explain.bills import Cost, Finish
 from gpuguard.explain.findings.base import Finding, Inspection, NoticeKind
+from gpuguard.explain.findings.rollouts import deadline_risk
 from gpuguard.rollout.drivers.base import Driver
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import canary, deadlines
+from gpuguard.rollout.lifecycle import canary
 from gpuguard.rollout.scheduler import schedule, withheld
 from gpuguard.rollout.state import journal
 
@@ -148,9 +149,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         deadline=status.deadline.at if status.deadline else "",
         expedited_by=min((each.by for each in rollout.spec.expedites), default=""),
         hindrance=status.hindrance,
-        deadline_risk=(deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now))
-        if rollout.is_active
-        else "",
+        deadline_risk=deadline_risk(fleet, rollout),
         cost=bills.cost(status.evicted.jobs, status.evicted.gpu_seconds, status.withheld.reading(now)),
     )
 

@@ -61,7 +61,7 @@ def follow(trace: Trace | None, node: NodeView, vendor: Vendor, now: float) -> S
     replaced = driver is not None and _uid(driver) != _uid(known)
     running = driver is not None and driver.run is not None and not replaced
     lost = tuple(label for label, value in trace.needs.items() if node.labels.get(label) != value)
-    actor = "a gpuguard rollout has it in flight" if node.in_flight else node.activity
+    actor = "a gpuguard rollout had it in flight" if node.in_flight else node.activity
     if driver and running and driver.run == known.run and not trace.stopped:
         # Adoption changes a running pod's revision. A module's settings are those it was loaded with.
         trace = replace(trace, driver=driver if driver.pod else known, lost=lost, actor=actor)

@@ -85,7 +85,9 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool, now: float) 
     bill.deadline(page, rollout.deadline, rollout.deadline_risk, now)
     bill.hindrance(page, rollout.hindrance)
     if rollout.hold:
-        page.message(rollout.hold, ("Held: ", "yellow"), indent=2, hang=2)
+        page.message(
+            rollout.hold, ("Held: " if rollout.exists else "Held once it has opened: ", "yellow"), indent=2, hang=2
+        )
     page.gap()
     bill.table(page, rollout.bills)
     if len(nodes) > MAX_ROWS and not everything:

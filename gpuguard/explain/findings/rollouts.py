@@ -11,7 +11,7 @@ from gpuguard.explain import phrases
 from gpuguard.explain.findings.base import ANY_NODE, Finding, Inspection, Kind, Level, on
 from gpuguard.operands import pending, toolkit_records
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle import containment, deadlines, undo
+from gpuguard.rollout.lifecycle import containment, deadlines, phases, undo
 from gpuguard.rollout.scheduler import moves, withheld
 from gpuguard.rollout.state import journal
 from gpuguard.rollout.state.policies import Policy
@@ -45,7 +45,7 @@ def check(inspection: Inspection) -> Iterator[Finding]:
     for policy in fleet.policies.values():
         yield from _policy(fleet, policy, has_a_rollout=any(each.spec.policy == policy.name for each in active))
     for rollout in active:
-        yield from _held_up(fleet, rollout, inspection.now)
+        yield from _held_up(fleet, rollout)
     for rollout in fleet.rollouts:
         has_been_undone = rollout.spec.undo and not rollout.is_active  # An active one says so itself.
         if has_been_undone and (overwritten := undo.why_overwritten(fleet, rollout)):
@@ -80,7 +80,7 @@ def _policy(fleet: Fleet, policy: Policy, *, has_a_rollout: bool) -> Iterator[Fi
         yield Finding(PAUSED_POLICY, text, (f"gpuguard rollout resume {name}",), policy=name)
 
 
-def _held_up(fleet: Fleet, rollout: Rollout, now: float) -> Iterator[Finding]:
+def _held_up(fleet: Fleet, rollout: Rollout) -> Iterator[Finding]:
     status = rollout.status
 
     def found(kind: Kind, state: str, cause: str) -> Finding:
@@ -94,8 +94,14 @@ def _held_up(fleet: Fleet, rollout: Rollout, now: float) -> Iterator[Finding]:
         yield found(AWAITS_A_PERSON, state, status.message)
     elif status.hindrance:
         yield found(MAY_NEVER_END, "may never end", status.hindrance)
-    if risk := deadlines.risk(fleet, rollout) or deadlines.lateness(fleet, rollout, now):
+    if risk := deadline_risk(fleet, rollout):
         yield found(DEADLINE_AT_RISK, "may miss its deadline", risk)
+
+
+def deadline_risk(fleet: Fleet, rollout: Rollout) -> str:
+    """A condition keeps only words, so the commands in them are worked out again."""
+    stated = phases.deadline_risk(rollout)
+    return stated and messages.edited(deadlines.risk(fleet, rollout), stated)
 
 
 def _in_flight(fleet: Fleet, node: NodeView) -> Iterator[Finding]:
@@ -116,6 +122,11 @@ def _outdated(fleet: Fleet, node: NodeView) -> Iterator[Finding]:
             "policy selects the node, and the vendor's upgrader is off. To start the rollout, "
         )
         yield on(node, CHANGE_PENDING, text + pending.command(snapshot.resources))
-    if node.skipped and fleet.needs(node):
+    if node.has_skip_taint:
+        text = (
+            "the node failed in a rollout and was skipped, so it stays out of service. Once it is mended, bring it back"
+        )
+        yield on(node, SKIPPED, text, f"kubectl uncordon {ANY_NODE}", phrases.unskip_command(ANY_NODE))
+    elif node.skipped and fleet.needs(node):
         text = f"the node is outdated, and its label {node.skip_label} keeps rollouts away until that is removed"
         yield on(node, SKIPPED, text, phrases.unskip_command(ANY_NODE, node.skip_label))

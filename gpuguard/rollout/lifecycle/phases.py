@@ -33,6 +33,12 @@ def concluded(rollout: Rollout, phase: Phase, message: str, now: float, deadline
     return capacity.fitted(rollout)
 
 
+def deadline_risk(rollout: Rollout) -> str:
+    """Why it is set to miss its deadline, or the time by which it was expedited, as the controller last found."""
+    holding = (each for each in rollout.status.conditions if each.status == "True")
+    return next((each.message for each in holding if each.type == DEADLINE_AT_RISK), "")
+
+
 def conditions(
     before: Sequence[Condition], stated: Iterable[tuple[str, bool, str, str]], generation: int, now: float
 ) -> tuple[Condition, ...]:

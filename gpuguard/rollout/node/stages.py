@@ -13,7 +13,7 @@ from gpuguard.rollout import drivers
 from gpuguard.rollout.drain import drain
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.node import bringing_back, taking_out
-from gpuguard.rollout.node.visit import Visit, isolated
+from gpuguard.rollout.node.visit import NOT_READY, Visit, isolated
 from gpuguard.rollout.scheduler import domains, obstacles, waiting
 from gpuguard.rollout.scheduler.budget import Budget
 from gpuguard.rollout.state import health, steps
@@ -140,7 +140,10 @@ def _within_timeout(visit: Visit, step: Step) -> Step:
         return step
     if visit.now < visit.deadline:
         return Wait(step.reason, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step
-    reason = f"{visit.journal.stage} timed out: " + _unfinished(step)
+    cause = _unfinished(step)
+    if not visit.node.ready and visit.journal.stage != Stage.REBOOT:  # What the stage awaited is only a symptom.
+        cause = messages.see(NOT_READY, f"kubectl describe node {visit.node.name}")
+    reason = f"{visit.journal.stage} timed out: " + cause
     if isinstance(step, Wait):
         reason = messages.typed(messages.kind_of(step.reason), reason)
     is_up_to_workloads = isinstance(step, Evict) or (isinstance(step, Wait) and step.for_workloads)

@@ -84,7 +84,7 @@ def test_it_shows_order_evictions_reboots_soak_and_blockers():
         "                 n3    evicts jobs/job3-3; reboots",
         "  3     +50m     n0    evicts jobs/job0-4; reboots",
         "",
-        "  Blocked, and passed over: 1 node",
+        "  Blocked, while the others go on: 1 node",
         "  n1: pod jobs/p cannot be evicted.",
         "    $ kubectl get pdb -n jobs",
         "",

@@ -200,3 +200,28 @@ def test_why_does_not_suggest_itself():
     shown = prose(why_view.draw, node_report.why(Inspection(whole, NOW), whole.nodes[0], Evidence()))
     assert "would strand" in shown
     assert "gpuguard why n1" not in shown
+
+
+def test_a_node_that_dies_while_its_driver_loads_is_not_blamed_on_the_driver_and_can_be_skipped():
+    model = fleet_of(2, {})
+    model.hosts["n0"].broken = True
+    run_until(model, model.hosts["n0"], "Load")
+    model.set_ready(model.hosts["n0"], False)
+    assert model.run() == "Halted"
+
+    why = node_report.why(Inspection(fleet(model), model.now), model.snapshot.node("n0"), Evidence())
+    [failed] = (each for each in why.reasons if each.topic == "Failed")
+
+    assert "Load timed out: the node is not ready" in failed.message
+    assert failed.commands[-1] == "gpuguard rollout skip n0"
+    assert not any("logs" in command for command in failed.commands)
+
+
+def test_a_skipped_node_says_how_to_bring_it_back():
+    one = fleets.Fleet(DRIVER, PLUGIN)
+    one.labels[names.SKIP] = "true"
+    one.taints.append(names.SKIP_TAINT)
+
+    shown = prose(status_view.draw, status.build(Inspection(Fleet(one.snapshot()), NOW)))
+
+    assert "$ kubectl uncordon n1 Then: $ kubectl label node n1 gpuguard.io/skip-" in shown
