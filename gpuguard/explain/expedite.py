@@ -13,7 +13,7 @@ from gpuguard.explain import pace
 from gpuguard.rollout.drain.treatment import NEVER
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import canary, deadlines, stop_reasons
-from gpuguard.rollout.scheduler import obstacles, waiting
+from gpuguard.rollout.scheduler import domains, obstacles, waiting
 from gpuguard.rollout.scheduler.budget import Budget
 from gpuguard.rollout.state import expedites, pins, windows
 
@@ -95,6 +95,7 @@ def _obstacles(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView], now: f
     """What an expedite does not change, and what does not end by itself."""
     if (stopped := stop_reasons.find(fleet, rollout)) and not stopped.is_settling:
         yield stopped.reason
+    yield from _left_out(fleet, rollout, nodes)
     blocked = {}
     for node in nodes:
         why = obstacles.besides_the_drain(fleet, rollout, node) or deadlines.obstacle(fleet, rollout, node)
@@ -107,6 +108,21 @@ def _obstacles(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView], now: f
     is_room_coming = any(not slot.failed for _, slot in fleet.slots.values())
     if free and not is_room_coming and not any(budget.has_room([node]) for node in free):
         yield budget.refusal(free[:1]) or ""
+
+
+def _left_out(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView]) -> Iterator[str]:
+    """The nodes that no order covers, and that the chosen `nodes` cannot go without."""
+    pending, chosen = fleet.pending(rollout), set(nodes)
+    hurried = [node for node in pending if expedites.cut_off(rollout, node) < NEVER]
+    rules = canary.rules(fleet, rollout)
+    if rules and hurried and not rollout.status.canaries and not canary.eligible(rules, hurried):
+        yield "none of these nodes can be a canary, and one has to go first. Include a node of canary.nodeSelector"
+    for unit in domains.units(pending, domains.together_keys(fleet.spec_of(rollout))):
+        own = [node.name for node in unit if node in chosen]
+        others = [node.name for node in unit if expedites.cut_off(rollout, node) == NEVER]
+        if own and others:
+            yield f"{own[0]} goes together with {words.some(others)}, which --selector leaves out"
+            return
 
 
 def _with(rollout: Rollout, orders: tuple[Expedite, ...]) -> Rollout:

@@ -356,8 +356,8 @@ class _Picker:
                 yield self._startable[node]
 
     @at_hand.node
-    def _cost(self, node: NodeView) -> tuple[bool, bool, bool, bool, bool, float, str]:
-        """Visits under way come first, and then idle nodes. Those also give evicted pods an upgraded place to go.
+    def _cost(self, node: NodeView) -> tuple[bool, float, bool, bool, bool, bool, float, str]:
+        """Visits under way come first, then expedited nodes, then idle ones, which give evicted pods a place to go.
 
         A node whose pods are slow to stop holds its place in the budget for long, so it goes last.
         """
@@ -367,6 +367,7 @@ class _Picker:
         node_drain = self._fleet.drain_of(self._rollout, node)
         return (
             node.name not in self._fleet.slots,
+            node_drain.terms.cut_off,
             node_drain.longest_grace > durations.seconds(node_drain.rules.timeout),
             node_drain.has_protected_pods,
             bool(node_drain.gpu_users),

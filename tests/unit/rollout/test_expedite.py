@@ -218,6 +218,35 @@ def test_nodes_that_were_not_chosen_keep_their_jobs():
     assert (len(done(model)), model.evictions) == (1, 1)
 
 
+def test_chosen_nodes_go_before_cheaper_ones():
+    model, hosts = rolling(12, strategy="Auto")
+    run(model, hosts[-1:])
+    model.reconcile()
+    fleet = Fleet(model.snapshot)
+    found = expedite.preview(fleet, model.rollout, fleet.pending(model.rollout)[-1:], model.now + 60, model.now)
+    edit(model, expedites=[each.as_json() for each in found.expedites])
+    pass_time(model, 8)
+    assert hosts[-1].name in done(model)
+    assert len(done(model)) < 6
+
+
+@pytest.mark.parametrize(
+    ("policy", "cause"),
+    [
+        ({"canary": {"nodeSelector": {"matchLabels": {"trial": "yes"}}}}, "none of these nodes can be a canary"),
+        ({"topology": [{"key": "rack", "together": True}], "maxUnavailable": 2}, "n0 goes together with n1"),
+    ],
+)
+def test_a_node_that_has_to_go_first_or_along_and_is_not_chosen_is_named(policy, cause):
+    model, _ = busy(None, None, **policy)
+    model.patch(model.hosts["n0"], {"metadata": {"labels": {"rack": "a"}}})
+    model.patch(model.hosts["n1"], {"metadata": {"labels": {"rack": "a", "trial": "yes"}}})
+    assert cause in said(model, order(model, 2, first=1))
+    skip(model, 3)
+    assert model.evictions == 0
+    assert "It can finish by then." in said(model, order(model, 2))
+
+
 def test_a_protected_job_is_spared_and_puts_the_deadline_at_risk():
     model, _ = busy({"metadata": {"labels": {"keep": "yes"}}}, drain={"waitFor": {"matchLabels": {"keep": "yes"}}})
     found = order(model, 1)
