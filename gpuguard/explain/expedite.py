@@ -98,7 +98,7 @@ def _obstacles(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView], now: f
     yield from _left_out(fleet, rollout, nodes)
     blocked = {}
     for node in nodes:
-        why = obstacles.besides_the_drain(fleet, rollout, node) or deadlines.obstacle(fleet, rollout, node)
+        why = obstacles.on_the_node(fleet, rollout, node) or deadlines.obstacle(fleet, rollout, node)
         if why and not messages.is_under_way(why, now):
             blocked[node.name] = why
     if blocked:

@@ -14,17 +14,17 @@ from gpuguard.rollout.state import cordoned, journal
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first obstacle, with the command that follows from it."""
-    return besides_the_drain(fleet, rollout, node) or of_the_drain(fleet, rollout, node)
+    return on_the_node(fleet, rollout, node) or among_its_pods(fleet, rollout, node)
 
 
 @at_hand.node
-def of_the_drain(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
+def among_its_pods(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first pod that may not be evicted."""
     return next(iter(fleet.drain_of(rollout, node).blockers()), None)
 
 
 @at_hand.node
-def besides_the_drain(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
+def on_the_node(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first obstacle that would stand even if every pod could be evicted. The node is then reported as blocked."""
     look = f"kubectl describe node {node.name}"
     if reason := sharing.obstacle(fleet, rollout, node):

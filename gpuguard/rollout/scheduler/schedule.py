@@ -56,10 +56,10 @@ def choose(fleet: Fleet, rollout: Rollout, findings: Findings, now: float, *, re
     choice = Choice(pending, {})
     for node in pending:
         awaited = waiting.awaited(fleet, rollout, node, now)
-        outlasts_its_jobs = obstacles.besides_the_drain(fleet, rollout, node)
+        outlasts_its_jobs = obstacles.on_the_node(fleet, rollout, node)
         obstacle = (
             outlasts_its_jobs
-            or obstacles.of_the_drain(fleet, rollout, node)
+            or obstacles.among_its_pods(fleet, rollout, node)
             or waiting.in_vain(fleet, rollout, node, awaited)
         )
         if reason := obstacle or findings.refusals.get(node.name):
