@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 # What sharing layers offer in place of the vendors' own resources.
 _SHARED_GPUS = ("volcano.sh/vgpu-*", "volcano.sh/gpu-*", "aliyun.com/gpu-*", "koordinator.sh/gpu*")
+_FIRST_WITH_STABLE_DRA = 34  # An API server is never older than its kubelets.
 _PLUGINS = (Role.DEVICE_PLUGIN, Role.DRA_PLUGIN)
 _FENCE_KEYS = {names.FENCE_TAINT["key"], *(each.taint["key"] for each in VENDORS.values() if not each.cordons)}
 _OWNER_KINDS = {kind.group_kind for each in VENDORS.values() for kind in (*each.owner_kinds, *each.node_kinds)}
@@ -388,14 +390,24 @@ class NodeView:
                 continue
             if _has(self.daemons.values(), vendor, Role.DRIVER, *_PLUGINS):
                 return "no GPU is allocatable, and the operator runs no driver there"
-            if not _has(self.daemons.values(), vendor, *Role) and self._once_offered_gpus(vendor):
+            if not _has(self.daemons.values(), vendor, *Role) and self._is_meant_to_offer_gpus(vendor):
                 return f"no GPU is allocatable, and {vendor.title}'s operands are gone"
         return None
 
-    def _once_offered_gpus(self, vendor: Vendor) -> bool:
+    def _is_meant_to_offer_gpus(self, vendor: Vendor) -> bool:
         """The kubelet keeps a resource at 0 once its plugin has gone, and an operator leaves its labels behind."""
         resources = objects.dig(self.obj, "status", "allocatable", default={})
-        return any(map(vendor.is_gpu_resource, resources)) or any(map(vendor.is_switch, self.labels))
+        once_offered = any(map(vendor.is_gpu_resource, resources)) or any(map(vendor.is_switch, self.labels))
+        # DRA leaves no such trace.
+        return once_offered or (vendor.brings_presence_labels and not any(map(self._offers_gpus, self.vendors)))
+
+    @property
+    def has_readable_slices(self) -> bool:
+        """Before Kubernetes 1.34 they have another API version, which we do not read."""
+        kubelet = re.match(
+            r"v1\.(\d{1,4})\b", objects.dig(self.obj, "status", "nodeInfo", "kubeletVersion", default="")
+        )
+        return bool(self.resources.get("ResourceSlice") or (kubelet and int(kubelet[1]) >= _FIRST_WITH_STABLE_DRA))
 
     @at_hand.node_property
     def gpus_missing(self) -> str | None:
@@ -406,8 +418,7 @@ class NodeView:
         if self.allocatable(vendor) or vendor.dra_driver in self.published:
             return True
         amounts = objects.dig(self.obj, "status", "allocatable", default={})
-        # Before 1.34 the slices have another API version, which we do not read.
-        is_unknown = not self.resources.get("ResourceSlice") and _has(self.wanted, vendor, Role.DRA_PLUGIN)
+        is_unknown = not self.has_readable_slices and _has(self.wanted, vendor, Role.DRA_PLUGIN)
         return is_unknown or any(objects.count(amounts[name]) for name in self._shared_gpus(amounts))
 
     @at_hand.node_method

@@ -13,6 +13,7 @@ from gpuguard.vendors import VENDORS
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 MAX_UNTRUSTED_BYTES = 65536  # Several times the largest operand.
+_NODE_INFO = ("bootID", "kernelVersion", "kubeletVersion", "osImage")
 _OF_MOVES = {"Namespace", *(kind.kind for kind in pauses.CUSTOM_KINDS)}
 _VENDOR_OF = {kind.kind: vendor for vendor in VENDORS.values() for kind in (*vendor.owner_kinds, *vendor.support_kinds)}
 
@@ -71,7 +72,7 @@ def _node(node: Obj, cordon_writers: list[Obj]) -> Obj:
         status={
             "allocatable": {name: amount for name, amount in status.get("allocatable", {}).items() if "/" in name},
             "conditions": [{"type": "Ready", "status": str(objects.is_ready(node))}],
-            "nodeInfo": {field: info.get(field, "") for field in ("bootID", "kernelVersion", "osImage")},
+            "nodeInfo": {field: info.get(field, "") for field in _NODE_INFO},
         },
     )
 

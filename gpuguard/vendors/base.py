@@ -117,6 +117,8 @@ class Vendor(ABC):
     """Where the vendor's manuals install its software."""
     presence_labels: tuple[str, ...]
     """Node Feature Discovery's labels for this vendor's GPUs."""
+    brings_presence_labels: bool = False
+    """Whether the rule for those labels comes with the operator, so that a node with one is meant to offer GPUs."""
     gpu_labels: tuple[str, ...] = ()
     """The node labels that `why_unsupported` reads."""
     operator_selector: str

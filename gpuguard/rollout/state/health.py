@@ -73,8 +73,7 @@ def _operand_trouble(node: NodeView, vendor: Vendor) -> str | None:
             return messages.see(f"pod {pod.key} is not ready{state}", describe(pod))
         if daemon.operand.role == Role.DEVICE_PLUGIN and not node.allocatable(vendor):
             return "no GPU is allocatable"
-        # Before 1.34 the slices have another API version, which we do not read.
-        should_publish = daemon.operand.role == Role.DRA_PLUGIN and node.resources.get("ResourceSlice")
+        should_publish = daemon.operand.role == Role.DRA_PLUGIN and node.has_readable_slices
         if should_publish and (driver := daemon.operand.publishes or vendor.dra_driver) not in node.published:
             return f"{driver} publishes no device"
     return None

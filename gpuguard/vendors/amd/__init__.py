@@ -18,6 +18,7 @@ class Amd(Vendor):
     node_kinds = (names.NODE_MODULES,)
     namespaces = ("kube-amd-gpu", "openshift-amd-gpu")
     presence_labels = names.PRESENCE_LABELS
+    brings_presence_labels = True
     operator_selector = "app.kubernetes.io/component=amd-gpu,control-plane=controller-manager"
     operator_lease = "gpu.amd.com"
     dra_driver = "gpu.amd.com"
