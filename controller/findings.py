@@ -29,10 +29,10 @@ class Findings:
 
     async def reconcile(self, changes: Changes) -> float:
         if time.monotonic() >= self._next_look:
-            began = time.monotonic()
+            began, used = time.monotonic(), time.thread_time()
             self._next_look = began + LOOK_SECONDS  # Also if the look fails.
             self.look()
-            self._next_look = max(self._next_look, began + REST_FACTOR * (time.monotonic() - began))
+            self._next_look = max(self._next_look, began + REST_FACTOR * (time.thread_time() - used))
         return max(self._next_look - time.monotonic(), 0)
 
     def look(self) -> None:

@@ -9,6 +9,7 @@ from gpuguard.explain import unsupported
 from gpuguard.explain.findings.base import ANY_NODE, Finding, Inspection, Kind, Level, on
 from gpuguard.rollout.drivers import stray_unloader
 from gpuguard.rollout.fleet import Fleet
+from gpuguard.rollout.state import health
 from gpuguard.vendors import nfd
 
 OLD_MODULE_IN_USE = Kind("OldModuleInUse", Level.PROBLEM, "drivers", is_state=True)
@@ -55,9 +56,14 @@ def _without_gpus(node: NodeView, now: float) -> Iterator[Finding]:
 def _is_starting(node: NodeView, now: float) -> bool:
     """As a node that has just joined is. A pod that crashes, or cannot pull its image, is not starting."""
     unready = [pod for _, pod in node.operands if not pod.ready]
-    return bool(unready) and all(
-        not (pod.trouble or pod.restarts) and now < pod.created + START_SECONDS for pod in unready
-    )
+    are_new = all(not (pod.trouble or pod.restarts) and now < pod.created + START_SECONDS for pod in unready)
+    return bool(unready) and are_new and not _has_lost_a_validated_driver(node)
+
+
+def _has_lost_a_validated_driver(node: NodeView) -> bool:
+    """A validator's main container starts only once the driver works, so that driver had finished starting."""
+    validated_at = max((pod.started or 0 for pod in health.validators(node) if pod.ready), default=0)
+    return any(not pod.ready and pod.started and pod.started <= validated_at for pod in health.driver_pods(node))
 
 
 def _at_risk(node: NodeView) -> Iterator[Finding]:

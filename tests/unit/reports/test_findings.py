@@ -16,7 +16,7 @@ from gpuguard.explain.reasons import Evidence
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.vendors.nvidia import names as nvidia
 from tests.support import fleets
-from tests.support.fleets import DRIVER, NOW, PLUGIN
+from tests.support.fleets import DRIVER, NOW, PLUGIN, VALIDATOR
 from tests.support.reports import diagnosed, fleet, fleet_of, planned, prose
 
 
@@ -128,6 +128,15 @@ def test_a_driver_that_is_starting_is_named_and_is_a_problem_only_once_it_is_ove
     [found] = (each for each in diagnosed(Fleet(snapshot), made + age) if each.check == "drivers")
 
     assert (found.kind, found.level, found.items) == (kind, level, ("n1",))
+
+
+@pytest.mark.parametrize(("validated", "kind"), [(NOW - 30, "NoWorkingGPU"), (NOW - 900, "Starting")])
+def test_a_new_driver_that_has_worked_and_failed_is_not_starting(validated, kind):
+    one = fleets.Fleet(DRIVER, PLUGIN, VALIDATOR)
+    one.set(DRIVER, ready=False, created=NOW - 100, started=NOW - 90)
+    one.set(VALIDATOR, started=validated)
+
+    assert [each.kind for each in diagnosed(Fleet(one.snapshot()), NOW) if each.check == "drivers"] == [kind]
 
 
 def test_a_problem_on_one_pool_does_not_degrade_another():
