@@ -73,7 +73,7 @@ async def _skip_node(run, chance):
         await run.unless_stuck(lambda: _is_halted_anew(run))
         await eventually(lambda: _has_failed_verdict(run))
     await run.check_reports()
-    assert run.sim.node(name)["spec"].get("unschedulable"), f"{name} was opened to work"
+    assert objects.barring_taints(run.sim.node(name)), f"{name} was opened to work"
     await run.admin.patch(resources.NODES, name, mended)
 
 

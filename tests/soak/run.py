@@ -8,7 +8,7 @@ import random
 import time
 
 from gpuguard.kube import resources
-from gpuguard.sandbox.referee import Referee, reports
+from gpuguard.sandbox.referee import PromiseBroken, Referee, reports
 from gpuguard.sandbox.referee.record import ENDED
 from gpuguard.sandbox.sim import Simulation
 from tests.soak import breakdowns, expediting, faults, halts, verdict
@@ -44,7 +44,7 @@ class Run:
         """The nodes that faults have added, and those that they have given a policy of their own."""
         # Faults that would undo each other's work take turns.
         self.leadership, self.policies, self.webhooks = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
-        self._interruptions = 0
+        self._interruptions, self._has_retried = 0, False
         self._looking, self._looked_at = asyncio.Lock(), 0
 
     async def play(self):
@@ -148,7 +148,7 @@ class Run:
         after = await driving.marks(self.cluster)
         original = before.keys() & after.keys()
         assert {name: after[name] for name in original} == {name: before[name] for name in original}
-        if not self.scenario.is_disturbed:
+        if not self.scenario.is_disturbed and not self._has_retried:
             self._assert_nothing_was_done_twice()
             await self.unless_stuck(self.users.assert_moves_cost_nothing)
 
@@ -184,12 +184,15 @@ class Run:
         return [rollout["status"]["phase"] for rollout in active] or ["Complete"]
 
     async def _finished(self):
-        """With the obstacles gone it has to end. A halt needs the retry that it asks for."""
+        """With the obstacles gone it has to end. It gets the retries that it rightly asks for."""
         active = await self._active()
         for rollout in active:
-            if rollout.get("status", {}).get("phase") == "Halted":
-                verdict.assert_halted_by_a_fault(self, rollout["status"]["halt"])
-                retry = {"spec": {"retries": rollout["status"]["retries"] + 1}}
+            status = rollout.get("status", {})
+            if is_halted := status.get("phase") == "Halted":
+                verdict.assert_halted_by_a_fault(self, status["halt"])
+            if is_halted or (status.get("phase") == "Blocked" and verdict.has_a_spoilt_drain(self, status)):
+                self._has_retried = True
+                retry = {"spec": {"retries": status["retries"] + 1}}
                 await self.admin.patch(resources.ROLLOUTS, rollout["metadata"]["name"], retry)
         assert not active, [rollout.get("status", {}).get("message") for rollout in active]
         assert not self._unfinished_nodes(), self._unfinished_nodes()
@@ -225,7 +228,10 @@ class Run:
     async def _evidence(self):
         await self.cluster.plane.start_api_server()
         lines = [str(self.scenario), f"struck {self.struck}; victims {self.victims}; obstacles {list(self.obstacles)}"]
-        lines += map(str, await self.referee.breaches())
+        try:
+            await self.referee.check()
+        except PromiseBroken as broken:
+            lines.append(str(broken))
         for rollout in await self.admin.list(resources.ROLLOUTS):
             lines.append(json.dumps([rollout["metadata"]["name"], rollout.get("status", {}) | {"conditions": None}]))
         for name, host in self.sim.world.hosts.items():

@@ -7,7 +7,7 @@ from gpuguard.sandbox.sim import Times
 
 ZONE = "topology.kubernetes.io/zone"
 WRITES_PER_NODE = 10  # About how often a rollout patches each node.
-DRAIN_SECONDS, SLOW_STOP_SECONDS = 5, 7
+DRAIN_SECONDS, SLOW_STOP_SECONDS = 7, 9  # A refused eviction is tried again after five.
 
 # The share of seeds that have each fault. Those that start a process, or wait for a timeout, are the rarer ones.
 CHANCES = {

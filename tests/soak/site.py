@@ -1,5 +1,6 @@
 """What all seeds share: one control plane, one Helm release, and the proxy that the controllers talk through."""
 
+import base64
 import contextlib
 from typing import NamedTuple
 
@@ -94,6 +95,14 @@ class Site(NamedTuple):
             for namespace in left:
                 query = {"labelSelector": _NOT_CHART, "gracePeriodSeconds": 0}
                 await client.request("DELETE", resources.PODS.path(namespace), query)
+        await self._forget_events()
+
+    async def _forget_events(self):
+        """The commands search them all. The API server would delete them one by one, and it caches none."""
+        ends = {"key": b"/registry/events/", "range_end": b"/registry/events0"}
+        body = {field: base64.b64encode(key).decode() for field, key in ends.items()}
+        async with self.cluster.plane.etcd_api() as etcd, etcd.post("/v3/kv/deleterange", json=body) as response:
+            response.raise_for_status()
 
     async def _delete(self, paths):
         """Whether all of them went."""

@@ -31,6 +31,8 @@ def assert_explained(run, rollout):
         assert_halted_by_a_fault(run, message)
         return
     assert phase == "Blocked", said
+    if "did not leave within" in message and has_a_spoilt_drain(run, status):
+        return
     if budget := re.search(r"maxUnavailable of (\d+)", message):
         assert sum(_is_out(run, name) for name in run.sim.world.hosts) >= int(budget[1]), f"there is room: {said}"
     assert named[0] in run.obstacles or _stage(run.sim, named[0]) == "Failed", f"that node is no obstacle: {said}"
@@ -43,6 +45,12 @@ def assert_halted_by_a_fault(run, halt):
     assert named, f"no node is named: {halt}"
     is_restarted_canary = named[0] in run.restarted and halt.startswith(f"canary {named[0]} did not stay healthy")
     assert named[0] in run.victims or is_restarted_canary, f"nothing happened to that node: {halt}"
+
+
+def has_a_spoilt_drain(run, status):
+    """Whether a fault made a drain time out, by striking its node or its requests. Only a retry repeats it."""
+    asking = (each for each in status["blocked"] if any("rollout retry" in text for text in each.get("commands", ())))
+    return any(each["node"] in run.victims or run.proxy.injected for each in asking)
 
 
 def _is_so(run, name, message):

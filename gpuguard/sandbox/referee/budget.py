@@ -7,6 +7,7 @@ from gpuguard.basics.objects import Obj
 from gpuguard.sandbox.referee.record import (
     ENDED,
     FENCED,
+    KMM_VERSION,
     SKIP,
     STAGE,
     UPGRADE_TAINT,
@@ -23,7 +24,6 @@ NOTICE_SECONDS = 2.0
 _GPU_LABELS = ("nvidia.com/gpu.present", "pci-10de.present", "amd-gpu", "amd-vgpu")
 GPU_RESOURCES = ("nvidia.com/", "amd.com/")
 _DRAIN_TAINTS = ("karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler", "medik8s.io/drain")
-_KMM_VERSION = "kmm.node.kubernetes.io/version-module."
 _KMM_READY = re.compile(r"kmm\.node\.kubernetes\.io/.+\.ready")
 _NO_POLICY: Obj = {"maxUnavailable": 1}
 
@@ -71,7 +71,7 @@ class Fleet:
 
     def _lacks_gpus(self, node: Version) -> bool:
         """Such a node needs no slot. It is not counted as down, since restarting a device plugin looks the same."""
-        if any(key.startswith(_KMM_VERSION) for key in node.labels) and not any(map(_KMM_READY.fullmatch, node.labels)):
+        if any(key.startswith(KMM_VERSION) for key in node.labels) and not any(map(_KMM_READY.fullmatch, node.labels)):
             return True
         allocatable = node.obj["status"].get("allocatable", {})
         if amounts := {amount for resource, amount in allocatable.items() if resource.startswith(GPU_RESOURCES)}:

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from gpuguard.basics import objects
 from gpuguard.basics.objects import Obj
 from gpuguard.sandbox.referee import budget
-from gpuguard.sandbox.referee.record import STAGE, Breach, Record, Version, is_driver
+from gpuguard.sandbox.referee.record import KMM_VERSION, STAGE, Breach, Record, Version, is_driver
 
 _HELD = ("AwaitingApproval", "Paused", "Halted")
-_KMM_VERSION = "kmm.node.kubernetes.io/version-module."
 _VENDORS_UPGRADER = "nvidia.com/gpu-driver-upgrade-enabled"
 
 
@@ -130,7 +129,7 @@ class _Fleet:
         if version.kind == "Pod" and (node := self._nodes.get(version.obj["spec"].get("nodeName", ""))):
             yield node, _identity(version.obj)
         elif version.kind == "Node":
-            yield from ((version, value) for key, value in version.labels.items() if key.startswith(_KMM_VERSION))
+            yield from ((version, value) for key, value in version.labels.items() if key.startswith(KMM_VERSION))
 
     def breach(self, node: Version, driver: str, now: float) -> Breach | None:
         had = self._had[node.uid]

@@ -11,6 +11,7 @@ JOURNAL = "gpuguard.io/journal"
 FENCED = "gpuguard.io/fenced"
 SKIP = "gpuguard.io/skip"
 FENCE_TAINT = "status-taint.cluster-autoscaler.kubernetes.io/gpuguard-fence"
+KMM_VERSION = "kmm.node.kubernetes.io/version-module."
 UPGRADE_TAINT = "amd-gpu-driver-upgrade"
 ENDED = ("Complete", "Superseded", "Undone", "Cancelled")  # The phases of a rollout that is over.
 CORDONED_BY = "cordonedBy"  # What the witness keeps of a node's managedFields.

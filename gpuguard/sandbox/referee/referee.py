@@ -96,13 +96,19 @@ class Referee:
         patience: float,
         commands: reports.Commands = reports.run_commands,
     ) -> None:
-        """Compare `doctor`, `status` and the conditions with the hosts. `wanted` has each vendor's driver version.
+        """Compare `doctor`, `status` and the conditions with the hosts. `wanted` has each vendor's driver version."""
+        await self._await_true_reports(sim, wanted, patience, None)  # Conditions lag the most, and are cheap to read.
+        await self._await_true_reports(sim, wanted, patience, commands)
 
-        The fleet may be on the move, and reports rightly lag behind it. So an untruth has to last for `patience`
-        seconds, both before and after each look.
+    async def _await_true_reports(
+        self, sim: Simulation, wanted: Mapping[str, str], patience: float, commands: reports.Commands | None
+    ) -> None:
+        """The fleet may be on the move, and reports rightly lag behind it. So an untruth has to last.
+
+        It has to be there at every look for `patience` seconds, by the hosts both before and after that look.
         """
         lasting: set[Breach] | None = None
-        deadline, looks, pause = time.monotonic() + patience, 0, 0.5
+        deadline, looks, pause = time.monotonic() + patience, 0, 1.0
         while True:
             before = reports.machines(sim, wanted)
             said = await reports.read(self._cluster, commands)
@@ -116,11 +122,11 @@ class Referee:
             if looks >= LOOKS and time.monotonic() > deadline:
                 break
             await asyncio.sleep(pause)
-            pause = min(2 * pause, patience / LOOKS)
+            pause = min(2 * pause, patience / LOOKS if commands else 1)
         if isinstance(said, str):
             raise PromiseBroken(f"promise 8: doctor or status gave no report: {said}")
         broken = PromiseBroken("\n".join(map(str, sorted(lasting or ()))))
-        broken.add_note(f"doctor said {json.dumps(said.doctor)}\nstatus said {json.dumps(said.status)}")
+        broken.add_note("\n".join(f"{view}: {json.dumps(words)}" for view, words in said._asdict().items()))
         raise broken
 
     def _is_excused(self, breach: Breach) -> bool:

@@ -18,8 +18,9 @@ from gpuguard.kube import errors, resources
 from gpuguard.sandbox.cluster import Cluster
 from gpuguard.sandbox.errors import SandboxError
 from gpuguard.sandbox.referee import budget
-from gpuguard.sandbox.referee.record import ENDED, FENCED, SKIP, STAGE, Breach, Version
+from gpuguard.sandbox.referee.record import ENDED, FENCED, KMM_VERSION, SKIP, STAGE, Breach, Version, is_driver
 from gpuguard.sandbox.sim import Simulation, dra
+from gpuguard.sandbox.sim.host import Host
 
 Commands = Callable[[Cluster], Awaitable[list[Obj]]]
 """Returns the JSON of `doctor`, and that of `status`."""
@@ -33,7 +34,7 @@ class Machine(NamedTuple):
     node: Obj
     vendor: str
     driver: str | None
-    """The version that it loaded last."""
+    """The version that it loaded last or, if it is down, that it will load."""
     wanted: str | None
     """The version that people have asked for. None once the vendor's resource is gone."""
     is_up: bool = True
@@ -63,19 +64,29 @@ class Machine(NamedTuple):
         return bool(self.stage or is_cordoned)
 
     @property
+    def is_broken(self) -> bool:
+        """Whether it lacks GPUs, though it is up and nobody has taken it out."""
+        return self.is_up and not self.is_closed and not self.has_gpus
+
+    @property
     def is_in_service(self) -> bool:
         return self.has_gpus and not self.is_closed
 
 
 class Reports(NamedTuple):
-    doctor: Obj
-    status: Obj
     policies: Sequence[Obj]
     rollouts: Sequence[Obj]
+    doctor: Obj
+    """Empty, as is `status`, if only the conditions were read."""
+    status: Obj
 
     @property
     def active(self) -> list[Obj]:
         return [each for each in self.rollouts if _phase(each) not in ENDED]
+
+    @property
+    def stalled(self) -> list[Obj]:
+        return [each for each in self.active if _phase(each) in _STALLED]
 
     @property
     def problems(self) -> list[Obj]:
@@ -88,7 +99,7 @@ def machines(sim: Simulation, wanted: Mapping[str, str]) -> list[Machine]:
         Machine(
             node=host.node,
             vendor=host.vendor,
-            driver=loaded.get(name, host.driver),
+            driver=loaded.get(name, host.driver) if host.up else _next_driver(host, wanted.get(host.vendor)),
             wanted=wanted.get(host.vendor),
             is_up=host.up,
             has_gpus=host.up and host.gpu_works and not {host.resource, dra.PLUGIN}.isdisjoint(host.services),
@@ -100,6 +111,14 @@ def machines(sim: Simulation, wanted: Mapping[str, str]) -> list[Machine]:
     ]
 
 
+def _next_driver(host: Host, wanted: str | None) -> str | None:
+    """None for any but the wanted one. A node with nothing that names a version gets the wanted one."""
+    pods = (pod for pod in host.bound_pods if is_driver(pod) and not objects.is_deleting(pod))
+    named = [pod["spec"]["containers"][0]["image"] for pod in pods]
+    named += (version for key, version in objects.labels(host.node).items() if key.startswith(KMM_VERSION) and version)
+    return wanted if wanted and all(wanted in each for each in named) else None
+
+
 async def run_commands(cluster: Cluster) -> list[Obj]:
     results = await asyncio.gather(*(cluster.cli(command, "--output", "json") for command in ("doctor", "status")))
     if failed := [result for result in results if not result.stdout]:
@@ -107,26 +126,31 @@ async def run_commands(cluster: Cluster) -> list[Obj]:
     return [json.loads(result.stdout) for result in results]
 
 
-async def read(cluster: Cluster, commands: Commands) -> Reports | str:
+async def read(cluster: Cluster, commands: Commands | None) -> Reports | str:
     """Or why that was not possible, as while the API server restarts."""
     try:
-        doctor, status = await commands(cluster)
+        doctor, status = await commands(cluster) if commands else ({}, {})
         policies, rollouts = [await cluster.client.list(kind) for kind in (resources.POLICIES, resources.ROLLOUTS)]
     except (errors.KubeError, SandboxError) as error:
         return str(error)
-    return Reports(doctor, status, policies, rollouts)
+    return Reports(policies, rollouts, doctor, status)
 
 
 def breaches(fleet: Sequence[Machine], reports: Reports) -> Iterator[Breach]:
-    for machine in fleet:
-        for text in _about_a_node(machine, reports):
-            yield Breach(8, machine.name, text)
-    for check in (_about_counts, _about_rollouts, _about_policies, _false_alarms):
-        for text in check(fleet, reports):
-            yield Breach(8, "", text)
+    is_healthy = not reports.active and all(each.is_in_service and each.driver == each.wanted for each in fleet)
+    texts = [*_untrue_conditions(fleet, reports), *_unnamed_standstills(fleet, reports)]
+    alarms = list(_alarms_in_conditions(reports))
+    if reports.status:
+        for machine in fleet:
+            yield from (Breach(8, machine.name, text) for text in _untruths_about(machine, reports))
+        texts += [*_untrue_counts(fleet, reports), *_unnamed_rollouts(reports)]
+        alarms += _alarms_in_commands(fleet, reports)
+    if is_healthy:
+        texts += (f"the fleet is healthy, and {alarm}" for alarm in alarms)
+    yield from (Breach(8, "", text) for text in texts)
 
 
-def _about_a_node(machine: Machine, reports: Reports) -> Iterator[str]:
+def _untruths_about(machine: Machine, reports: Reports) -> Iterator[str]:
     name = machine.name
     stage = next((each["stage"] for each in reports.status["nodes"] if each["name"] == name), None)
     if machine.is_in_service:
@@ -139,69 +163,74 @@ def _about_a_node(machine: Machine, reports: Reports) -> Iterator[str]:
     if machine.has_gpus or machine.is_being_visited:
         return
     findings = (each for each in reports.doctor["findings"] if each["level"] in ("problem", "advice"))
-    if not any(_names(each, name) and not each.get("reminder") and each["check"] != "rebuilds" for each in findings):
+    if not any(_names(each, name) and not each.get("reminder") for each in findings):
         yield f"{name} has no working GPU, and doctor does not name it"
-    if machine.is_up and not machine.is_closed and reports.doctor["healthy"]:
-        yield f"{name} has no working GPU, and doctor finds no problem"
+    if machine.is_broken and (reports.doctor["healthy"] or not reports.status["problems"]):
+        yield f"{name} has no working GPU, and doctor or status finds no problem"
 
 
-def _about_counts(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
+def _untrue_counts(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
     if reports.status["gpuNodes"] != len(fleet):
         yield f"status does not count {len(fleet)} GPU nodes"
     if reports.status["inService"] > sum(machine.is_in_service for machine in fleet):
         yield "status counts more nodes in service than there are"
 
 
-def _about_rollouts(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
-    stalled = [each for each in reports.active if _phase(each) in _STALLED]
+def _unnamed_rollouts(reports: Reports) -> Iterator[str]:
     shown = {each["name"]: each for each in reports.status["rollouts"]}
-    for rollout in stalled:
-        name, policy = objects.name(rollout), rollout["spec"]["policy"]
+    for name in map(objects.name, reports.stalled):
         if name not in shown or shown[name]["phase"] not in _STALLED or not shown[name]["message"]:
             yield f"{name} is stalled, and status does not say why"
         if reports.doctor["healthy"] or not any(_names(each, name) for each in reports.problems):
             yield f"{name} is stalled, and doctor does not name it"
-        if not _holds(rollout, "Stalled") or _holds(rollout, "Ready"):
-            yield f"{name} is stalled, and its conditions do not say so"
-        if any(objects.name(each) == policy and not _holds(each, "Stalled") for each in reports.policies):
-            yield f"{name} is stalled, and the conditions of policy {policy} do not say so"
 
+
+def _unnamed_standstills(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
+    """The referee's own way of knowing that a rollout cannot get on. A visit is no standstill: it has timeouts."""
     is_paused = any(policy["spec"].get("paused") for policy in reports.policies)
-    if is_paused or any(machine.is_being_visited for machine in fleet):  # Each stage has a timeout.
+    if is_paused or any(machine.is_being_visited for machine in fleet):
         return
     for vendor in sorted({machine.vendor for machine in fleet}):
         left = [machine for machine in fleet if machine.vendor == vendor and machine.is_outdated]
         has_nothing_to_wait_for = bool(left) and not any(machine.has_jobs for machine in left)
-        if has_nothing_to_wait_for and not any(each["spec"].get("vendor") == vendor for each in stalled):
+        if has_nothing_to_wait_for and not any(each["spec"].get("vendor") == vendor for each in reports.stalled):
             yield f"no outdated {vendor} node is being upgraded or has a job, and no rollout says that it is stalled"
 
 
-def _about_policies(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
-    for policy in (each for each in reports.policies if _holds(each, "Ready")):
-        for machine in (each for each in fleet if each.is_outdated or each.stage):
-            if budget.selects(policy["spec"], Version(0, 0, machine.node)):
-                yield f"policy {objects.name(policy)} is Ready, though {machine.name} is not done"
+def _untrue_conditions(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
+    for rollout in reports.stalled:
+        if not _holds(rollout, "Stalled") or _holds(rollout, "Ready"):
+            yield f"{objects.name(rollout)} is stalled, and its conditions do not say so"
+    for policy in reports.policies:
+        name = objects.name(policy)
+        if not _holds(policy, "Stalled") and any(each["spec"]["policy"] == name for each in reports.stalled):
+            yield f"policy {name} is not Stalled, though a rollout of it is"
+        for machine in (each for each in fleet if budget.selects(policy["spec"], Version(0, 0, each.node))):
+            if _holds(policy, "Ready") and (machine.is_outdated or machine.stage):
+                yield f"policy {name} is Ready, though {machine.name} is not done"
+            if machine.is_broken and not _holds(policy, "Degraded"):
+                yield f"policy {name} is not Degraded, though {machine.name} has no working GPU"
 
 
-def _false_alarms(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
-    if reports.active or not all(each.is_in_service and each.driver == each.wanted for each in fleet):
-        return
+def _alarms_in_conditions(reports: Reports) -> Iterator[str]:
+    for each in (*reports.policies, *reports.rollouts):
+        if _holds(each, "Stalled") or _holds(each, "Degraded") or not _holds(each, "Ready"):
+            yield f"{objects.name(each)} is Stalled, Degraded or not Ready"
+
+
+def _alarms_in_commands(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
     status = reports.status
-    alarms = [f"doctor has a problem with {each['check']}" for each in reports.problems]
-    alarms += [f"status has a notice of kind {each['kind']}" for each in status["notices"]]
-    alarms += [f"status lists {each['name']} as {each['stage']}" for each in status["nodes"]]
-    if not reports.doctor["healthy"]:
-        alarms.append("doctor calls it unhealthy")
+    yield from (f"doctor has a problem with {each['check']}" for each in reports.problems)
+    yield from (f"status has a notice of kind {each['kind']}" for each in status["notices"])
+    yield from (f"status lists {each['name']} as {each['stage']}" for each in status["nodes"])
+    if status["problems"] or not reports.doctor["healthy"]:
+        yield "doctor or status finds a problem"
     if status["inService"] < len(fleet):
-        alarms.append("status counts too few nodes in service")
+        yield "status counts too few nodes in service"
     current = (each for each in status["drivers"] if each["ready"] and not each["outdated"])
     counted = {(each["vendor"], each["version"]): each["nodes"] for each in current}
     if counted != Counter((machine.vendor, machine.driver) for machine in fleet):
-        alarms.append("status counts other drivers than are loaded")
-    for each in (*reports.policies, *reports.rollouts):
-        if _holds(each, "Stalled") or not _holds(each, "Ready"):
-            alarms.append(f"{objects.name(each)} is Stalled, or not Ready")
-    yield from (f"the fleet is healthy, and {alarm}" for alarm in alarms)
+        yield "status counts other drivers than are loaded"
 
 
 def _names(finding: Obj, name: str) -> bool:

@@ -25,13 +25,14 @@ def verdict(first, findings=(), policy=("Ready",), rollout=None, **status):
     doctor = {"healthy": all(each["level"] != "problem" for each in findings), "findings": findings}
     drivers = [{"vendor": "nvidia", "version": "595", "ready": True, "outdated": False, "nodes": 2}]
     well = {"gpuNodes": 2, "inService": 2, "rollouts": [], "drivers": drivers, "nodes": [], "notices": []}
-    said = Reports(doctor, well | status, [stored("default", *policy)], [rollout] if rollout else [])
+    well["problems"] = int(not doctor["healthy"])
+    said = Reports([stored("default", *policy)], [rollout] if rollout else [], doctor, well | status)
     return [breach.text for breach in reports.breaches([first, machine("gpu-10")], said)]
 
 
 UNAVAILABLE = {"inService": 1, "nodes": [{"name": "gpu-1", "stage": "Unavailable"}]}
 UNNAMED = "gpu-1 has no working GPU, and doctor does not name it"
-NO_PROBLEM = "gpu-1 has no working GPU, and doctor finds no problem"
+NO_PROBLEM = "gpu-1 has no working GPU, and doctor or status finds no problem"
 
 
 def test_a_node_without_a_gpu_cannot_pass_for_well():
@@ -40,6 +41,7 @@ def test_a_node_without_a_gpu_cannot_pass_for_well():
         "gpu-1 has no working GPU, and status does not say so",
         UNNAMED,
         NO_PROBLEM,
+        "policy default is not Degraded, though gpu-1 has no working GPU",
         "status counts more nodes in service than there are",
     ]
 
@@ -58,7 +60,7 @@ def test_a_node_without_a_gpu_cannot_pass_for_well():
     ],
 )
 def test_doctor_names_it_unless_a_visit_is_under_way(state, said, breaches):
-    assert verdict(machine(has_gpus=False, **state), [said], policy=(), **UNAVAILABLE) == breaches
+    assert verdict(machine(has_gpus=False, **state), [said], policy=("Degraded",), **UNAVAILABLE) == breaches
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,9 @@ def test_doctor_names_it_unless_a_visit_is_under_way(state, said, breaches):
         ({"inService": 1}, "status counts too few nodes in service"),
         ({"nodes": [{"name": "gpu-1", "stage": "Fenced"}]}, "status lists gpu-1 as Fenced"),
         ({"drivers": []}, "status counts other drivers than are loaded"),
-        ({"policy": ()}, "default is Stalled, or not Ready"),
+        ({"problems": 1}, "doctor or status finds a problem"),
+        ({"policy": ()}, "default is Stalled, Degraded or not Ready"),
+        ({"policy": ("Ready", "Degraded")}, "default is Stalled, Degraded or not Ready"),
     ],
 )
 def test_a_healthy_fleet_raises_no_alarm(said, alarm):
@@ -86,11 +90,11 @@ def test_every_view_names_a_stalled_rollout():
 
     assert verdict(outdated, named, ("Stalled",), halted("Stalled"), rollouts=shown) == []
     assert verdict(outdated, rollout=halted()) == [
+        "default-1 is stalled, and its conditions do not say so",
+        "policy default is not Stalled, though a rollout of it is",
+        "policy default is Ready, though gpu-1 is not done",
         "default-1 is stalled, and status does not say why",
         "default-1 is stalled, and doctor does not name it",
-        "default-1 is stalled, and its conditions do not say so",
-        "default-1 is stalled, and the conditions of policy default do not say so",
-        "policy default is Ready, though gpu-1 is not done",
     ]
 
 
