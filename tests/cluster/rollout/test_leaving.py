@@ -36,6 +36,21 @@ async def test_uninstalling_mid_rollout_leaves_nothing_of_ours(cluster, sim, ref
     assert not any(key.startswith("gpuguard.io/") for key in plugin["metadata"]["annotations"])
 
 
+async def test_uninstalling_withdraws_what_jobs_were_told_of_their_eviction(cluster, sim):
+    await sim.add_nodes(1)
+    await sim.install_nvidia(OLD)
+    (job,) = await sim.run_jobs()
+    gpuguard = await cluster.install(controller=False)  # A controller would withdraw this notice by itself.
+    told = {"gpuguard.io/eviction-after": "2040-01-01T00:00:00Z", "team": "kept"}
+    name = job["metadata"]["name"]
+    await cluster.client.patch(resources.PODS, name, {"metadata": {"annotations": told}}, "jobs")
+
+    await gpuguard.uninstall()
+
+    left = (await cluster.client.get(resources.PODS, name, "jobs"))["metadata"]["annotations"]
+    assert told.keys() & left.keys() == {"team"}
+
+
 async def test_uninstalling_names_the_operands_that_amds_operator_will_restart(cluster, sim):
     await sim.add_nodes(1, vendor="amd")
     await sim.install_amd(AMD_OLD)
