@@ -20,7 +20,10 @@ from gpuguard.webhook.reports import Report, Reporter
 from gpuguard.webhook.reviews import Answer, Review
 from gpuguard.webhook.state import State
 
-KINDS = frozenset({"DaemonSet", "GPURollout", "Node", "Pod", kueue.KIND, *(kind.kind for kind in catalogue.KINDS)})
+KINDS = frozenset(
+    {"ControllerRevision", "DaemonSet", "GPURollout", "Node", "Pod", kueue.KIND}
+    | {kind.kind for kind in catalogue.KINDS}
+)
 
 VIOLATIONS = Counter("gpuguard_admission_violations_total", "Rule violations in writes.", ["rule", "action"])
 RESTARTS_AVOIDED = Counter(
@@ -142,6 +145,8 @@ class Admission:
     async def _guard_deletion(self, review: Review) -> Answer:
         if self._state and catalogue.kind_of(review.old) in catalogue.DRIVER_OWNER_DELETED.kinds:
             return self._follow(review, await workloads.judge_owner_deletion(review, self._settings, self._state))
+        if review.kind == "ControllerRevision":
+            return self._guard_revision(review)
         daemon_set, settings = review.old, self._settings
         if review.kind != "DaemonSet" or not self._state or not self._state.trusted.has(daemon_set):
             return Answer()
@@ -151,6 +156,19 @@ class Admission:
             return self._follow(review, await workloads.judge_daemon_set_deletion(review, settings, self._state))
         if violation := deletion.violation(daemon_set, self._state.resources(), settings):
             return self._follow(review, engine.decide(catalogue.NEEDED_DRIVER_DELETED, violation, daemon_set, settings))
+        return Answer()
+
+    def _guard_revision(self, review: Review) -> Answer:
+        revision, settings = review.old, self._settings
+        if not self._state or not settings.pin.enabled or writers.is_garbage_collection(review.username):
+            return Answer()
+        owner, cluster = objects.controller(revision) or {}, self._state.resources()
+        daemon_set = cluster.get("DaemonSet", {}).get(f"{objects.namespace(revision)}/{owner.get('name')}")
+        if not daemon_set or objects.uid(daemon_set) != owner.get("uid") or objects.is_deleting(daemon_set):
+            return Answer()
+        newest = self._state.revisions_like(daemon_set["spec"]["template"], daemon_set)
+        if violation := deletion.revision_violation(revision, daemon_set, newest, cluster):
+            return self._follow(review, engine.decide(catalogue.PINNED_REVISION_DELETED, violation, revision, settings))
         return Answer()
 
     def _follow(self, review: Review, verdict: Verdict) -> Answer:

@@ -1,4 +1,4 @@
-"""The deletions that take a driver from nodes which need it: of its DaemonSet, and of the vendor's resource."""
+"""The deletions that take a driver from nodes which need it: of its DaemonSet, a revision or the vendor's resource."""
 
 from collections.abc import Mapping, Sequence
 
@@ -51,9 +51,7 @@ def pin_violation(daemon_set: Obj, newest: Sequence[Obj], cluster: Resources) ->
 
     The operator makes the DaemonSet again with the newest template alone, so there would be nothing else to give.
     """
-    hashes = {objects.labels(revision).get(REVISION_LABEL) for revision in newest}
-    uid, stored = objects.uid(daemon_set), policies.stored(cluster)
-    holding = sorted(policy.name for policy in stored if pinning.pinned_revisions([policy], uid) - hashes)
+    holding = sorted(policy for policy, held in _held_back_on(daemon_set, newest, cluster).items() if held)
     if not holding:
         return None
     consequence = (
@@ -61,6 +59,25 @@ def pin_violation(daemon_set: Obj, newest: Sequence[Obj], cluster: Resources) ->
         "so every node would get the newest at once, even if that is unapproved or has failed"
     )
     return Violation(("metadata", "name"), objects.name(daemon_set), consequence=consequence)
+
+
+def revision_violation(revision: Obj, daemon_set: Obj, newest: Sequence[Obj], cluster: Resources) -> Violation | None:
+    """Whether a pin needs this one revision. Kubernetes makes the newest again by itself, and no other."""
+    hash_ = objects.labels(revision).get(REVISION_LABEL)
+    holding = sorted(policy for policy, held in _held_back_on(daemon_set, newest, cluster).items() if hash_ in held)
+    if not holding:
+        return None
+    consequence = (
+        f"policy {words.some(holding, 1)} keeps nodes on this revision, "
+        "so each new pod there would get the newest, even if that is unapproved or has failed"
+    )
+    return Violation(("metadata", "name"), objects.name(revision), consequence=consequence)
+
+
+def _held_back_on(daemon_set: Obj, newest: Sequence[Obj], cluster: Resources) -> dict[str, set[str]]:
+    """By policy, the hashes of the earlier revisions that it pins."""
+    hashes, uid = {objects.labels(revision).get(REVISION_LABEL, "") for revision in newest}, objects.uid(daemon_set)
+    return {policy.name: pinning.pinned_revisions([policy], uid) - hashes for policy in policies.stored(cluster)}
 
 
 def nodes_on_its_driver(owner: Obj, cluster: Resources, settings: Settings) -> dict[str, Obj]:

@@ -39,6 +39,24 @@ webhooks:
             oldObject.metadata.?labels[?'nvidia.com/precompiled'].orValue('') == 'true' ||
             oldObject.spec.template.spec.?nodeSelector[?'feature.node.kubernetes.io/kernel-version.full'].hasValue() ||
             {{- include "gpuguard.selectsPinnedOperand" "oldObject.spec.template.spec" | nindent 12 }})
+  # The revisions that the pin gives to new pods. Kubernetes' own pruning passes: revisionHistoryLimit keeps that off.
+  - name: revisions.gpuguard.io
+    {{- include "gpuguard.hook" (list . "/validate") | nindent 4 }}
+    failurePolicy: Ignore
+    rules:
+      - {apiGroups: [apps], apiVersions: [v1], resources: [controllerrevisions], operations: [DELETE], scope: Namespaced}
+    matchConditions:
+      - name: not-by-kubernetes
+        expression: |-
+          !(request.userInfo.username in [
+            'system:kube-controller-manager',
+            'system:serviceaccount:kube-system:daemon-set-controller',
+            'system:serviceaccount:kube-system:generic-garbage-collector',
+            'system:serviceaccount:kube-system:namespace-controller'])
+      - name: of-an-operand
+        expression: |-
+          oldObject.metadata.?ownerReferences.orValue([]).exists(owner,
+            owner.kind == 'DaemonSet' && owner.name.startsWith('nvidia-'))
   # Kueue's first assignment of nodes to a workload. It must pass while gpuguard is down, whatever the failure policy.
   - name: assignments.gpuguard.io
     {{- include "gpuguard.hook" (list . "/validate") | nindent 4 }}

@@ -15,6 +15,7 @@ from gpuguard.vendors.rules import Rule, Subject, Violation, rule
 
 POLICY = upgraders.POLICY_KIND
 _DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets", True)
+_REVISION = Kind("apps/v1", "ControllerRevision", "controllerrevisions", True)
 
 
 @rule(
@@ -76,6 +77,17 @@ DRIVER_DAEMON_SET_DELETED = Rule(
     on_change=True,
 )
 
+PINNED_REVISION_DELETED = Rule(
+    "pinned-revision-deleted",
+    "deny",
+    (_REVISION,),
+    finds="A DaemonSet's earlier revision is deleted while a policy keeps nodes on it",
+    consequence="each new pod on those nodes gets the newest template, even one that is unapproved or has failed",
+    fix="finish or undo the rollout first",
+    check=lambda subject: (),  # And this one.
+    on_change=True,
+)
+
 OWN_RULES = (
     _invalid_rollout_policy,
     upgraders.upgrader_on_under_policy,
@@ -85,12 +97,15 @@ OWN_RULES = (
     NEEDED_DRIVER_DELETED,
     DRIVER_OWNER_DELETED,
     DRIVER_DAEMON_SET_DELETED,
+    PINNED_REVISION_DELETED,
 )
 _VENDOR_RULES = [rule for book in RULEBOOKS.values() for rule in book.rules]
 
 RULES = {rule.name: rule for rule in (*_VENDOR_RULES, *OWN_RULES)}
-KINDS = tuple(dict.fromkeys(kind for rule in RULES.values() for kind in rule.kinds if kind != _DAEMON_SET))
-"""The kinds whose writes are judged. Of a DaemonSet, only the deletion is."""
+KINDS = tuple(
+    dict.fromkeys(kind for rule in RULES.values() for kind in rule.kinds if kind not in (_DAEMON_SET, _REVISION))
+)
+"""The kinds whose writes are judged. Of a DaemonSet or a revision, only the deletion is."""
 
 
 def kind_of(obj: Any) -> Kind | None:

@@ -97,6 +97,22 @@ async def test_promise_9_a_drivers_daemon_set_is_not_deleted_under_a_job_or_with
     await sim.nvidia.set_driver(version=NEW)
     await eventually(lambda: is_refused_for("policy default keeps nodes on an earlier revision"))
     assert not await refusal(await gpuguard.client("controller"))
+
+    async def both_revisions():
+        listed = await cluster.client.list(resources.CONTROLLER_REVISIONS, namespace, labels=f"app={name}")
+        return len(listed) == 2 and [objects.name(each) for each in sorted(listed, key=lambda each: each["revision"])]
+
+    pinned, newest = await eventually(both_revisions)
+    deleting = ("delete", "controllerrevision", "-n", namespace, "--dry-run=server")
+    said = await denial(cluster.client.delete(resources.CONTROLLER_REVISIONS, pinned, namespace))
+    assert "pinned-revision-deleted" in said
+    await cluster.kubectl(*deleting, newest)
+    await cluster.kubectl(*deleting, pinned, f"--as={GARBAGE_COLLECTOR}")
+    await cluster.kubectl(
+        "annotate", "controllerrevision", pinned, "-n", namespace, f"{names.ALLOW}=pinned-revision-deleted"
+    )
+    await cluster.kubectl(*deleting, pinned)
+
     for account in (f"system:serviceaccount:{namespace}:gpu-operator", GARBAGE_COLLECTOR):
         await cluster.kubectl("delete", *target, "--dry-run=server", f"--as={account}", "--as-group=system:masters")
     await cluster.kubectl("delete", *target, "--dry-run=server", "--cascade=orphan")

@@ -90,7 +90,8 @@ def test_promise_2_hooks_fail_open_unless_asked_and_node_updates_always_do():
     assert set(failure_policies(render("{mode: audit, webhook: {failurePolicy: Fail}}")).values()) == {"Ignore"}
     closed = failure_policies(render("webhook: {failurePolicy: Fail}"))
     assert [name for name, policy in closed.items() if policy == "Ignore"] == [
-        f"{name}.gpuguard.io" for name in ("decisions", "cordons", "labels", "pods", "modules", "assignments")
+        f"{name}.gpuguard.io"
+        for name in ("decisions", "cordons", "labels", "pods", "modules", "revisions", "assignments")
     ]
 
 
