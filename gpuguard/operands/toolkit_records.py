@@ -8,15 +8,16 @@ import pydantic
 
 from gpuguard.api.record import Phase, Rollout
 from gpuguard.basics import messages, objects
-from gpuguard.cluster import diff, helm, strategy
+from gpuguard.cluster import diff, strategy
 from gpuguard.cluster.daemons import Change, OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.snapshot import ROLLOUT, Snapshot
 from gpuguard.operands import together
 from gpuguard.rollout.drivers import needs
 from gpuguard.rollout.fleet import Fleet
-from gpuguard.rollout.lifecycle.stop_reasons import StopReason, behind_empty_pools
-from gpuguard.rollout.state import pins, pool_order, windows
+from gpuguard.rollout.lifecycle import stop_reasons
+from gpuguard.rollout.lifecycle.stop_reasons import StopReason
+from gpuguard.rollout.state import pins, windows
 from gpuguard.rollout.state.policies import Policy
 from gpuguard.vendors import VENDORS
 from gpuguard.vendors.base import Role
@@ -170,18 +171,11 @@ def policy_hold(policy: Policy) -> StopReason | None:
     if policy.problem:  # Its pause and its windows cannot be read.
         edit = f"kubectl edit gpurolloutpolicy {policy.name}"
         return StopReason(Phase.BLOCKED, messages.run(f"policy {policy.name} is invalid", edit))
-    if policy.spec.paused:
-        resume = f"gpuguard rollout resume {policy.name}"
-        return StopReason(Phase.PAUSED, messages.run(f"policy {policy.name} is paused", resume))
-    return None
+    return stop_reasons.paused(policy)
 
 
 def closed_window(policy: Policy, now: float) -> str | None:
-    if windows.is_open(policy.spec.windows, now):
-        return None
-    opening = objects.timestamp(windows.earliest(policy.spec.windows, now))
-    edit = f"kubectl edit gpurolloutpolicy {policy.name}"
-    return messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)
+    return windows.why_closed(policy.spec.windows, policy.name, now)
 
 
 def is_repair(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet, node: NodeView) -> bool:
@@ -197,11 +191,8 @@ def is_repair(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet, node: N
 def stop_reason(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet) -> StopReason | None:
     """Why no node may get the toolkit from this rollout now, whatever the time of day."""
     snapshot, policy = fleet.snapshot, fleet.policies[rollout.spec.policy]
-    if faults := snapshot.crd_faults:
-        return StopReason(Phase.BLOCKED, faults[min(faults)])
-    if not snapshot.settings.enforcing:
-        enforce = helm.upgrade(snapshot, "mode=enforce")
-        return StopReason(Phase.BLOCKED, messages.run("gpuguard is in audit mode", enforce))
+    if inability := stop_reasons.unable_to_act(fleet):
+        return inability
     if not is_for_template(rollout, toolkit):
         return StopReason(Phase.WAITING, unsettled(toolkit, snapshot) or "the target has changed")
     if failed := failures(fleet, toolkit):
@@ -236,8 +227,7 @@ def _turn_awaited(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet) -> 
     """Outdated nodes count too: their rollout may have yet to open."""
     if rollout.status.started_at:
         return None
-    after = {name: each.spec.after for name, each in fleet.policies.items()}
-    earlier_pools = pool_order.predecessors(rollout.spec.policy, after)
+    earlier_pools = fleet.earlier_pools(rollout.spec.policy)
     for name in earlier_pools:
         if current(fleet, name, toolkit) or any(is_behind(node, toolkit) for node in fleet.governed.get(name, ())):
             cause = f"it goes after policy {name}, which is not done"
@@ -246,4 +236,6 @@ def _turn_awaited(fleet: Fleet, rollout: Rollout, toolkit: OperandDaemonSet) -> 
     goes_back = any(
         each.spec.previous_target == toolkit.fingerprint for each in line(fleet, rollout.spec.policy, toolkit)
     )
-    return None if goes_back or any(map(is_proven, tries)) else behind_empty_pools(fleet, rollout, earlier_pools)
+    if goes_back or any(map(is_proven, tries)):
+        return None
+    return stop_reasons.behind_empty_pools(fleet, rollout, earlier_pools)

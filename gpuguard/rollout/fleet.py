@@ -60,6 +60,10 @@ class Fleet:
             name: replace(found[name], problem=f"spec.after is invalid: {why}") for name, why in faults if why
         }
 
+    def earlier_pools(self, policy: str) -> list[str]:
+        """The policies that this one goes after, directly or through others, nearest first."""
+        return pool_order.predecessors(policy, {name: each.spec.after for name, each in self.policies.items()})
+
     @at_hand.fleet_property
     def rollouts(self) -> list[Rollout]:
         """Those that take nodes out, oldest first."""

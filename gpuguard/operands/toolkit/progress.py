@@ -17,7 +17,7 @@ from gpuguard.operands.toolkit import choice, lifecycle, verifying
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import canary, phases, stop_reasons
 from gpuguard.rollout.lifecycle.stop_reasons import StopReason
-from gpuguard.rollout.state import health, pool_order, steps, windows
+from gpuguard.rollout.state import health, steps, windows
 
 # A pod comes back as it was if admission had yet to see the new pin. Each try restarts the container runtime.
 MAX_ATTEMPTS = 3
@@ -315,10 +315,9 @@ def _outcome(
 
 def _later_pool(fleet: Fleet, rollout: Rollout) -> str | None:
     """A policy whose toolkit waits for this rollout to end."""
-    after = {name: each.spec.after for name, each in fleet.policies.items()}
     unstarted = (each for each in toolkit_records.active(fleet) if not each.status.started_at)
     waiting = (each.spec.policy for each in unstarted if not toolkit_records.is_return(each))
-    return next((name for name in waiting if rollout.spec.policy in pool_order.predecessors(name, after)), None)
+    return next((name for name in waiting if rollout.spec.policy in fleet.earlier_pools(name)), None)
 
 
 def _load_seconds(fleet: Fleet) -> float:

@@ -16,7 +16,7 @@ from gpuguard.rollout.drivers import needs
 from gpuguard.rollout.drivers.base import Need
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import changes, origins, phases, undo, verdicts
-from gpuguard.rollout.state import capacity, expedites, pool_order, reboot_requests
+from gpuguard.rollout.state import capacity, expedites, reboot_requests
 from gpuguard.rollout.state.policies import Policy
 from gpuguard.vendors import VENDORS
 from gpuguard.vendors.base import Vendor
@@ -168,8 +168,7 @@ def _owes_a_soak(fleet: Fleet, policy: Policy, spec: RolloutSpec, line: list[Rol
     """Whether later pools await a proof from nodes that have the change already, with no record of how they got it."""
     if policy.spec.canary is None or any(each.is_active or changes.is_same(each.spec, spec) for each in line):
         return False
-    after = {name: each.spec.after for name, each in fleet.policies.items()}
-    later = (each for each in fleet.active if policy.name in pool_order.predecessors(each.spec.policy, after))
+    later = (each for each in fleet.active if policy.name in fleet.earlier_pools(each.spec.policy))
     awaited = next((each for each in later if changes.is_same(each.spec, spec) and not each.spec.undoes), None)
     if awaited is None or any(each.policy == policy.name for each in verdicts.known(fleet).proofs(spec)):
         return False

@@ -10,7 +10,6 @@ from gpuguard.rollout.drivers import needs
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import changes, takeover, undo, verdicts
 from gpuguard.rollout.lifecycle.verdicts import Failure
-from gpuguard.rollout.state import pool_order
 from gpuguard.rollout.state.policies import Policy
 from gpuguard.vendors import VENDORS
 
@@ -61,15 +60,19 @@ def ways_on(fleet: Fleet, rollout: Rollout) -> str:
     return retry + ", or " + messages.command(back) if back else retry
 
 
-def _unusable(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopReason | None:
+def unable_to_act(fleet: Fleet) -> StopReason | None:
+    """Why no rollout of any kind may go on."""
     if faults := fleet.snapshot.crd_faults:  # The policy may have lost the very field that protects its jobs.
         return StopReason(Phase.BLOCKED, faults[min(faults)])
-    if policy.problem:
-        return StopReason(Phase.BLOCKED, _edit(policy, policy.problem))
     if not fleet.snapshot.settings.enforcing:
         enforce = helm.upgrade(fleet.snapshot, "mode=enforce")
         return StopReason(Phase.BLOCKED, messages.run("gpuguard is in audit mode", enforce))
     return None
+
+
+def _unusable(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopReason | None:
+    invalid = StopReason(Phase.BLOCKED, _edit(policy, policy.problem)) if policy.problem else None
+    return unable_to_act(fleet) or invalid
 
 
 def _stopped(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopReason | None:
@@ -80,6 +83,10 @@ def _stopped(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopReason | Non
     recorded = (each.reason for each in verdicts.known(fleet).evidence_from(rollout) if each.reason)
     if halt := rollout.status.halt or next(recorded, None):  # A record from a backup has no status.
         return StopReason(Phase.HALTED, halt + ". Run: " + ways_on(fleet, rollout))
+    return paused(policy)
+
+
+def paused(policy: Policy) -> StopReason | None:
     if policy.spec.paused:
         resume = f"gpuguard rollout resume {policy.name}"
         return StopReason(Phase.PAUSED, messages.run(f"policy {policy.name} is paused", resume))
@@ -156,8 +163,7 @@ def _goes_after(fleet: Fleet, rollout: Rollout) -> list[str]:
     has_begun = rollout.status.updated or any(not slot.inherited for slot in rollout.status.in_flight)
     if has_begun or rollout.spec.undoes or rollout.spec.policy not in fleet.policies:
         return []
-    after = {name: each.spec.after for name, each in fleet.policies.items()}
-    return list(pool_order.predecessors(rollout.spec.policy, after))
+    return fleet.earlier_pools(rollout.spec.policy)
 
 
 def _turn_awaited(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopReason | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gpuguard.api import durations
 from gpuguard.api.record import Phase, Rollout
 from gpuguard.api.spec import Gates
-from gpuguard.basics import at_hand, messages, objects, words
+from gpuguard.basics import at_hand, messages, words
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import canary, stop_reasons
@@ -164,13 +164,8 @@ def work_at_stake(fleet: Fleet, rollout: Rollout, node: NodeView, now: float) ->
 
 
 def _closed(fleet: Fleet, rollout: Rollout, findings: Findings, now: float) -> StopReason | None:
-    policy = fleet.spec_of(rollout)
-    if not windows.is_open(policy.windows, now):
-        opening = objects.timestamp(windows.earliest(policy.windows, now))
-        edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"
-        return StopReason(
-            Phase.WAITING, messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)
-        )
+    if closed := windows.why_closed(fleet.spec_of(rollout).windows, rollout.spec.policy, now):
+        return StopReason(Phase.WAITING, closed)
     if checking := rebootable.awaited(fleet, rollout):
         return StopReason(Phase.WAITING, checking, is_brief=True)
     if findings.gate and gates_of(fleet, rollout):

@@ -11,9 +11,17 @@ from typing import get_args
 from zoneinfo import ZoneInfo
 
 from gpuguard.api.spec import Day, Window
+from gpuguard.basics import messages, objects
 
 _DAYS = get_args(Day)
 _WEEK_SECONDS = 7 * 86400
+
+
+def why_closed(windows: Sequence[Window], policy: str, now: float) -> str | None:
+    if is_open(windows, now):
+        return None
+    opening, edit = objects.timestamp(earliest(windows, now)), f"kubectl edit gpurolloutpolicy {policy}"
+    return messages.offer(f"the next maintenance window opens at {opening}. To change that", edit)
 
 
 def is_open(windows: Sequence[Window], now: float) -> bool:
