@@ -50,7 +50,7 @@ def anchors(page):
 
 
 def test_every_link_leads_somewhere():
-    for page in (*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")):
+    for page in (*DOCS.rglob("*.md"), *DOCS.parent.glob("*.md")):
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
