@@ -160,7 +160,7 @@ rules:
     labels: {severity: warning}
     annotations:
       summary: GPU nodes are marked as in flight, but no rollout has them.
-      description: "Nodes that gpuguard could not give back: {{ $value }}. Run: gpuguard status"
+      description: "Nodes that gpuguard could not return to service: {{ $value }}. Run: gpuguard status"
 
   - alert: GpuguardProblemFound
     # Those that are left out have alerts of their own.
