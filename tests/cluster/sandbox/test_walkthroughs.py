@@ -58,3 +58,8 @@ def follow(text, type_in):
 
 def test_the_tutorial_works_as_printed(type_in):
     follow((DOCS / "tutorial.md").read_text(), type_in)
+
+
+@pytest.mark.parametrize("page", ["urgent-fix", "going-back"])
+def test_a_rehearsal_works_as_printed(page, type_in):
+    follow((DOCS / "how-to" / f"{page}.md").read_text().partition("\n## Rehearse it\n")[2], type_in)
