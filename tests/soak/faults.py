@@ -104,7 +104,7 @@ async def _until_policies_are_noted(run):
         for policy in await run.admin.list(resources.POLICIES):
             assert policy["status"]["observedGeneration"] == policy["metadata"]["generation"]
 
-    await eventually(are_noted)
+    await eventually(are_noted, timeout=120, interval=0.5)  # It may take a new leader.
 
 
 async def change_operand(run, chance):

@@ -145,6 +145,8 @@ class Replicas:
 
     async def leader(self, other_than=None):
         async def holder():
+            if not any("leading as" in each.output() for each in self._live if each is not other_than):
+                return False
             lease = await self._admin.get(resources.LEASES, servers.RELEASE, servers.NAMESPACE)
             claim = f"leading as {lease['spec'].get('holderIdentity') or 'nobody'}"
             return next((each for each in self._live if each is not other_than and claim in each.output()), False)

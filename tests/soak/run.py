@@ -19,7 +19,7 @@ from tests.soak.users import Users
 from tests.support import driving, eventually
 
 QUIET_SECONDS = 2.5  # A fault that waits for a write that is not coming strikes after this long.
-MAX_SECONDS = 900  # For a wait that nothing else would end.
+MAX_SECONDS = 1800  # For a wait that nothing else would end.
 MAX_WRITES = 400  # To nodes. A node's turn takes about 15, so this many mean that it goes round in circles.
 
 

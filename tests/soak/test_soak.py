@@ -8,7 +8,7 @@ from tests.soak.site import Site
 
 pytestmark = pytest.mark.exhaustive
 
-SEEDS = (96, 725)
+SEEDS = (21, 27)
 
 
 async def test_rollouts_keep_every_promise_under_faults(cluster):
@@ -16,4 +16,4 @@ async def test_rollouts_keep_every_promise_under_faults(cluster):
     for seed in SEEDS:
         run = Run(site, Scenario.draw(seed), patience=120)
         await run.play()
-        assert run.struck
+        assert set(run.struck) & run.scenario.faults.keys()

@@ -59,6 +59,7 @@ def _is_so(run, name, message):
         "it is not ready": not sim.host(name).up,
         "it is cordoned": sim.node(name)["spec"].get("unschedulable"),
         "no GPU is allocatable": not has_gpus(run, name),
+        " to stop": run.scenario.amd_dra and not has_gpus(run, name),  # Only its DRA plugin can release a claim.
         "publishes no device": not has_gpus(run, name),
         **{f"{pod['metadata']['name']} is not ready": not has_gpus(run, name) for pod in sim.pods(name)},
         f"it is in stage {_stage(sim, name)}": True,

@@ -26,6 +26,7 @@ Commands = Callable[[Cluster], Awaitable[list[Obj]]]
 """Returns the JSON of `doctor`, and that of `status`."""
 
 _STALLED = ("Halted", "Blocked")
+_HELD = (*_STALLED, "AwaitingApproval")
 
 
 class Machine(NamedTuple):
@@ -178,9 +179,10 @@ def _untrue_counts(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:
 
 def _unnamed_rollouts(reports: Reports) -> Iterator[str]:
     shown = {each["name"]: each for each in reports.status["rollouts"]}
+    for name in (objects.name(each) for each in reports.active if _phase(each) in _HELD):
+        if name not in shown or shown[name]["phase"] not in _HELD or not shown[name]["message"]:
+            yield f"{name} is held up, and status does not say why"
     for name in map(objects.name, reports.stalled):
-        if name not in shown or shown[name]["phase"] not in _STALLED or not shown[name]["message"]:
-            yield f"{name} is stalled, and status does not say why"
         if reports.doctor["healthy"] or not any(_names(each, name) for each in reports.problems):
             yield f"{name} is stalled, and doctor does not name it"
 
@@ -190,11 +192,12 @@ def _unnamed_standstills(fleet: Sequence[Machine], reports: Reports) -> Iterator
     is_paused = any(policy["spec"].get("paused") for policy in reports.policies)
     if is_paused or any(machine.is_being_visited for machine in fleet):
         return
+    held = [each for each in reports.active if _phase(each) in _HELD]
     for vendor in sorted({machine.vendor for machine in fleet}):
         left = [machine for machine in fleet if machine.vendor == vendor and machine.is_outdated]
         has_nothing_to_wait_for = bool(left) and not any(machine.has_jobs for machine in left)
-        if has_nothing_to_wait_for and not any(each["spec"].get("vendor") == vendor for each in reports.stalled):
-            yield f"no outdated {vendor} node is being upgraded or has a job, and no rollout says that it is stalled"
+        if has_nothing_to_wait_for and not any(each["spec"].get("vendor") == vendor for each in held):
+            yield f"no outdated {vendor} node is being upgraded or has a job, and no rollout says that it is held up"
 
 
 def _untrue_conditions(fleet: Sequence[Machine], reports: Reports) -> Iterator[str]:

@@ -93,7 +93,7 @@ def test_every_view_names_a_stalled_rollout():
         "default-1 is stalled, and its conditions do not say so",
         "policy default is not Stalled, though a rollout of it is",
         "policy default is Ready, though gpu-1 is not done",
-        "default-1 is stalled, and status does not say why",
+        "default-1 is held up, and status does not say why",
         "default-1 is stalled, and doctor does not name it",
     ]
 
@@ -103,6 +103,13 @@ def test_every_view_names_a_stalled_rollout():
 )
 def test_a_rollout_with_nothing_to_wait_for_has_to_get_on_or_say_that_it_cannot(state, is_stuck):
     waiting = stored("default-1", phase="Waiting", policy="default", vendor="nvidia")
-    breach = "no outdated nvidia node is being upgraded or has a job, and no rollout says that it is stalled"
+    breach = "no outdated nvidia node is being upgraded or has a job, and no rollout says that it is held up"
 
     assert verdict(machine(driver="580", **state), policy=(), rollout=waiting) == [breach] * is_stuck
+
+
+def test_a_wait_for_approval_is_a_reason_too():
+    awaiting = stored("default-1", phase="AwaitingApproval", policy="default", vendor="nvidia")
+    shown = [{"name": "default-1", "phase": "AwaitingApproval", "message": "it repeats a change that was undone"}]
+
+    assert verdict(machine(driver="580"), policy=(), rollout=awaiting, rollouts=shown) == []
