@@ -111,7 +111,7 @@ webhook:
   # The pods' TLS port. Private GKE clusters let the control plane reach 10250 without a firewall rule.
   port: 10250
   # What the API server does when it cannot reach the webhook. `Ignore` lets every write pass. `Fail` refuses
-  # writes to GPU operands and vendor resources meanwhile. Node updates always pass.
+  # writes to GPU operands, vendor resources and policies meanwhile. Node updates always pass.
   failurePolicy: Ignore
   # How long the API server waits for an answer.
   timeoutSeconds: 5

@@ -150,14 +150,14 @@ class Drain(Section):
     """How long a pod may refuse its eviction before its node returns to service. A pod that is already stopping gets
     its whole grace period."""
     wait_for: Selector | None = None
-    """Pods that are waited for under any strategy, before any other pod on their node is evicted. Pods that are marked
-    not to be disrupted are always treated like this."""
+    """Pods that are waited for under any strategy. No other pod on their node is evicted meanwhile. Pods that are
+    marked not to be disrupted are always treated like this."""
     wait_timeout: Duration = "24h"
     """How long a fenced node waits for the pods that waitFor selects, and for those marked not to be disrupted. It also
     limits how long gpuguard waits for an evicted pod to stop."""
     on_timeout: Literal["Skip", "Evict", "Fail"] = "Skip"
-    """What happens when waitTimeout has passed. Skip opens the node to new work until it is idle or you retry, Evict
-    evicts those pods, and Fail counts the node as failed."""
+    """What happens when waitTimeout has passed. Skip opens the node to new work, and blocks it until it is idle or you
+    retry. Evict evicts the pods that were waited for. Fail counts the node as failed."""
     ignore: Selector | None = None
     """Pods that seem to use a GPU but hold no device open, such as a monitoring agent's. They are not treated as GPU
     users."""
@@ -304,20 +304,20 @@ class PolicySpec(Section):
     WhenIdle waits for both. Evict waits for neither."""
     deadline: Duration | None = None
     """How long a node's jobs are waited for before they are evicted, counted from when the rollout may begin. If this
-    is absent, they are never evicted. It cannot be set with the strategy Evict."""
+    is absent, they are waited for until they end. It cannot be set with the strategy Evict, which waits for no job."""
     max_waiting: Fences | None = None
     """How many busy nodes may be closed to new jobs at once. They do not count against maxUnavailable. Defaults to the
     same number."""
     reboot: Literal["Auto", "Always", "Never"] = "Auto"
     """Whether a driver change reboots the node. Auto never reboots for NVIDIA, and follows the DeviceConfig's
-    rebootRequired for AMD. Never also blocks the reboots that you request."""
+    rebootRequired for AMD. The value Never also blocks the reboots that you request."""
     paused: bool = False
     """While this is true, no node starts, nothing more is evicted, and no operand is replaced."""
     approval: Literal["Automatic", "Manual"] = "Automatic"
     """With Manual, a change to a driver, device manager or toolkit waits for `gpuguard rollout approve`."""
     after: tuple[PolicyName, ...] = ()
-    """The names of policies whose nodes go first. This policy's rollouts wait until theirs have finished, or have
-    proven the change and are held up only by teams' pods. An undo does not wait."""
+    """The names of policies whose nodes go first. A rollout waits until their rollouts have finished. It begins
+    sooner if they have proven the change, and are waiting only for tenants' pods. An undo does not wait."""
     image_check: bool = True
     """For AMD, whether the new driver's image is pulled before the old driver is unloaded. The old one could not be
     loaded again if the image turned out to be missing."""

@@ -41,7 +41,8 @@ def _rows(node: Obj, prefix: str) -> Iterator[str]:
         item = field.get("items", field)
         kind = f"list of {_type(item)}" if "items" in field else _type(item)
         default = "required" if name in node.get("required", ()) else _default(field.get("default"))
-        yield f"| `{prefix}{name}` | {kind} | {default} | {field['description']} |"
+        meaning = " ".join(field["description"].split())  # A line break would end the table's row.
+        yield f"| `{prefix}{name}` | {kind} | {default} | {meaning} |"
         if not _is_selector(item):
             yield from _rows(item, f"{prefix}{name}{'[]' if 'items' in field else ''}.")
 

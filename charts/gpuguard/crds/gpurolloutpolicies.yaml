@@ -98,7 +98,8 @@ spec:
                 - Evict
               deadline:
                 description: How long a node's jobs are waited for before they are evicted, counted from when the rollout
-                  may begin. If this is absent, they are never evicted. It cannot be set with the strategy Evict.
+                  may begin. If this is absent, they are waited for until they end. It cannot be set with the strategy Evict,
+                  which waits for no job.
                 type: string
               maxWaiting:
                 description: How many busy nodes may be closed to new jobs at once. They do not count against maxUnavailable.
@@ -106,7 +107,7 @@ spec:
                 x-kubernetes-int-or-string: true
               reboot:
                 description: Whether a driver change reboots the node. Auto never reboots for NVIDIA, and follows the DeviceConfig's
-                  rebootRequired for AMD. Never also blocks the reboots that you request.
+                  rebootRequired for AMD. The value Never also blocks the reboots that you request.
                 type: string
                 enum:
                 - Auto
@@ -124,8 +125,9 @@ spec:
                 - Automatic
                 - Manual
               after:
-                description: The names of policies whose nodes go first. This policy's rollouts wait until theirs have finished,
-                  or have proven the change and are held up only by teams' pods. An undo does not wait.
+                description: The names of policies whose nodes go first. A rollout waits until their rollouts have finished.
+                  It begins sooner if they have proven the change, and are waiting only for tenants' pods. An undo does not
+                  wait.
                 type: array
                 items:
                   type: string
@@ -154,7 +156,7 @@ spec:
                       already stopping gets its whole grace period.
                     type: string
                   waitFor:
-                    description: Pods that are waited for under any strategy, before any other pod on their node is evicted.
+                    description: Pods that are waited for under any strategy. No other pod on their node is evicted meanwhile.
                       Pods that are marked not to be disrupted are always treated like this.
                     type: object
                     properties:
@@ -193,8 +195,8 @@ spec:
                       to be disrupted. It also limits how long gpuguard waits for an evicted pod to stop.
                     type: string
                   onTimeout:
-                    description: What happens when waitTimeout has passed. Skip opens the node to new work until it is idle
-                      or you retry, Evict evicts those pods, and Fail counts the node as failed.
+                    description: What happens when waitTimeout has passed. Skip opens the node to new work, and blocks it
+                      until it is idle or you retry. Evict evicts the pods that were waited for. Fail counts the node as failed.
                     type: string
                     enum:
                     - Skip
