@@ -45,12 +45,12 @@ STAGE_SINCE = Gauge(
 JOBS_KILLED = Gauge("gpuguard_rollout_killed_jobs", "GPU jobs that each rollout has evicted.", ["policy", "rollout"])
 LOST = Gauge(
     "gpuguard_rollout_lost_gpu_seconds",
-    "The GPUs of the jobs that each rollout has evicted, times how long those jobs had run.",
+    "GPU-seconds that the jobs which each rollout evicted had already run.",
     ["policy", "rollout"],
 )
 WITHHELD = Gauge(
     "gpuguard_rollout_withheld_gpu_seconds",
-    "Time that free GPUs have spent on each rollout's nodes while those were fenced or in flight.",
+    "GPU-seconds that went unused on each rollout's nodes while those were fenced or in flight.",
     ["policy", "rollout"],
 )
 VERSIONS = Gauge("gpuguard_driver_nodes", "GPU nodes, by the driver version that they run.", ["vendor", "version"])

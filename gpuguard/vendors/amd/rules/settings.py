@@ -71,7 +71,7 @@ def max_unavailable_invalid(subject: Subject) -> Iterator[Violation]:
     "amd-whole-fleet-at-once",
     "deny",
     DEVICE_CONFIG,
-    finds="Neither `maxUnavailableNodes` nor `maxParallelUpgrades` keeps a node back, and there is more than one",
+    finds="There are several nodes, and `maxUnavailableNodes` and `maxParallelUpgrades` both allow all at once",
     consequence="maxParallelUpgrades keeps no node back either, so all GPU nodes go down together",
     fix="lower one of the two below the number of nodes; a maxParallelUpgrades of 0 means no limit",
 )
