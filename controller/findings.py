@@ -38,7 +38,10 @@ class Findings:
     def look(self) -> None:
         """A finding counts once it has been seen twice running: the controller mends many within a second."""
         snapshot, fleet = self._context.snapshot, Fleet(self._context.snapshot)
-        found = findings.merged(findings.gather(Inspection(fleet, self._context.clock())))
+        is_uncalled = snapshot.missed_probes > 1  # At an install the controller is often up before the webhook.
+        webhook_trouble = "the API server does not call gpuguard's webhook" if is_uncalled else None
+        inspection = Inspection(fleet, self._context.clock(), webhook_trouble=webhook_trouble)
+        found = findings.merged(findings.gather(inspection))
         seen_before, self._seen = self._seen, {each.kind for each in found}
         if seen_before is None:
             return

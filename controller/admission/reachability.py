@@ -67,7 +67,8 @@ class Reachability:
         now = self._context.clock()
         if now >= self._due:
             result = await probe(self._context.client)
-            REACHABLE.value = result.reachable
+            REACHABLE.value, snapshot = result.reachable, self._context.snapshot
+            snapshot.missed_probes = snapshot.missed_probes + 1 if result.reachable is False else 0
             # At an install the controller is often up before the webhook, so a first failure is no news yet.
             if result != self._logged and (result.reachable or self._due):
                 self._logged = result

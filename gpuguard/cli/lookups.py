@@ -30,10 +30,10 @@ async def inspect(context: Context) -> Inspection:
         untrimmed = await whole(context, resources.DAEMON_SETS)
         for pod in side_effects.autoscaler_pods(context.snapshot):
             autoscalers += await context.client.list(resources.PODS, pod.namespace, fields=f"metadata.name={pod.name}")
-    handovers = await handover.read(context)
+    handovers, webhook_trouble = await handover.read(context), await _webhook_trouble(context)
     flavors, quotas = await _kueues_quota(context)
     fleet, now = Fleet(context.snapshot), context.clock()
-    return Inspection(fleet, now, trouble, handovers, untrimmed, autoscalers, flavors, quotas)
+    return Inspection(fleet, now, trouble, handovers, untrimmed, autoscalers, flavors, quotas, webhook_trouble)
 
 
 async def events(context: Context, about: Obj) -> list[Obj] | None:
@@ -43,6 +43,16 @@ async def events(context: Context, about: Obj) -> list[Obj] | None:
         return await context.client.list(resources.EVENTS, objects.namespace(about) or "default", fields=fields)
     except errors.Forbidden:
         return None
+
+
+async def _webhook_trouble(context: Context) -> str | None:
+    """Only `doctor`'s dry run would notice a firewall, but anyone who may look can see that no pod is ready."""
+    with contextlib.suppress(errors.Forbidden):
+        name = f"{context.settings.install.name}-webhook"
+        deployment = await context.client.find(resources.DEPLOYMENTS, name, context.namespace)
+        if deployment and not objects.dig(deployment, "status", "readyReplicas"):
+            return "no pod of gpuguard's webhook is ready"
+    return None
 
 
 async def _kueues_quota(context: Context) -> tuple[list[Obj], list[Obj]]:

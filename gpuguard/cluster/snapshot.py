@@ -77,6 +77,8 @@ class Snapshot:
         """Why one of our own CRDs cannot be relied on, by its name. Only the controller fills this in."""
         self.problems: Mapping[str, Problem] | None = None
         """By policy, what is wrong with it or its nodes. Only the controller fills this in, once it has looked."""
+        self.missed_probes = 0
+        """How many of the controller's dry runs in a row the API server did not bring to the webhook."""
         self.stand_ins: dict[str, bool] = {}
         """The nodes that are set aside, each with whether its stand-in is bare."""
         self.builds: dict[str, dict[str, Pod]] = defaultdict(dict)

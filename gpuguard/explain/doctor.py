@@ -1,6 +1,7 @@
 """The report of `gpuguard doctor`: each check, with its findings or with what was found to be fine."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 from gpuguard.api.model import Model
@@ -9,6 +10,7 @@ from gpuguard.basics.words import counted
 from gpuguard.explain import findings
 from gpuguard.explain.findings import base
 from gpuguard.explain.findings.base import Finding, Inspection
+from gpuguard.explain.findings.installation import WEBHOOK_DOWN
 from gpuguard.vendors import ADVISORS, VENDORS
 
 Level = Literal["ok", "advice", "problem", "skipped"]
@@ -38,6 +40,9 @@ def result(check: str, level: Level, message: str, *commands: str, items: Iterab
 
 def build(inspection: Inspection, probed: Iterable[Result] = ()) -> Checkup:
     """`probed` has what dry runs of the installation showed."""
+    probed = list(probed)
+    if any(each.check == WEBHOOK_DOWN.check and each.level != "skipped" for each in probed):
+        inspection = replace(inspection, webhook_trouble=None)  # A dry run knows better.
     found = [each for each in findings.merged(findings.gather(inspection)) if each.kind.level != base.Level.NOTE]
     results = [*probed, *map(_shown, found), *_when_fine(inspection)]
     troubled = {each.check for each in results if each.level != "ok"}

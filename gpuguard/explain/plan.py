@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpuguard.admission.rules.verdicts import Verdict
 from gpuguard.api import durations
 from gpuguard.api.model import Model
-from gpuguard.api.record import Rollout
+from gpuguard.api.record import Phase, Rollout
 from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.basics.words import counted, some
@@ -22,7 +22,7 @@ from gpuguard.explain.edits import Edit
 from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.findings.daemon_sets import FLAPPING, HANDOVER, HANDOVER_STALLED
 from gpuguard.explain.findings.gpus import MIXED_OS, UNSUPPORTED_GPU
-from gpuguard.explain.findings.installation import CONTROLLER_DOWN
+from gpuguard.explain.findings.installation import CONTROLLER_DOWN, WEBHOOK_DOWN
 from gpuguard.explain.findings.refresh import STOPPED
 from gpuguard.explain.findings.rollouts import OVERLAPPING_POLICIES, SKIPPED
 from gpuguard.explain.future import Future, with_strategy
@@ -46,6 +46,7 @@ _BEARS_ON_A_PLAN = (
     SKIPPED,
     STOPPED,
     UNSUPPORTED_GPU,
+    WEBHOOK_DOWN,
 )
 
 
@@ -208,6 +209,7 @@ def _played(
             deadlines.follow(unhindered, _with_images(fleet, each), now),
             refusals.get(each.name, {}),
             pace.seconds_per_node(fleet, each),
+            is_halted=each.status.phase == Phase.HALTED,
         )
         for each in fleet.active
     ]

@@ -1,8 +1,9 @@
 """A policy's status. `Ready` says whether its nodes are up to date, and `Degraded` whether anything is broken."""
 
-from gpuguard.api.record import KnownSettings, OwnerRef, Phase, PolicyStatus
+from gpuguard.api.record import KnownSettings, OwnerRef, Phase, PolicyStatus, Rollout
 from gpuguard.basics import words
 from gpuguard.cluster import diff
+from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.snapshot import Problem
 from gpuguard.explain import findings
 from gpuguard.explain.findings.base import Finding
@@ -31,6 +32,9 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
     ]
     stopped = stops.holding_up(fleet, governed)
     stalled = [rollout for rollout in active if rollout.status.phase in (Phase.HALTED, Phase.BLOCKED)]
+    moving = next((each for each in active if each.status.phase in (Phase.PROGRESSING, Phase.WAITING)), None)
+    # A node that has got its new driver no longer looks outdated, though it may yet fail, or has.
+    visited = [node for node in fleet.selected[policy.name] if node.in_flight and fleet.policy_of(node) is not policy]
     reasons = (needs.unsettled(owner, fleet.snapshot) for _, owner in fleet.snapshot.owners())
     unsettled = next(filter(None, reasons), None)
     overlap = shared_nodes(fleet, policy)
@@ -39,20 +43,23 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
     elif stopped and not stalled:
         reason, message = "RefreshStopped", stopped
     elif active:
-        rollout = (stalled or active)[0]
-        reason, message = rollout.status.phase.value, f"GPURollout {rollout.name} is {rollout.status.phase}"
+        reason, message = _cited((stalled or active)[0])
     elif outdated or (unsettled and _was_behind(policy)):
         reason, message = "Settling", unsettled or "a rollout is about to open"
     elif behind:
         older = fleet.policy_of(behind[0]) or policy
         shadowed = f"{words.counted(len(behind), 'outdated node')}, such as {behind[0].name}"
         reason, message = "Shadowed", f"the older policy {older.name} decides about {shadowed}"
+    elif visited:
+        older = fleet.policy_of(visited[0]) or policy
+        reason, message = "Shadowed", f"the older policy {older.name} has yet to bring {visited[0].name} back"
     else:
-        reason, message = "UpToDate", overlap or ("every node is up to date" if governed else "it selects no GPU node")
+        reason, message = "UpToDate", overlap or _up_to_date(fleet, governed)
+    cause = _cited(moving) if moving else (reason, message)
     problem = _problem(fleet, policy)
     facts = [
         ("Ready", reason == "UpToDate", reason, message),
-        ("Progressing", reason in ("Settling", Phase.PROGRESSING, Phase.WAITING), reason, message),
+        ("Progressing", moving is not None or reason == "Settling", *cause),
         ("Stalled", bool(policy.problem or stalled or stopped), reason, message),
         ("Overlapping", bool(overlap), "SharedNodes" if overlap else "NoSharedNodes", overlap),
         (DEGRADED, problem is not None, *(problem or ("NoProblemFound", ""))),
@@ -69,6 +76,17 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
         observed_generation=generation,
         conditions=phases.conditions(policy.status.conditions, facts, generation, now),
     )
+
+
+def _cited(rollout: Rollout) -> tuple[str, str]:
+    return rollout.status.phase.value, f"GPURollout {rollout.name} is {rollout.status.phase}"
+
+
+def _up_to_date(fleet: Fleet, governed: list[NodeView]) -> str:
+    if not governed:
+        return "it selects no GPU node"
+    left = [node.name for node in governed if node.skipped and fleet.needs(node)]
+    return "every node is up to date" + (f", except the skipped {words.some(left)}" if left else "")
 
 
 def problems(fleet: Fleet, found: list[Finding]) -> dict[str, Problem]:

@@ -10,6 +10,7 @@ from gpuguard.api.model import Model
 from gpuguard.api.with_reasons import WithReasons
 from gpuguard.basics import messages, objects
 from gpuguard.basics.objects import Obj
+from gpuguard.cluster import diff
 from gpuguard.cluster.authors import Author
 from gpuguard.cluster.daemons import OperandDaemonSet
 from gpuguard.explain.activity import Event, in_order
@@ -113,6 +114,10 @@ def changes_since(daemon: OperandDaemonSet, revision: str) -> tuple[str, ...]:
 
 
 def last_change(daemon: OperandDaemonSet) -> tuple[str, ...]:
+    return tuple(map(str, last_differences(daemon)))
+
+
+def last_differences(daemon: OperandDaemonSet) -> list[diff.Change]:
     """The difference from the newest revision that is not merely cosmetically different."""
     others = [revision for revision in daemon.revisions if daemon.fingerprints[revision] != daemon.fingerprint]
-    return changes_since(daemon, max(others, key=lambda each: daemon.revisions[each]["revision"])) if others else ()
+    return daemon.changes_since(max(others, key=lambda each: daemon.revisions[each]["revision"])) if others else []

@@ -56,6 +56,8 @@ class Course:
     rollout: Rollout
     refusals: Mapping[str, str]
     seconds_per_node: float
+    is_halted: bool = False
+    """Its failed nodes then use up the node budget, but the halt is what a person has to end."""
     waves: list[Wave] = field(default_factory=list)
     blocked: dict[str, str] = field(default_factory=dict)
     end: float = 0
@@ -165,13 +167,18 @@ class _Replay:
         course = self._courses[rollout.name]
         self._start_wave(rollout, choice)
         course.waiting.follow(choice)
-        course.hindrance = course.hindrance or choice.hindrance
+        is_behind_failures = course.is_halted and bool(_failed(rollout))
+        course.hindrance = course.hindrance or ("" if is_behind_failures else choice.hindrance)
         course.is_stuck &= not course.waiting.waited  # A job may have ended while the window was closed.
         course.may_start = not (choice.stop_reason or choice.canaries) and _is_past_its_canaries(fleet, rollout)
         if windows.is_open(fleet.spec_of(rollout).windows, self._now):
             course.is_stuck = not choice.start and not _has_just_started(course, self._now)
             left = (node.name for node in choice.pending if not choice.start)
-            stuck = dict.fromkeys(left, choice.stop_reason.reason) if choice.stop_reason else {}
+            stuck: dict[str, str] = {}
+            if choice.stop_reason:
+                stuck = dict.fromkeys(
+                    left, "the rollout is halted" if is_behind_failures else choice.stop_reason.reason
+                )
             course.blocked = _failed(rollout) | stuck | choice.blocked
         course.wake_at = self._awaited(course, fleet, rollout) if choice.pending else None
         return ()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gpuguard.api.record import Rollout
 from gpuguard.basics import messages, objects
 from gpuguard.basics.words import counted
+from gpuguard.cluster import diff
 from gpuguard.cluster.daemons import OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView, OperandPod
 from gpuguard.cluster.pods import Pod, logs
@@ -53,9 +54,12 @@ def _from_event(
     story = activity.event(last).message.removesuffix(messages.offer(". See", f"gpuguard why {node.name}"))
     message = f"{phrases.ago(at, now)}, {story[:1].lower()}{story[1:]}"
     for daemon, pod in running:
-        if last.get("action") == Cause.CHANGE and daemon.is_met_by(pod):
+        # A node that missed a revision had another diff than the DaemonSet's last, and only the Event knows it.
+        has_last_change = daemon.is_met_by(pod) and f"({diff.summary(reasons.last_differences(daemon))})" in story
+        if last.get("action") == Cause.CHANGE and has_last_change:
             # The Event has room for only part of the diff, so the whole one takes its place.
-            return _with_last_change(re.sub(r" changed \(.*\)", " changed", message), fleet, daemon, evidence)
+            answer = _with_last_change(re.sub(r" changed \(.*\)", " changed", message), fleet, daemon, evidence)
+            return answer.but(writers=tuple(each for each in answer.writers if each.at <= objects.timestamp(at)))
     return _restart(message)
 
 

@@ -97,7 +97,7 @@ def _rollout(page: Page, rollout: PlannedRollout, everything: bool, now: float) 
     if rollout.waiting:
         _blocked(page, "Waiting for jobs of unknown length", rollout.waiting, everything)
     if rollout.blocked:
-        _blocked(page, "Blocked, while the others go on", rollout.blocked, everything)
+        _blocked(page, "Blocked, while the others go on" if nodes else "Blocked", rollout.blocked, everything)
 
 
 def _waves(page: Page, waves: tuple[Wave, ...], everything: bool) -> None:

@@ -117,3 +117,5 @@ class Inspection:
     flavors: Sequence[Obj] = ()
     quotas: Sequence[Obj] = ()
     """Kueue's ClusterQueues and Cohorts."""
+    webhook_trouble: str | None = None
+    """A command tells this from the webhook's Deployment, and the controller from its own dry runs."""

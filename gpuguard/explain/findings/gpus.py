@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpuguard.admission import holds, pinning
+from gpuguard.basics import objects
 from gpuguard.cluster import platforms
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.explain import unsupported
@@ -17,6 +18,7 @@ NO_DRIVER = Kind("NoDriver", Level.PROBLEM, "drivers", is_state=True)
 NO_WORKING_GPU = Kind("NoWorkingGPU", Level.PROBLEM, "drivers", is_state=True)
 STARTING = Kind("Starting", Level.ADVICE, "drivers", is_state=True)
 NODE_NOT_READY = Kind("NodeNotReady", Level.ADVICE, "drivers", is_state=True)
+NODE_DOWN = Kind("NodeDown", Level.PROBLEM, "drivers", is_state=True)
 ORPHANED_DRIVER = Kind("OrphanedDriver", Level.PROBLEM, "drivers", "Pending")
 UNLOADING = Kind("Unloading", Level.PROBLEM, "drivers", topic="Unloading")
 MIXED_OS = Kind("MixedOS", Level.PROBLEM, "drivers", "Unsupported", "Unsupported")
@@ -25,6 +27,8 @@ FAILED_DRIVER_KEPT_OFF = Kind("FailedDriverKeptOff", Level.ADVICE, "drivers", "P
 LABELS_HELD = Kind("LabelsHeld", Level.ADVICE, "drivers", "Held", "Held")
 
 START_SECONDS = 1260  # What NVIDIA's startup probe allows a driver, its build included.
+REBOOT_SECONDS = 1800  # What a policy allows a reboot by default.
+_NOT_READY_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 def check(inspection: Inspection) -> Iterator[Finding]:
@@ -40,7 +44,8 @@ def check(inspection: Inspection) -> Iterator[Finding]:
 def _without_gpus(node: NodeView, now: float) -> Iterator[Finding]:
     if not node.ready:
         text = "the node is not ready, so it runs no job and counts against its policy's budget"
-        yield on(node, NODE_NOT_READY, text, f"kubectl describe node {ANY_NODE}")
+        kind = NODE_DOWN if _is_down_unattended(node, now) else NODE_NOT_READY
+        yield on(node, kind, text, f"kubectl describe node {ANY_NODE}")
     elif node.holders:
         yield on(node, OLD_MODULE_IN_USE, "a job holds the old module, so the node's driver cannot load")
     elif node.driver_missing:
@@ -51,6 +56,14 @@ def _without_gpus(node: NodeView, now: float) -> Iterator[Finding]:
         yield on(node, STARTING, "the node offers no GPU yet, as its driver or operands are still starting")
     else:
         yield on(node, NO_WORKING_GPU, "the node has no working driver, or no allocatable GPU")
+
+
+def _is_down_unattended(node: NodeView, now: float) -> bool:
+    """For longer than a reboot takes, with no cordon or mark to show that someone knows."""
+    if node.taken or node.has_skip_taint or (node.cordoned and not node.cordoned_by_fence):
+        return False
+    added = (each.get("timeAdded") for each in objects.taints(node.obj) if each["key"] in _NOT_READY_TAINTS)
+    return now - min(filter(None, map(objects.seconds, added)), default=now) > REBOOT_SECONDS
 
 
 def _is_starting(node: NodeView, now: float) -> bool:

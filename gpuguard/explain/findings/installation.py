@@ -15,6 +15,7 @@ from gpuguard.vendors.advice import Advice, Host
 from gpuguard.vendors.base import Resources
 
 CONTROLLER_DOWN = Kind("ControllerDown", Level.PROBLEM, "controller", "Controller", "Controller")
+WEBHOOK_DOWN = Kind("WebhookDown", Level.PROBLEM, "webhook")
 AUDIT_MODE = Kind("AuditMode", Level.ADVICE, "mode", "AuditMode")
 REVISION_LOST = Kind("RevisionLost", Level.PROBLEM, "pin")
 DRIVER_POD_REFUSED = Kind("DriverPodRefused", Level.PROBLEM, "pin")
@@ -26,6 +27,10 @@ def check(inspection: Inspection) -> Iterator[Finding]:
     fleet, settings = inspection.fleet, inspection.fleet.snapshot.settings
     if inspection.controller_trouble:
         yield Finding(CONTROLLER_DOWN, inspection.controller_trouble)
+    if inspection.webhook_trouble:
+        text = f"{inspection.webhook_trouble}, so no write is checked and no new driver pod is pinned"
+        get_pods = f"kubectl get pods {phrases.pods_of('webhook', fleet.snapshot.namespace)}"
+        yield Finding(WEBHOOK_DOWN, text, (get_pods,))
     if not settings.enforcing:
         text = "gpuguard is in audit mode: it only reports, and changes and denies nothing"
         yield Finding(AUDIT_MODE, text, (helm.upgrade(fleet.snapshot, "mode=enforce"),))

@@ -95,7 +95,7 @@ def _in_other_hands(node: NodeView) -> Iterator[Finding]:
     consequence = "It counts against its policy's budget, and rollouts wait for it"
     if node.taken:
         yield on(node, TAKEN_BY_ANOTHER, f"{node.marks[0].owner} has the node out of service. {consequence}")
-    elif cordoned.obstacle(node):
+    elif cordoned.obstacle(node) and not node.has_skip_taint:  # That cordon is our own, and no rollout waits for it.
         owner = node.cordon_kept_for or "whoever cordoned it"
         yield on(node, TAKEN_BY_ANOTHER, f"{owner} has the node out of service. {consequence}")
     elif node.activity:

@@ -10,7 +10,7 @@ from gpuguard.basics.objects import Obj
 from gpuguard.cluster import adoption, diff, platforms, readiness, refreshable, strategy, templates
 from gpuguard.cluster.daemons import REVISION_LABEL, Change, OperandDaemonSet
 from gpuguard.cluster.nodes import NodeView, OperandPod
-from gpuguard.cluster.pods import Pod, logs
+from gpuguard.cluster.pods import Pod, describe, logs
 from gpuguard.cluster.snapshot import Snapshot
 from gpuguard.rollout.drain import drain
 from gpuguard.rollout.drivers.base import (
@@ -93,7 +93,7 @@ class PodDriver(NodeDriver):
                 yield self._described(vendor, min(pods, key=lambda each: each.pod.terminating))
             elif orphan := node.orphans.get(vendor.name):
                 yield Driver(vendor=vendor.name, version=self._version_of_orphan(vendor, orphan), ready=orphan.ready)
-            elif node.drivers(vendor.name):
+            elif node.drivers(vendor.name) or node.driver_missing:
                 yield Driver(vendor=vendor.name, version=NOT_LOADED, ready=False)
             else:
                 yield Driver(vendor=vendor.name, version=UNMANAGED)
@@ -175,11 +175,11 @@ class PodDriver(NodeDriver):
         node, journal, pods = self.node, visit.journal, self._pods
         for pod in pods:
             if not pod.ready and _crashes(visit, pod) >= MAX_DRIVER_RESTARTS:
-                return visit.fail(messages.see(f"driver pod {pod.key} keeps crashing", _all_logs(pod)))
+                return visit.fail(messages.see(f"driver pod {pod.key} keeps crashing", _where_to_look(pod)))
         if journal.drivers and (wait := self._daemon_set_awaited(visit)):
             return wait
         if node.driver_trouble and (journal.drivers or pods):
-            return Wait(messages.see(node.driver_trouble, _all_logs(pods[0])) if pods else node.driver_trouble)
+            return Wait(messages.see(node.driver_trouble, _where_to_look(pods[0])) if pods else node.driver_trouble)
         # Until the kubelet reports again, a pod that outlived the reboot still looks ready.
         outlived = journal.drivers if journal.was_ready and node.boot_id != journal.boot_id else {}
         unreported = [pod for pod in pods if outlived.get(pod.uid) == pod.restarts]
@@ -261,8 +261,10 @@ def _crashes(visit: Visit, pod: Pod) -> int:
     return pod.most_restarts - before.get(pod.uid, 0) - has_outlived_a_reboot
 
 
-def _all_logs(pod: Pod) -> str:
-    return f"{logs(pod)} --all-containers"
+def _where_to_look(pod: Pod) -> str:
+    """A container that cannot be pulled or created has no log."""
+    cannot_start = pod.trouble not in ("", "CrashLoopBackOff")
+    return describe(pod) if cannot_start else f"{logs(pod)} --all-containers"
 
 
 def _loaded_revision(node: NodeView, driver: OperandPod) -> str:

@@ -40,6 +40,10 @@ def builds(fleet: Fleet, module: Module) -> list[Pod]:
     return [pod for pod in pods if module.build_labels.items() <= pod.labels.items() and not pod.terminating]
 
 
+def is_being_checked(fleet: Fleet, module: Module) -> bool:
+    return bool(fleet.derived(_probe, module.image or "") or builds(fleet, module))
+
+
 def _probe(fleet: Fleet, image: str) -> Pod | None:
     nodes = (node for node in fleet.nodes if any(module.image == image for module in node.modules.values()))
     return next(

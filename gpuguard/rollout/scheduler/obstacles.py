@@ -8,13 +8,14 @@ from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.pods import describe
 from gpuguard.rollout import drivers
 from gpuguard.rollout.fleet import Fleet
+from gpuguard.rollout.lifecycle import stop_reasons
 from gpuguard.rollout.scheduler import images, rebootable, sharing
 from gpuguard.rollout.state import cordoned, journal
 
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     """The first obstacle, with the command that follows from it."""
-    return on_the_node(fleet, rollout, node) or among_its_pods(fleet, rollout, node)
+    return on_the_node(fleet, rollout, node) or _image(fleet, rollout, node) or among_its_pods(fleet, rollout, node)
 
 
 @at_hand.node
@@ -84,6 +85,13 @@ def _driver_obstacle(fleet: Fleet, rollout: Rollout, node: NodeView, reboot: boo
             return obstacle
         if reboot and (obstacle := driver.lost_in_a_reboot([rollout, *sharing.companions(fleet, rollout, node)])):
             return obstacle
+    module = node.modules.get(rollout.spec.vendor)
+    if module and stop_reasons.find(fleet, rollout) and not images.is_being_checked(fleet, module):
+        return None  # A rollout that stands still pulls no image, so nothing is known to be wrong with it.
+    return _image(fleet, rollout, node)
+
+
+def _image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     if unproven_image(fleet, rollout, node):
         return images.why_unproven(fleet, node.modules[rollout.spec.vendor])
     return None

@@ -34,3 +34,15 @@ async def test_promise_8_nodes_that_lost_their_gpus_with_the_vendors_resource_ar
     assert (status["inService"], [each["stage"] for each in status["nodes"]]) == (0, ["Unavailable"] * 2)
     assert [each["items"] for each in checkup["findings"] if each["kind"] == "NoDriver"] == [["gpu-1", "gpu-2"]]
     assert status["problems"] == sum(each["level"] == "problem" and bool(each["kind"]) for each in checkup["findings"])
+
+
+async def test_promise_8_status_says_that_no_pod_of_the_webhook_is_ready(cluster):
+    await cluster.install(controller=False)
+
+    async def said(expected):
+        notices = json.loads((await cluster.cli("status", "-o", "json")).stdout)["notices"]
+        return any("no pod of gpuguard's webhook is ready" in each["message"] for each in notices) == expected
+
+    await eventually(lambda: said(False))
+    await cluster.kubectl("scale", "deployment", "gpuguard-webhook", "-n", "gpuguard", "--replicas", "0")
+    await eventually(lambda: said(True))

@@ -123,7 +123,8 @@ async def test_the_audit_reports_what_slipped_through_once_and_is_then_silent(cl
 async def test_the_probe_notices_a_webhook_that_fails_open(cluster):
     gpuguard = await cluster.install({"mode": "audit"}, controller=False)
     client, clock = await gpuguard.client("controller"), Clock()
-    reconciler = reachability.Reachability(Context.create(client, Settings(), "gpuguard", clock))
+    context = Context.create(client, Settings(), "gpuguard", clock)
+    reconciler = reachability.Reachability(context)
 
     async def after(seconds):
         clock.now += seconds
@@ -134,6 +135,8 @@ async def test_the_probe_notices_a_webhook_that_fails_open(cluster):
     gpuguard.webhook.kill()
     assert await after(INTERVAL - 1) == (1, 1)
     assert await after(1) == (reachability.RETRY_SECONDS, 0)
+    await after(reachability.RETRY_SECONDS)
+    assert context.snapshot.missed_probes == 2
     assert await cluster.client.list(resources.POLICIES) == []
 
     hooks = await cluster.client.get(resources.VALIDATING_WEBHOOKS, "gpuguard")

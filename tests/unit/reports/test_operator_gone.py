@@ -3,6 +3,7 @@
 import pytest
 
 from gpuguard.cluster.snapshot import Snapshot
+from gpuguard.explain import drivers
 from gpuguard.rollout.fleet import Fleet
 from tests.support import builders, fleets
 from tests.support.reports import diagnosed
@@ -27,6 +28,7 @@ def test_a_node_that_has_lost_its_gpus_with_the_operands_is_out_of_service(label
     snapshot = Snapshot.from_objects([node])
     problems = [each.items for each in diagnosed(Fleet(snapshot)) if each.level == "problem"]
     assert (snapshot.node("n").outage is not None, problems) == (is_out, [("n",)] * is_out)
+    assert any(each.ready for each in drivers.on(snapshot.node("n"))) != is_out
 
 
 @pytest.mark.parametrize(("kubelet", "is_out"), [("v1.34.1-eks-113cf36", True), ("v1.33.5", False)])

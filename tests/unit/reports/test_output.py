@@ -74,7 +74,10 @@ def test_the_parser_takes_every_command_in_the_source_and_the_manual():
 
 def test_a_suggestion_to_steer_names_its_rollout():
     """Without a name it fails as soon as there are two."""
-    assert [line for line in suggested() if line.startswith("gpuguard rollout") and not parsed(line)["name"]] == []
+    steering = [line for line in suggested() if line.startswith("gpuguard rollout")]
+    assert [
+        line for line in steering if not (parsed(line).get("name") or line.startswith("gpuguard rollout skip"))
+    ] == []
 
 
 def two_halted(*policies):
