@@ -177,8 +177,8 @@ def _turn_awaited(fleet: Fleet, rollout: Rollout, policy: Policy) -> StopReason 
 
 
 def behind_empty_pools(fleet: Fleet, rollout: Rollout, earlier_pools: Sequence[str]) -> StopReason | None:
-    """A staging pool that is scaled to zero proves nothing. One among others that have nodes is passed over."""
-    if not earlier_pools or any(fleet.governed.get(name) for name in earlier_pools):
+    """A pool that is scaled to zero, or all skipped, proves nothing. One among others with nodes is passed over."""
+    if not earlier_pools or any(not node.skipped for name in earlier_pools for node in fleet.governed.get(name, ())):
         return None
     cause = f"it goes after policy {earlier_pools[0]}, which has no node to try it on"
     edit = f"kubectl edit gpurolloutpolicy {rollout.spec.policy}"

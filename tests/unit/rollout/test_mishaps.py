@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuguard.api import names
 from gpuguard.api.record import Phase
 from gpuguard.api.settings import Flapping
 from gpuguard.basics import objects
@@ -73,6 +74,18 @@ def test_promise_9_later_pools_wait_for_a_pool_that_was_empty_when_the_change_wa
     model.on_start = lambda host: first.append(host.name)
     pass_time(model)
     assert (first[0], versions(model)) == ("staging-joined2", ["595"] * 3)
+
+
+def test_promise_9_later_pools_wait_for_a_pool_whose_nodes_are_all_skipped():
+    model = fleet_of(1, {"staging": {}, "prod": {"after": ["staging"]}})
+    model.patch(model.hosts["staging0"], {"metadata": {"labels": {names.SKIP: "true"}}})
+    model.change_driver("595")
+    pass_time(model, 8)
+    assert (phases(model), versions(model, "prod")) == ({"prod-1": Phase.BLOCKED}, ["580"])
+
+    model.patch(model.hosts["staging0"], {"metadata": {"labels": {names.SKIP: None}}})
+    pass_time(model)
+    assert versions(model) == ["595", "595"]
 
 
 def test_a_pool_that_has_emptied_holds_up_neither_a_change_that_it_proved_nor_the_way_back():
