@@ -118,7 +118,11 @@ class Expedite(Model):
     """From then on their jobs are no longer waited for."""
     requested_at: str
     nodes: str = ""
-    """The first twelve digits of the SHA-256 of each one's UID, with spaces between. Empty for all."""
+    """The first twelve digits of the SHA-256 of each one's UID, with spaces between."""
+    boots: str = ""
+    """For a Reboot, a digest of each one's boot ID. A node that has rebooted since is no longer covered."""
+    is_for_all: bool = False
+    """Whether these were all the nodes that the rollout had left, and not a selection."""
     taken_over_from: str = ""
     """The superseded rollout that had this order."""
 

@@ -42,10 +42,12 @@ async def order(
         chosen = [node for node in fleet.pending(rollout) if node.name in matching]
         if not chosen:
             common.fail(f"no node that {rollout.name} has still to start matches {selector}")
+    elif not (fleet.pending(rollout) or fleet.taken_by(rollout)):
+        common.fail(messages.run(f"{rollout.name} has no node to expedite at the moment", "gpuguard status"))
     found = expedite.preview(fleet, rollout, chosen, by, context.clock(), early=early)
     added = [each.as_json() for each in found.expedites]
     if capacity.size(added) > capacity.room(rollout) // 2:  # The rest is for its slots.
-        common.fail("the rollout's record has no room for so many nodes. Leave out --selector, or --cancel first")
+        common.fail("the rollout's record has no room for so many nodes. Use --cancel first, or a narrower --selector")
     count = len(chosen or fleet.pending(rollout))
     common.say(f"gpurollout/{rollout.name}: {counted(count, 'node')} to finish by {objects.timestamp(by)}")
     common.say(*described(fleet, rollout, found, early=early))

@@ -15,7 +15,7 @@ from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import canary, deadlines, stop_reasons
 from gpuguard.rollout.scheduler import domains, obstacles, waiting
 from gpuguard.rollout.scheduler.budget import Budget
-from gpuguard.rollout.state import expedites, pins, windows
+from gpuguard.rollout.state import expedites, windows
 
 MARGIN = 1.25  # On the time that the nodes take, which is a mean or a guess.
 EARLY_NOTICE_SECONDS = 900  # Time for a checkpoint.
@@ -50,7 +50,7 @@ class Preview(NamedTuple):
 def preview(
     fleet: Fleet, rollout: Rollout, chosen: Sequence[NodeView] | None, by: float, now: float, *, early: bool = False
 ) -> Preview:
-    """`chosen` is None for the whole rollout, which takes in nodes that fall due later."""
+    """`chosen` is None for all the nodes that the rollout has left."""
     nodes = fleet.pending(rollout) if chosen is None else chosen
     work = _work(fleet, rollout, nodes)
     allowed = fleet.spec_of(rollout).windows
@@ -63,13 +63,15 @@ def preview(
         by=objects.timestamp(by),
         cut_off=objects.timestamp(cut_off),
         requested_at=objects.timestamp(now),
-        nodes=pins.joined(chosen or ()),
+        is_for_all=chosen is None,
     )
+    # A node in flight may be returned to service, and would then be waited for again.
+    order = expedites.covering(order, rollout, [*nodes, *fleet.taken_by(rollout)] if chosen is None else nodes)
     soon = math.ceil(now + EARLY_NOTICE_SECONDS)
     in_vain = _running_in_vain(fleet, _with(rollout, (order,)), nodes, by, soon)
     orders: tuple[Expedite, ...] = (order,)
     if early and in_vain:
-        orders += (order.but(cut_off=objects.timestamp(soon), nodes=pins.joined(in_vain)),)
+        orders += (expedites.covering(order.but(cut_off=objects.timestamp(soon), is_for_all=False), rollout, in_vain),)
     after = _with(rollout, orders)
     return Preview(
         expedites=orders,

@@ -161,9 +161,15 @@ spec:
                     requestedAt:
                       type: string
                     nodes:
-                      description: The first twelve digits of the SHA-256 of each one's UID, with spaces between. Empty for
-                        all.
+                      description: The first twelve digits of the SHA-256 of each one's UID, with spaces between.
                       type: string
+                    boots:
+                      description: For a Reboot, a digest of each one's boot ID. A node that has rebooted since is no longer
+                        covered.
+                      type: string
+                    isForAll:
+                      description: Whether these were all the nodes that the rollout had left, and not a selection.
+                      type: boolean
                     takenOverFrom:
                       description: The superseded rollout that had this order.
                       type: string

@@ -24,10 +24,9 @@ def time(seconds: int | None, at_most: int | None) -> str:
 
 
 def deadline(page: Page, timestamp: str, risk: str, now: float) -> None:
-    if not (at := objects.seconds(timestamp)):
-        return
-    when = f"in {durations.describe(at - now)}" if at > now else phrases.ago(at, now)
-    page.line(f"Deadline {objects.timestamp(at)}, {when}", indent=2)
+    if at := objects.seconds(timestamp):
+        when = f"in {durations.describe(at - now)}" if at > now else phrases.ago(at, now)
+        page.line(f"Deadline {objects.timestamp(at)}, {when}", indent=2)
     if risk:
         page.message(risk, ("At risk: ", "yellow"), indent=2, hang=2)
 

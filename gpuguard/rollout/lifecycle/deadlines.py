@@ -99,7 +99,7 @@ def risk(fleet: Fleet, rollout: Rollout) -> str:
         return ""
     found = {node.name: why for node in fleet.pending(rollout) if (why := obstacle(fleet, rollout, node))}
     if not found:
-        return ""
+        return _latecomers(fleet, rollout)
     first = min(found)
     return f"{words.counted(len(found), 'node')} cannot be drained at the deadline; on {first}, " + found[first]
 
@@ -118,6 +118,17 @@ def obstacle(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
         if each.objection:
             return each.objection
     return None
+
+
+def _latecomers(fleet: Fleet, rollout: Rollout) -> str:
+    """The nodes that an order for the whole rollout does not cover, and whose jobs are waited for beyond its time."""
+    by = min((each.by for each in rollout.spec.expedites if each.is_for_all), default="")
+    uncovered = (node for node in fleet.pending(rollout) if by and expedites.cut_off(rollout, node) == NEVER)
+    busy = sorted(node.name for node in uncovered if fleet.drain_of(rollout, node).awaited(expedites.time(by)))
+    if not busy:
+        return ""
+    cause = f"{words.some(busy)} fell due after the expedite, so the jobs there are waited for beyond {by}"
+    return messages.offer(f"{cause}. To hurry those too", f"gpuguard rollout expedite {rollout.name} --by TIME")
 
 
 def _unmet_orders(fleet: Fleet, rollout: Rollout) -> Iterator[tuple[Expedite, int]]:

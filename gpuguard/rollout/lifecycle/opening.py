@@ -161,7 +161,7 @@ def _orders_taken_over(fleet: Fleet, earlier: Rollout) -> tuple[Expedite, ...]:
         return ()
     pool = fleet.governed[earlier.spec.policy]
     not_done = [node for node in pool if node.in_flight or not changes.is_met_on(node, earlier.spec)]
-    return expedites.taken_over(earlier, not_done, len(pool))
+    return expedites.taken_over(earlier, not_done)
 
 
 def _owes_a_soak(fleet: Fleet, policy: Policy, spec: RolloutSpec, line: list[Rollout]) -> bool:

@@ -19,7 +19,7 @@ def concluded(rollout: Rollout, phase: Phase, message: str, now: float, deadline
         "Halted": phase == Phase.HALTED,
     }
     stated = [(kind, holds, phase.value, message if holds else "") for kind, holds in facts.items()]
-    if rollout.status.deadline:
+    if rollout.status.deadline or deadline_risk:
         stated.append((DEADLINE_AT_RISK, bool(deadline_risk), phase.value, deadline_risk))
     rollout = rollout.with_status(
         phase=phase,

@@ -15,6 +15,7 @@ from tests.support import builders
 from tests.support.amd_model import AmdModel
 from tests.support.jobs import HOUR, done, limited, pass_time, run, skip
 from tests.support.model import MONDAY, Model, rolling
+from tests.unit.rollout.test_deadlines import request_reboot
 
 
 def busy(*patches, **policy):
@@ -216,6 +217,49 @@ def test_nodes_that_were_not_chosen_keep_their_jobs():
     order(model, 1, first=1)
     pass_time(model, 70)
     assert (len(done(model)), model.evictions) == (1, 1)
+
+
+def label(model, host, labels):
+    model.patch(host, {"metadata": {"labels": labels}})
+
+
+@pytest.mark.parametrize("kept_out", [{names.SKIP: "true"}, {"pool": "other"}], ids=["skipped", "another-pool"])
+def test_promise_3_a_node_that_falls_due_after_the_order_keeps_its_job_and_is_reported(kept_out):
+    own_pool = {"matchExpressions": [{"key": "pool", "operator": "DoesNotExist"}]}
+    model, hosts = rolling(2, strategy="Auto", nodeSelector=own_pool)
+    label(model, hosts[1], kept_out)
+    for host in hosts:
+        run(model, [host])
+    pass_time(model, 5)
+    assert len(order(model, 1).losses) == 1
+
+    label(model, hosts[1], dict.fromkeys(kept_out))
+    pass_time(model, 70)
+    assert (done(model), model.evictions) == ([hosts[0].name], 1)
+    assert f"{hosts[1].name} fell due after the expedite" in risk(model)
+
+    assert len(order(model, 0.1).losses) == 1
+    pass_time(model, 20)
+    assert model.rollout.status.phase == "Complete"
+
+
+@pytest.mark.parametrize("was_previewed", [False, True], ids=["first-request", "second-request"])
+def test_promise_3_a_reboot_that_is_requested_after_the_order_waits_for_jobs(was_previewed):
+    model = Model()
+    held, host = model.add_node("held"), model.add_node("later")
+    model.add_policy({"strategy": "Auto", "maxUnavailable": 2})
+    run(model, [held], patch={"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}})
+    for each in (held, host) if was_previewed else (held,):
+        request_reboot(model, each)
+    pass_time(model, 1)
+    order(model, 0.1)
+    pass_time(model, 30)
+    assert names.REBOOT_REQUESTED not in objects.annotations(host.obj)
+
+    run(model, [host], "unseen")
+    request_reboot(model, host)
+    pass_time(model, 30)
+    assert (model.evictions, names.REBOOT_REQUESTED in objects.annotations(host.obj)) == (0, True)
 
 
 def test_chosen_nodes_go_before_cheaper_ones():
