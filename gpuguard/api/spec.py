@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from gpuguard.api.durations import Duration
 from gpuguard.api.model import Model
@@ -342,11 +351,12 @@ class PolicySpec(Section):
     """If this is present, gpuguard posts a message when a rollout awaits approval, starts, has its deadline at risk,
     halts or finishes."""
 
-    @model_validator(mode="after")
-    def _deadline_suits_strategy(self) -> Self:
-        if self.deadline and self.strategy == "Evict":
+    @field_validator("deadline")
+    @classmethod
+    def _deadline_suits_strategy(cls, deadline: str | None, earlier: ValidationInfo) -> str | None:
+        if deadline and earlier.data.get("strategy") == "Evict":
             raise ValueError("set strategy: Auto, or leave deadline out; under Evict no job is waited for")
-        return self
+        return deadline
 
 
 class Problem(NamedTuple):

@@ -26,7 +26,7 @@ _REVISION = Kind("apps/v1", "ControllerRevision", "controllerrevisions", True)
     consequence="nothing rolls under this policy",
     fix="correct the field as the message says",
 )
-def _invalid_rollout_policy(subject: Subject) -> Iterator[Violation]:
+def invalid_rollout_policy(subject: Subject) -> Iterator[Violation]:
     subject.spec.mapping()  # A spec that is no object is an unknown shape, not an invalid value.
     for path, value, fix in spec.problems(subject.obj):
         if value is _parent(subject.obj, path):  # For a missing field, the value given is the object that lacks it.
@@ -89,7 +89,7 @@ PINNED_REVISION_DELETED = Rule(
 )
 
 OWN_RULES = (
-    _invalid_rollout_policy,
+    invalid_rollout_policy,
     upgraders.upgrader_on_under_policy,
     upgraders.policy_under_vendor_upgrader,
     upgraders.driver_change_bypasses_policy,

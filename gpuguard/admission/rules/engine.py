@@ -127,6 +127,7 @@ def _finding(breach: _Breach, excuse: Excuse, accepted: tuple[str, ...], setting
         fix=verdicts.printable(violation.fix or rule.fix).rstrip("."),
         action=action,
         excuse=excuse,
+        is_a_risk=rule is not catalogue.invalid_rollout_policy,
     )
 
 

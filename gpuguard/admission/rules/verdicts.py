@@ -37,6 +37,8 @@ class Finding:
     """What happens to this write."""
     excuse: Excuse = ""
     """Why that may be milder than the rule's action."""
+    is_a_risk: bool = True
+    """Whether there is something to accept. A value that cannot work would not work if it were let through."""
 
     @property
     def field(self) -> str:
@@ -87,7 +89,9 @@ class Verdict:
         lines += [f"- {finding.message}" for finding in denied[:MAX_DENIALS]]
         if len(denied) > MAX_DENIALS:
             lines.append(f"- and {len(denied) - MAX_DENIALS} more, which `gpuguard check` lists.")
-        return "\n".join([*lines, self._how_to_accept(denied)])
+        if all(finding.is_a_risk for finding in denied):
+            lines.append(self._how_to_accept(denied))
+        return "\n".join(lines)
 
     @property
     def warnings(self) -> list[str]:

@@ -131,7 +131,7 @@ def release(visit: Visit) -> Step:
     if visit.instructions.slot and visit.instructions.slot.stage != Stage.RELEASE:
         return Wait("recording the outcome")
     took = durations.describe(visit.now - visit.journal.started)
-    note = f"Given back: {visit.journal.reason}" if visit.journal.reason else f"Back in service after {took}"
+    note = f"Returned to service: {visit.journal.reason}" if visit.journal.reason else f"Back in service after {took}"
     if visit.node.cordoned and (owner := visit.node.cordon_kept_for):
         note = f"Left cordoned for {owner}: " + (visit.journal.reason or f"done after {took}")
     return Write(visit.edit.final_patch(), Stage.RELEASE, note)

@@ -138,11 +138,11 @@ def _revisions(node: NodeView, rollout: Rollout) -> dict[str, str]:
 def _within_timeout(visit: Visit, step: Step) -> Step:
     if visit.deadline is None or isinstance(step, Write) or (isinstance(step, Wait) and step.for_other_nodes):
         return step
-    if visit.now < visit.deadline:
-        return Wait(step.reason, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step
     cause = _unfinished(step)
-    if not visit.node.ready and visit.journal.stage != Stage.REBOOT:  # What the stage awaited is only a symptom.
+    if not visit.node.ready and visit.journal.stage != Stage.REBOOT:  # What the stage awaits is only a symptom.
         cause = messages.see(NOT_READY, f"kubectl describe node {visit.node.name}")
+    if visit.now < visit.deadline:
+        return Wait(cause, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step
     reason = f"{visit.journal.stage} timed out: " + cause
     if isinstance(step, Wait):
         reason = messages.typed(messages.kind_of(step.reason), reason)

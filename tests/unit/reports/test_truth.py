@@ -207,6 +207,8 @@ def test_a_node_that_dies_while_its_driver_loads_is_not_blamed_on_the_driver_and
     model.hosts["n0"].broken = True
     run_until(model, model.hosts["n0"], "Load")
     model.set_ready(model.hosts["n0"], False)
+    model.reconcile()
+    assert model.rollout.status.in_flight[0].message.startswith("the node is not ready")
     assert model.run() == "Halted"
 
     why = node_report.why(Inspection(fleet(model), model.now), model.snapshot.node("n0"), Evidence())

@@ -5,6 +5,7 @@ import pytest
 from gpuguard.admission.rules import catalogue, engine
 from gpuguard.api.settings import Settings
 from gpuguard.vendors.rules import Violation
+from tests.support import builders
 from tests.support.vendor_resources import CLUSTER_POLICY, DEVICE_CONFIG, ROLLOUT_POLICY, changed, found, judge, under
 
 ZERO = "nvidia-max-unavailable-zero"
@@ -193,3 +194,11 @@ def test_the_deletion_guard_has_an_action_like_any_rule(settings, annotation, ac
     violation = Violation(("metadata", "name"), "driver")
     verdict = engine.decide(catalogue.NEEDED_DRIVER_DELETED, violation, daemon_set, Settings(**settings))
     assert [finding.action for finding in verdict.findings] == actions
+
+
+def test_a_policy_that_cannot_work_is_told_its_one_wrong_field_and_offered_no_risk_to_accept():
+    policy = builders.policy("default", strategy="Evict", deadline="2d", maxUnavailable="25%")
+
+    _, problem = engine.judge(policy, None, Settings()).denial.splitlines()
+
+    assert problem.startswith('- invalid-rollout-policy: spec.deadline is "2d": nothing rolls')
