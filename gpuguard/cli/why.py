@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import difflib
 import re
+import shlex
 import time
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -123,7 +124,7 @@ def _unknown(snapshot: Snapshot, wanted: str, name: str) -> NoReturn:
     unknown = f"there is no node or GPU operand DaemonSet named {wanted}"
     if close:
         common.fail(f"{unknown}. Did you mean {' or '.join(close[:3])}?")
-    common.fail(messages.run(unknown, "gpuguard status"))
+    common.fail(messages.offer(f"{unknown}. For a node that has been deleted", f"gpuguard history {shlex.quote(name)}"))
 
 
 async def report(context: Context, subject: NodeView | OperandDaemonSet) -> Why:

@@ -19,6 +19,8 @@ from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Evidence
 from gpuguard.operands import uninstall
 from gpuguard.rollout.fleet import Fleet
+from gpuguard.rollout.node import stages
+from gpuguard.rollout.node.instructions import for_node
 from gpuguard.rollout.node.visit import Visit
 from gpuguard.rollout.state import journal
 from gpuguard.rollout.state.steps import Instructions
@@ -208,7 +210,9 @@ def test_a_node_that_dies_while_its_driver_loads_is_not_blamed_on_the_driver_and
     run_until(model, model.hosts["n0"], "Load")
     model.set_ready(model.hosts["n0"], False)
     model.reconcile()
-    assert model.rollout.status.in_flight[0].message.startswith("the node is not ready")
+    dead = model.snapshot.node("n0")
+    waiting = stages.decide(fleet(model), dead, for_node(fleet(model), dead, model.now, 0), model.now)
+    assert waiting.reason.startswith("the node is not ready")
     assert model.run() == "Halted"
 
     why = node_report.why(Inspection(fleet(model), model.now), model.snapshot.node("n0"), Evidence())

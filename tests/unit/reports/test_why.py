@@ -180,7 +180,10 @@ def test_names_are_taken_as_kubectl_prints_them(wanted):
     assert command.find(fleets.Fleet(DRIVER).snapshot(), wanted).name == wanted.rpartition("/")[2]
 
 
-@pytest.mark.parametrize(("wanted", "hint"), [("drivr", "Did you mean driver?"), ("\x1b[2Jzz", "gpuguard status")])
+@pytest.mark.parametrize(
+    ("wanted", "hint"),
+    [("drivr", "Did you mean driver?"), ("\x1b[2Jzz", "[2Jzz'"), ("gone-17", "gpuguard history gone-17")],
+)
 def test_an_unknown_name_is_one_line(wanted, hint, capsys):
     with pytest.raises(typer.Exit):
         command.find(fleets.Fleet(DRIVER).snapshot(), wanted)
