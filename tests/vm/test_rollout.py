@@ -19,7 +19,7 @@ LOGIND = "org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def fleet(cluster):
+async def fleet(cluster, machine):
     """A driver, a policy that evicts, and a job that keeps the GPU open, so that the module cannot be unloaded."""
     await until(lambda: boot_id(cluster))
     await operands.install(cluster, FIRST)
@@ -29,6 +29,7 @@ async def fleet(cluster):
     spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
     await cluster.client.create(DEPLOYMENTS, {"metadata": {"name": "train", "namespace": "default"}, "spec": spec})
     await running_job(cluster)
+    await until(lambda: machine.shell("grep -vx 0 /sys/module/gpu/refcnt"))
     await driving.policy(cluster)
 
 
