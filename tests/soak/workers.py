@@ -85,6 +85,7 @@ async def _play_all(seeds, report):
         warm.serve(plane.workspace)
         await plane.start()
         async with _Cluster.connect(plane) as cluster:
+            await cluster.cli("--version")  # The first fork blocks this loop, and a request under way could time out.
             site = await Site.create(cluster)
             for seed in seeds:
                 run, started, failure = Run(site, Scenario.draw(seed), PATIENCE_SECONDS), time.monotonic(), ""
