@@ -144,7 +144,7 @@ def summary(fleet: Fleet, rollout: Rollout, now: float) -> RolloutSummary:
         waiting=status.waiting if rollout.is_active else 0,
         fenced=len(withheld.fenced(fleet, rollout)),
         canary_jobs=len(status.canary_jobs) if status.canaries and fleet.spec_of(rollout).canary else None,
-        soak=(rollout.is_active and canary.why_soaking(fleet, rollout, now)) or "",
+        soak=(moving and canary.why_soaking(fleet, rollout, now)) or "",
         awaits_jobs=bool(waiting),
         deadline=status.deadline.at if status.deadline else "",
         expedited_by=min((each.by for each in rollout.spec.expedites), default=""),

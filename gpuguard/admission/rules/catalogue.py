@@ -82,7 +82,7 @@ PINNED_REVISION_DELETED = Rule(
     "deny",
     (_REVISION,),
     finds="A DaemonSet's earlier revision is deleted while a policy keeps nodes on it",
-    consequence="each new pod on those nodes gets the newest template, even one that is unapproved or has failed",
+    consequence="each new pod on those nodes gets another revision, perhaps one that is unapproved or has failed",
     fix="finish or undo the rollout first",
     check=lambda subject: (),  # And this one.
     on_change=True,
