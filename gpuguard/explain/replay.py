@@ -318,7 +318,9 @@ def _visited(fleet: Fleet, node: NodeView) -> NodeView:
         obj = patched(obj, journal.Edit.begin(node, found).final_patch())
     if any(slot.reboot or fleet.reboots(rollout, node) for rollout, slot in visitors):
         obj = patched(obj, {"status": {"nodeInfo": {"bootID": f"after {node.boot_id}"}}})
-    return replace(node, obj=patched(obj, _READY), pods=pods, daemons=daemons, assigned=())
+    # In mid-visit it offers no GPU, and would otherwise count against the node budget for good.
+    offering = {*node.published, *filter(None, (vendor.dra_driver for vendor in node.vendors))}
+    return replace(node, obj=patched(obj, _READY), pods=pods, daemons=daemons, assigned=(), published=offering)
 
 
 def _failed(rollout: Rollout) -> dict[str, str]:

@@ -26,7 +26,8 @@ class AmdModel(Model):
         self.snapshot.put(builders.made(names.MODULE.api_version, "Module", "amd", IDENTITY, spec=spec))
 
     def add_node(self, name):
-        bare = builders.patched(builders.node(name), {"metadata": {"labels": None}})
+        gpus = {"allocatable": {"nvidia.com/gpu": None, "amd.com/gpu": "8"}}
+        bare = builders.patched(builders.node(name), {"metadata": {"labels": None}, "status": gpus})
         host = self.hosts[name] = super().add_node(name) if self.with_nvidia else Host(name, bare)
         self.patch(host, {"metadata": {"labels": {names.PRESENCE_LABELS[0]: "true", VERSION: self.module}}})
         self._run_kmm(host)

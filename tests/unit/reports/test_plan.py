@@ -284,3 +284,12 @@ def test_the_real_operators_own_values_change_nothing_until_they_are_edited(upst
 
     assert (stock.edits[0].changes, stock.rollouts, stock.refreshes) == ((), (), ())
     assert (rollout.to_version, len(rollout.waves)) == ("600.1", 8)
+
+
+def test_a_node_whose_device_plugin_is_stopped_for_its_visit_gives_its_place_to_the_next():
+    model = advance(fleet_of(3, {}), lambda rollout: rollout.in_flight)
+    model.patch(model.hosts["n0"], {"status": {"allocatable": {"nvidia.com/gpu": "0"}}})
+
+    [rollout] = planned(model.snapshot, model.now).rollouts
+
+    assert (waves(rollout), rollout.blocked) == ([["n0"], ["n1"], ["n2"]], ())
