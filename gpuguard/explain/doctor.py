@@ -44,7 +44,7 @@ def build(inspection: Inspection, probed: Iterable[Result] = ()) -> Checkup:
     if any(each.check == WEBHOOK_DOWN.check and each.level != "skipped" for each in probed):
         inspection = replace(inspection, webhook_trouble=None)  # A dry run knows better.
     found = [each for each in findings.merged(findings.gather(inspection)) if each.kind.level != base.Level.NOTE]
-    results = [*probed, *map(_shown, found), *_when_fine(inspection)]
+    results = [*map(_shown, found), *probed, *_when_fine(inspection)]
     troubled = {each.check for each in results if each.level != "ok"}
     kept = tuple(each for each in results if each.level != "ok" or each.check not in troubled)
     return Checkup(healthy=all(each.level != "problem" for each in kept), findings=kept)

@@ -166,7 +166,7 @@ rules:
     # Those that are left out have alerts of their own.
     expr: |-
       max by (finding) (max_over_time(gpuguard_findings{
-        namespace="${NAMESPACE}",level="problem",finding!~"RolloutStalled|NodeFailed|StrayJournal|RefreshStopped|Flapping"
+        namespace="${NAMESPACE}",level="problem",finding!~"RolloutStalled|NodeFailed|StrayJournal|RefreshStopped|Flapping|WebhookDown"
       }[2m])) > 0
     for: 30m
     labels: {severity: warning}

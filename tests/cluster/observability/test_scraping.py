@@ -110,6 +110,7 @@ async def test_a_rollout_as_prometheus_the_logs_and_slack_see_it(cluster, sim, p
     await driving.edit_policy(cluster, verify={"template": smoke_test})
     await cluster.client.delete(resources.DISRUPTION_BUDGETS, "guarded", "jobs")
     await told("RolloutHalted", r"default-1 has halted: gpu-\d failed: the verify pod failed.*gpuguard rollout retry")
+    await eventually(lambda: prometheus.query('gpuguard_findings{finding="NodeFailed",level="problem"} == 1'))
     await told("CertificateExpiring", r"^The serving certificate has 89d")
     await told("UnsafeConfiguration", r"^ClusterPolicy cluster-policy .* gpuguard rules nvidia-drain-timeout-invalid$")
     for quiet in ("WebhookUnreachable", "WebhookDown", "WritesUnchecked", "NodesOrphaned", "DriversRestarting"):
@@ -139,8 +140,9 @@ def check_queries(prometheus, rules, targets, started):
     for target in targets:
         target["expr"] = target["expr"].replace("$namespace", "gpuguard").replace("$__rate_interval", "1m")
     selectors = {selector for each in (*rules, *targets) for selector in SELECTOR.findall(each["expr"])}
-    # This rollout needs no approval, and has no deadline.
-    assert {selector for selector in selectors if not prometheus.query(f"{selector}[10m]")} == {
+    # This rollout needs no approval, has no deadline, and meets no problem that lacks an alert of its own.
+    empty = {selector for selector in selectors if not prometheus.query(f"{selector}[10m]")}
+    assert {selector for selector in empty if not selector.startswith("gpuguard_findings")} == {
         'gpuguard_rollout_deadline_at_risk{namespace="gpuguard"}',
         'gpuguard_rollout_phase{namespace="gpuguard",phase="AwaitingApproval"}',
     }

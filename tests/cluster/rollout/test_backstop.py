@@ -224,7 +224,7 @@ async def test_promise_2_a_settled_fleet_a_rollback_and_an_uninstall_get_their_d
     await lose_driver(cluster, sim, "gpu-1")
     await eventually(lambda: failed_creations(cluster))
     await asks_for(OLD)
-    await sim.until(lambda: driving.drivers(sim, nodes) == [OLD] * 2)
+    await sim.until(lambda: sim.pods("gpu-1", DRIVER) and driving.drivers(sim, nodes) == [OLD] * 2)
 
     await asks_for(NEW)
     await lose_driver(cluster, sim, "gpu-1")

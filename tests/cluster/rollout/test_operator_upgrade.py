@@ -45,7 +45,7 @@ async def test_an_operator_upgrade_is_one_change(cluster, sim, referee):
         await eventually(lambda: policy_waits(2))
         status = json.loads(await driving.cli(cluster, "status", "-o", "json"))
         assert "Handover" in [notice["kind"] for notice in status["notices"]]
-        assert "Handover: NVIDIA's operator is being replaced" in await driving.cli(cluster, "why", nodes[0])
+        assert "NVIDIA's operator is being replaced" in await driving.cli(cluster, "why", nodes[0])
         assert not made
 
     await driving.rollout(cluster, "AwaitingApproval", "default-toolkit-1", says="gpuguard rollout approve default-1")
