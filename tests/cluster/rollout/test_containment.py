@@ -123,7 +123,7 @@ async def test_a_node_that_gets_ahead_is_named_and_stays_in_the_totals(cluster, 
         await eventually(lambda: driving.events(cluster, "WouldMutate"))
     else:
         assert "Ahead on gpu-2" in await driving.cli(cluster, "status")
-        assert "no rollout took it" in " ".join((await driving.cli(cluster, "why", "gpu-2")).split())
+        assert "no rollout started the node" in " ".join((await driving.cli(cluster, "why", "gpu-2")).split())
 
 
 async def test_a_device_manager_awaits_approval_on_an_idle_node_too_and_is_pinned_meanwhile(cluster, sim):

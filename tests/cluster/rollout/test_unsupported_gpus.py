@@ -27,7 +27,7 @@ async def test_a_v100_is_named_before_anything_is_touched_and_then_keeps_its_dri
 
     code, plan = await said(cluster, "plan", "-f", "-", stdin=f"driver: {{version: {NEW}}}")
     assert (code, "it cannot run on gpu-3, because branch 580 is the last" in plan) == (1, True), plan
-    assert "Left out: gpu-3. It keeps its driver" in plan
+    assert "On gpu-3, it keeps its driver" in plan
     with pytest.raises(errors.ApiError, match="it cannot run on gpu-3"):
         await sim.nvidia.set_driver(version=NEW)
 
