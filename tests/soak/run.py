@@ -169,7 +169,7 @@ class Run:
 
     async def _strike(self, name, writes):
         await self.progress(writes)
-        if self._unfinished_nodes():
+        if self.unfinished_nodes():
             self.struck.append(name)
             await faults.BY_NAME[name](self, random.Random(f"{self.scenario.seed} {name}"))
             await self.check_reports()
@@ -179,7 +179,7 @@ class Run:
         for rollout in active:
             verdict.assert_explained(self, rollout)
         rolling = {rollout["spec"]["vendor"] for rollout in active}
-        for name in self._unfinished_nodes():
+        for name in self.unfinished_nodes():
             assert self.sim.host(name).vendor in rolling or name in self.obstacles, f"no rollout is seeing to {name}"
         return [rollout["status"]["phase"] for rollout in active] or ["Complete"]
 
@@ -195,7 +195,7 @@ class Run:
                 retry = {"spec": {"retries": status["retries"] + 1}}
                 await self.admin.patch(resources.ROLLOUTS, rollout["metadata"]["name"], retry)
         assert not active, [rollout.get("status", {}).get("message") for rollout in active]
-        assert not self._unfinished_nodes(), self._unfinished_nodes()
+        assert not self.unfinished_nodes(), self.unfinished_nodes()
         out = [each.name for each in reports.machines(self.sim, self.targets) if not each.is_in_service]
         assert not out, f"not in service: {out}"
 
@@ -212,7 +212,7 @@ class Run:
         rollouts = await self.admin.list(resources.ROLLOUTS)
         return [rollout for rollout in rollouts if rollout.get("status", {}).get("phase") not in ENDED]
 
-    def _unfinished_nodes(self):
+    def unfinished_nodes(self):
         return [
             name
             for name, host in self.sim.world.hosts.items()

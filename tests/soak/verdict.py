@@ -30,6 +30,10 @@ def assert_explained(run, rollout):
     if phase == "Halted":
         assert_halted_by_a_fault(run, message)
         return
+    if (rollout["spec"].get("type"), phase) == ("Toolkit", "Waiting") and "changed with the driver" in message:
+        # It comes with that node's drain, so the driver's rollout has to explain the wait.
+        assert named[0] in run.unfinished_nodes(), f"that node's driver is not outdated: {said}"
+        return
     assert phase == "Blocked", said
     if "did not leave within" in message and has_a_spoilt_drain(run, status):
         return
