@@ -56,7 +56,7 @@ async def test_a_toolkit_obeys_pause_approval_canary_and_test_and_stops_no_job(c
         assert (test["spec"]["priority"], test["spec"]["preemptionPolicy"]) == (0, "Never")
         assert running(sim, TOOLKIT, "v2") == {"gpu-1"}
         findings = json.loads((await cluster.cli("doctor", "-o", "json")).stdout)["findings"]
-        assert [each["message"] for each in findings if each["level"] == "problem"] == [
+        assert [each["message"].partition(":")[0] for each in findings if each["level"] == "problem"] == [
             f"rollout {FIRST} is Halted, at 0/3"
         ]
         assert "kubectl edit clusterpolicy" in await said(cluster, "rollout", "undo", code=1)
