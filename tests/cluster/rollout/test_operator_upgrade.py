@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 
 from gpuguard.kube import resources
 from tests.support import driving, eventually
@@ -45,7 +46,8 @@ async def test_an_operator_upgrade_is_one_change(cluster, sim, referee):
         await eventually(lambda: policy_waits(2))
         status = json.loads(await driving.cli(cluster, "status", "-o", "json"))
         assert "Handover" in [notice["kind"] for notice in status["notices"]]
-        assert "NVIDIA's operator is being replaced" in await driving.cli(cluster, "why", nodes[0])
+        why = " ".join((await driving.cli(cluster, "why", nodes[0])).split())
+        assert re.search("Handover: .*NVIDIA's operator is being replaced", why)
         assert not made
 
     await driving.rollout(cluster, "AwaitingApproval", "default-toolkit-1", says="gpuguard rollout approve default-1")

@@ -285,7 +285,10 @@ async def test_a_flapping_template_is_named_and_nothing_rolls_even_under_a_new_l
         await sim.nvidia.patch({"devicePlugin": {"version": version}})
         await sim.settled()
     note = await told(cluster, "Flapping", about=PLUGIN)
-    assert all(words in note for words in ("k8s-device-plugin:v2", "k8s-device-plugin:v3", f"gpuguard why {PLUGIN}"))
+    assert all(
+        words in note
+        for words in ("k8s-device-plugin:v2", "k8s-device-plugin:v3", f"gpuguard why gpu-operator/{PLUGIN}")
+    )
 
     await gpuguard.upgrade({"flapping": {"settle": "100ms"}})
     await settled(gpuguard, but=1)
