@@ -34,7 +34,7 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
     stalled = [rollout for rollout in active if rollout.status.phase in (Phase.HALTED, Phase.BLOCKED)]
     moving = next((each for each in active if each.status.phase in (Phase.PROGRESSING, Phase.WAITING)), None)
     # A node that has got its new driver no longer looks outdated, though it may yet fail, or has.
-    visited = [node for node in fleet.selected[policy.name] if node.in_flight and fleet.policy_of(node) is not policy]
+    visited = [node for node in fleet.selected[policy.name] if node.in_flight]
     reasons = (needs.unsettled(owner, fleet.snapshot) for _, owner in fleet.snapshot.owners())
     unsettled = next(filter(None, reasons), None)
     overlap = shared_nodes(fleet, policy)
@@ -50,6 +50,9 @@ def status(fleet: Fleet, policy: Policy, now: float) -> PolicyStatus:
         older = fleet.policy_of(behind[0]) or policy
         shadowed = f"{words.counted(len(behind), 'outdated node')}, such as {behind[0].name}"
         reason, message = "Shadowed", f"the older policy {older.name} decides about {shadowed}"
+    elif visited and fleet.policy_of(visited[0]) is policy:
+        reason = "NodeInFlight"
+        message = f"{visited[0].name} has yet to return to service. Run: gpuguard why {visited[0].name}"
     elif visited:
         older = fleet.policy_of(visited[0]) or policy
         reason, message = "Shadowed", f"the older policy {older.name} has yet to bring {visited[0].name} back"

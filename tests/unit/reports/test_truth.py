@@ -13,7 +13,7 @@ from gpuguard.cli.views import status as status_view
 from gpuguard.cli.views import why as why_view
 from gpuguard.cluster import cordons
 from gpuguard.controller.rollout.visits import Visits
-from gpuguard.explain import daemon_set, status
+from gpuguard.explain import daemon_set, policy_status, status
 from gpuguard.explain import node as node_report
 from gpuguard.explain.findings.base import Inspection
 from gpuguard.explain.reasons import Evidence
@@ -231,3 +231,14 @@ def test_a_skipped_node_says_how_to_bring_it_back():
     shown = prose(status_view.draw, status.build(Inspection(Fleet(one.snapshot()), NOW)))
 
     assert "$ kubectl uncordon n1 Then: $ kubectl label node n1 gpuguard.io/skip-" in shown
+
+
+def test_a_policy_is_not_ready_while_a_node_is_in_flight_for_a_rollout_that_is_gone():
+    model = fleet_of(1, {})
+    run_until(model, model.hosts["n0"], "Verify")
+    model.snapshot.update(model.rollout.obj, None)
+
+    state = policy_status.status(fleet(model), fleet(model).policies["default"], model.now)
+
+    assert (state.conditions[0].type, state.conditions[0].status) == ("Ready", "False")
+    assert "n0" in state.message
