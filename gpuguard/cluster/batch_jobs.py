@@ -12,6 +12,7 @@ from gpuguard.cluster import lifetimes, pauses
 GROUP_KIND = "Job.batch"
 INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
 _DEFAULT_BACKOFF_LIMIT = 6
+_UNTIL_COUNTED = "batch.kubernetes.io/job-tracking"  # A finalizer.
 
 
 def outline(job: Obj) -> Obj:
@@ -32,6 +33,13 @@ def outline(job: Obj) -> Obj:
         "isWindingDown": spec.get("completions") is None and successes > 0,
         "awaitsExitCodes": "podFailurePolicy" in spec or spec.get("podReplacementPolicy") == "Failed",
     }
+
+
+def is_yet_to_be_counted(pod: Obj) -> bool:
+    """Whether the pod has cost its Job a retry that the Job's status may not show for some seconds."""
+    phase = objects.dig(pod, "status", "phase")
+    has_failed = phase == "Failed" or (objects.is_deleting(pod) and phase != "Succeeded")
+    return has_failed and _UNTIL_COUNTED in pod["metadata"].get("finalizers", ())
 
 
 def peers(namespace: str, uid: str) -> str:

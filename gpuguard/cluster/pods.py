@@ -102,6 +102,7 @@ class Pod:
     """Empty for the two that Kubernetes brings, which cannot be deleted."""
     runs_once: bool = False
     """Whether its `restartPolicy` is `Never`."""
+    is_uncounted_failure: bool = False
 
     @property
     def key(self) -> str:
@@ -177,6 +178,7 @@ def read(pod: Obj) -> Pod:
         runtime_class=sys.intern(spec.get("runtimeClassName", "")),
         priority_class="" if priority_class.startswith("system-") else sys.intern(priority_class),
         runs_once=spec.get("restartPolicy") == "Never",
+        is_uncounted_failure=batch_jobs.is_yet_to_be_counted(pod),
         index_failures=_count(annotations.get(batch_jobs.INDEX_FAILURES, "")),
         admitted=objects.seconds(status.get("startTime")),
         started=objects.seconds(objects.dig(first, "state", "running", "startedAt")),

@@ -35,6 +35,8 @@ class Group:
     """The unfinished pods, on any node, of one job with ranks, one Job or one Deployment."""
 
     pods: tuple[Pod, ...]
+    uncounted: tuple[Pod, ...] = ()
+    """Those that have failed or are stopping, and that their Job has yet to count. Some have finished."""
 
     @cached_property
     def nodes(self) -> frozenset[str]:
@@ -126,7 +128,9 @@ class Index:
             if not self._members[key]:
                 del self._members[key]
             self.forget(key)
-        for key in filter(None, (new.gang, new.peers)) if new and not new.finished else ():
+        for key in (
+            filter(None, (new.gang, new.peers)) if new and (new.is_uncounted_failure or not new.finished) else ()
+        ):
             assert new
             self._members[key][new.uid] = new
             self.forget(key)
@@ -140,7 +144,9 @@ class Index:
         if key not in self._members:
             return Group(())
         if key not in self._groups:
-            self._groups[key] = Group(tuple(self._members[key].values()))
+            members = self._members[key].values()
+            unfinished = tuple(pod for pod in members if not pod.finished)
+            self._groups[key] = Group(unfinished, tuple(pod for pod in members if pod.is_uncounted_failure))
         return self._groups[key]
 
     def survey(self, drained: frozenset[str], evicted: frozenset[str] = frozenset()) -> "Survey":
@@ -179,8 +185,8 @@ class Survey:
         if pod.peers not in self._spare:
             peers = self._index.group(pod.peers)
             if job := _job_of(node.resources, pod):
-                used = sum(each.node in self.drained or each.uid in self.evicted for each in peers.pods)
-                spare = job["retriesLeft"] - used
+                going = (each for each in peers.pods if each.node in self.drained or each.uid in self.evicted)
+                spare = job["retriesLeft"] - len({each.uid for each in (*going, *peers.uncounted)})
             else:
                 spare = sum(each.ready and each.node not in self.drained for each in peers.running) - 1
             self._spare[pod.peers] = spare
@@ -245,7 +251,8 @@ class Survey:
             return ""
         job = _job_of(node.resources, pod)
         if job and ranks:  # Each rank that dies with it uses a retry.
-            has_retries = max(ranks.by_owner[pod.peers], 1) <= job["retriesLeft"]
+            uncounted = sum(each.node != node.name for each in self._index.group(pod.peers).uncounted)
+            has_retries = max(ranks.by_owner[pod.peers], 1) + uncounted <= job["retriesLeft"]
         else:
             has_retries = job is not None and self.share(node, pod) <= self.spare(node, pod)
         return batch_jobs.loss(job, pod.index_failures, has_retries=has_retries)

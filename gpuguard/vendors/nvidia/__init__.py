@@ -79,6 +79,7 @@ class Nvidia(Vendor):
                 or key.startswith("nvidia.cdi.k8s.io/container.")  # In NRI mode.
                 for key, value in objects.annotations(pod).items()
             )
+            or _is_evicted_by_the_driver_manager(pod)
         )
 
     def model(self, node: Obj) -> str:
@@ -181,3 +182,11 @@ def _has_own_upgrade_policy(driver: Obj, resources: Resources) -> bool:
         names.DRIVER_OWNER in objects.node_selector(daemon_set)
         for daemon_set in resources.get("DaemonSet", {}).values()
     )
+
+
+def _is_evicted_by_the_driver_manager(pod: Obj) -> bool:
+    """It goes by a resource's name, so a template that fills in a count of 0 is enough."""
+    amounts = (each.get("resources") or {} for each in pod["spec"].get("containers", ()))
+    asked = (name for each in amounts for name in (*each.get("requests", ()), *each.get("limits", ())))
+    is_named = any(name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) for name in asked)
+    return is_named and (objects.controller(pod) or {}).get("kind") != "DaemonSet"

@@ -100,3 +100,35 @@ async def test_every_rank_of_a_killed_job_is_billed_once_and_found(cluster, sim)
     for rank in ranks:
         found = json.loads(await driving.cli(cluster, "history", objects.key(rank), "-o", "json"))
         assert [each["result"] for visit in found["visits"] for each in visit["evictions"]] == ["Evicted"]
+
+
+async def test_promise_3_evictions_on_two_nodes_use_no_more_retries_than_their_job_has(cluster, sim, referee):
+    await sim.add_nodes(2)
+    await sim.install_nvidia(OLD)
+    await sim.run_jobs(
+        name="sweep",
+        count=2,
+        gpus=8,
+        owner="Job",
+        owner_spec={"backoffLimit": 1, "completions": 2},
+        annotations={"sandbox.gpuguard.io/stop-seconds": "3"},
+    )
+    await driving.start(cluster)
+    await driving.policy(cluster, maxUnavailable=2)
+    await sim.nvidia.set_driver(version=NEW)
+    await driving.rollout(cluster, "Blocked", says="no retry left", check=lambda status: status["updated"] == 1)
+    assert len(driving.stopped(sim)) == 1
+
+
+async def test_promise_3_a_job_that_asks_for_no_gpu_by_name_is_not_left_to_the_driver_manager(cluster, sim, referee):
+    await sim.add_nodes(1)
+    await sim.install_nvidia(OLD)
+    container = {"name": "main", "image": "prepare", "resources": {"limits": {"nvidia.com/gpu": 0}}}
+    (pod,) = await sim.run_jobs(gpus=0, owner="Job", spec={"containers": [container]})
+    await driving.start(cluster)
+    await driving.policy(cluster, strategy="Auto")
+    await sim.nvidia.set_driver(version=NEW)
+    await driving.rollout(cluster, "Waiting", says=objects.name(pod))
+    sim.finish(pod)
+    await driving.rollout(cluster, "Complete")
+    assert not driving.stopped(sim)

@@ -235,6 +235,21 @@ def test_promise_3_nodes_that_start_together_do_not_share_a_jobs_last_retry():
     assert "its Job has no retry left" in model.rollout.status.message
 
 
+@pytest.mark.parametrize(
+    "state", [{"status": {"phase": "Failed"}}, {"metadata": {"deletionTimestamp": "2027-01-04T00:00:30Z"}}]
+)
+@pytest.mark.parametrize("ranks", [{}, INDEXED], ids=["apart", "ranks"])
+def test_promise_3_a_failure_that_its_job_has_yet_to_count_has_used_a_retry(state, ranks):
+    model, hosts = rolling(2)
+    owner = builders.patched(of_job(model, "sweep", backoffLimit=1), ranks)
+    tracked = builders.patched(owner, {"metadata": {"finalizers": ["batch.kubernetes.io/job-tracking"]}})
+    model.patch(hosts[0], {"metadata": {"labels": {"gpuguard.io/skip": "true"}}})
+    run(model, hosts[:1], patch=builders.patched(tracked, state))
+    run(model, hosts[1:], patch=tracked)
+    model.reconcile()
+    assert (model.evictions, "its Job has no retry left" in model.rollout.status.message) == (0, True)
+
+
 def test_a_lone_replica_is_named_at_the_start():
     model, hosts = rolling(1, strategy="Auto")
     run(model, hosts, "notebook", patch=replica())
