@@ -124,8 +124,8 @@ class Gpuguard(Model):
         """The only part of a pass that has work to do while no node is in flight, or can be taken."""
         fleet = Fleet(self.snapshot)
         busy = [self.snapshot.node(name) for name in self._pending if name not in fleet.slots]
-        wanted = waiting.chosen(fleet, fleet.rollouts[-1], ([node] for node in busy), (), self.now)
-        in_memory.at_once(ModelPass(self).fence(fleet, {node.name for node in wanted}))
+        claim = waiting.claim(fleet, fleet.rollouts[-1], ([node] for node in busy), (), self.now)
+        in_memory.at_once(ModelPass(self).fence(fleet, waiting.granted([claim])))
         return fleet
 
     def _flight(self, fleet):

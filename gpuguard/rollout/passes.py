@@ -15,7 +15,7 @@ from gpuguard.basics.objects import Obj
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import deadlines
 from gpuguard.rollout.lifecycle.opening import RolloutStore
-from gpuguard.rollout.scheduler import progress, schedule, sharing, summary
+from gpuguard.rollout.scheduler import progress, schedule, sharing, summary, waiting
 from gpuguard.rollout.scheduler.schedule import Choice, Findings
 from gpuguard.rollout.state import capacity
 
@@ -110,7 +110,7 @@ async def run(
     if retry_at:
         report.wake_at.append(retry_at)
 
-    fenced: set[str] = set()
+    claims: list[waiting.Claim] = []
     steered: set[str] = set()
     for listed in current().active:
         with contained(listed.obj):
@@ -126,10 +126,10 @@ async def run(
             else:
                 rollout = summary.summarised(fleet, rollout, choice, clock())
             await records.save(fleet, before, rollout)
-            fenced |= {node.name for node in schedule.to_fence(fleet, rollout, choice, fenced, clock())}
+            claims.append(schedule.to_fence(fleet, rollout, choice, claims[-1].kept if claims else (), clock()))
             steered.update(await effects.follow_up(fleet, rollout, choice))
 
-    await effects.fence(current(), fenced)
+    await effects.fence(current(), waiting.granted(claims))
     fleet = current()
     await effects.tidy(fleet, steered)
     return fleet, report

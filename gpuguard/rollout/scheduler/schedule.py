@@ -101,7 +101,7 @@ def _weigh_evictions(fleet: Fleet, rollout: Rollout, node: NodeView, choice: Cho
             choice.waiting[node.name] = f"{slow} this maintenance window has left"
 
 
-def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[str], now: float) -> list[NodeView]:
+def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[str], now: float) -> waiting.Claim:
     """A closed window or gate lifts no fence: it limits when a node is worked on, not how long it is waited for."""
     stop_reason = choice.stop_reason
     open_to = fenceable(fleet, rollout, choice.pending)
@@ -123,8 +123,7 @@ def to_fence(fleet: Fleet, rollout: Rollout, choice: Choice, others: Collection[
             held += (node for node in unit if node.fenced)
         elif any(node.fenced or node in can_go_next for node in unit):
             units.append(unit)
-    standing = {*others, *(node.name for node in held)}
-    return [*held, *waiting.chosen(fleet, rollout, units, standing, now)]
+    return waiting.claim(fleet, rollout, units, {*others, *(node.name for node in held)}, now)
 
 
 def fenceable(fleet: Fleet, rollout: Rollout, nodes: Sequence[NodeView]) -> Sequence[NodeView]:

@@ -7,6 +7,7 @@ the jobs behind it are expected to end within the rollout's *patience*, which gr
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from gpuguard.api import spec
 from gpuguard.api.record import Rollout
@@ -79,26 +80,55 @@ def fences_allowed(fleet: Fleet, rollout: Rollout) -> int:
     return spec.allowance(limit, len(fleet.selected.get(rollout.spec.policy, ())))
 
 
-def chosen(
-    fleet: Fleet, rollout: Rollout, units: Iterable[Sequence[NodeView]], others: Collection[str], now: float
-) -> list[NodeView]:
-    """Of these waiting nodes, in the units that start together, those to fence. `others` are fenced in any case."""
-    selected = fleet.selected.get(rollout.spec.policy, ())
-    room = fences_allowed(fleet, rollout) - (sum(node.name in others for node in selected) if others else 0)
-    worth = _Worth(fleet, rollout, now)
-    units = list(units)
+class Claim(NamedTuple):
+    """The fences that one rollout asks for."""
+
+    kept: set[str]
+    """Those that are up, and stay."""
+    new: list[set[str]]
+    """Best first, in the units that start together."""
+    pool: Sequence[NodeView]
+    allowed: int
+    """How many nodes of the pool may be fenced, by any rollout."""
+
+
+def claim(
+    fleet: Fleet, rollout: Rollout, units: Iterable[Sequence[NodeView]], standing: Collection[str], now: float
+) -> Claim:
+    """Which of these waiting units to fence. The fences in `standing` stay in any case."""
+    pool, allowed = fleet.selected.get(rollout.spec.policy, ()), fences_allowed(fleet, rollout)
+    worth, units = _Worth(fleet, rollout, now), list(units)
+
+    def best_first(candidates: Iterable[Sequence[NodeView]]) -> list[set[str]]:
+        ranked = ((rank, unit) for unit in candidates if (rank := worth.rank(unit)))
+        return [{node.name for node in unit} for _, unit in sorted(ranked, key=lambda entry: entry[0])]
+
     # A fence that is up is never moved to a better node: on a full cluster there is always one, and none is caught.
-    are_up = [unit for unit in units if any(node.fenced for node in unit)]
+    are_up = best_first(unit for unit in units if any(node.fenced for node in unit))
+    kept = _with_those_that_fit(set(standing), are_up, pool, allowed)
     are_new = (unit for unit in units if not any(node.fenced for node in unit))
-    fenced: list[NodeView] = []
-    for candidates in (are_up, are_new):
-        ranked = ((worth.rank(unit), unit) for unit in candidates) if room > 0 else ()
-        for _, unit in sorted(((rank, unit) for rank, unit in ranked if rank), key=lambda entry: entry[0]):
-            more = [node for node in unit if node.name not in others]
-            if len(more) <= room:
-                fenced += more
-                room -= len(more)
+    return Claim(kept, best_first(are_new) if _room(kept, pool, allowed) > 0 else [], pool, allowed)
+
+
+def granted(claims: Sequence[Claim]) -> set[str]:
+    """The nodes to fence. Rollouts share `maxWaiting`, so each keeps what it has before any gets more."""
+    fenced = {name for each in claims for name in each.kept}
+    for each in claims:
+        fenced = _with_those_that_fit(fenced, each.new, each.pool, each.allowed)
     return fenced
+
+
+def _with_those_that_fit(fenced: set[str], units: Sequence[set[str]], pool: Sequence[NodeView], limit: int) -> set[str]:
+    fenced, room = set(fenced), _room(fenced, pool, limit) if units else 0
+    for unit in units:
+        if len(more := unit - fenced) <= room:
+            fenced |= more
+            room -= len(more)
+    return fenced
+
+
+def _room(fenced: set[str], pool: Sequence[NodeView], limit: int) -> int:
+    return limit - (sum(node.name in fenced for node in pool) if fenced else 0)
 
 
 def is_window_near(fleet: Fleet, rollout: Rollout, now: float) -> bool:
