@@ -20,7 +20,7 @@ def follow(fleet: Fleet, rollout: Rollout, messages: Mapping[str, str], ended: s
     if rollout.spec.retries > rollout.status.retries:
         rollout = _retried(fleet, rollout, now)
     if rollout.status.phase == Phase.PENDING:
-        rollout = _recalled(fleet, rollout)
+        rollout = _with_lost_slots(fleet, _recalled(fleet, rollout))
     # The verdict is stored first, so a crash may have kept its halt from the status.
     if halt := next((each.reason for each in verdicts.known(fleet).evidence_from(rollout) if each.reason), None):
         rollout = rollout.with_status(halt=rollout.status.halt or halt)
@@ -190,6 +190,26 @@ def _recalled(fleet: Fleet, rollout: Rollout) -> Rollout:
         in_flight=tuple(slots.values()),
         updated=sum(changes.is_met_on(node, rollout.spec) for node in in_service),
     )
+
+
+def _with_lost_slots(fleet: Fleet, rollout: Rollout) -> Rollout:
+    """Take up the nodes that had got its driver when the record of them was deleted, or restored without its status.
+
+    If one fails, that has to halt the rollout. A node at an earlier stage is given back, and taken again later.
+    """
+    slots, nodes = list(rollout.status.in_flight), []
+    for node in fleet.governed.get(rollout.spec.policy, ()) if rollout.spec.to_version else ():
+        found = journal.peek(node) if node.name not in fleet.slots else None
+        if not found or found.given_back or found.target != rollout.spec.to_version or fleet.need_for(rollout, node):
+            continue
+        if STAGES[found.stage].risks_new_driver:
+            slot = _new_slot(fleet, rollout, node, found.started)
+            slots.append(slot.but(attempt=found.attempt, stage=found.stage, reboot=False))
+            nodes.append(node)
+    canaries = rollout.status.canaries
+    if canary.rules(fleet, rollout) and not any(each.soaked for each in canaries):
+        canaries = canary.joined(canaries, [node for node in nodes if all(node.name != each.node for each in canaries)])
+    return rollout.with_status(in_flight=tuple(slots), canaries=canaries)
 
 
 def _retried(fleet: Fleet, rollout: Rollout, now: float) -> Rollout:

@@ -164,6 +164,45 @@ def test_promise_9_a_halt_survives_a_restore_and_can_still_be_undone():
     assert (versions(model), any(map(stage_of, model.hosts.values()))) == (["580"] * 4, False)
 
 
+@pytest.mark.parametrize("policy", [{"canary": {}}, {"canary": {}, "maxUnavailable": 2}, {}])
+def test_promise_9_a_driver_that_fails_on_a_node_that_was_in_flight_at_a_restore_halts_its_rollout(policy):
+    model = fleet_of(3, **policy)
+    model.bad.add("bad")
+    model.change_driver("bad")
+    run_until(model, model.hosts["default0"], "Load")
+    restore(model)
+    pass_time(model, 60)
+    assert (model.rollout.status.phase, verdicts(model)) == (Phase.HALTED, {"bad": "Failed"})
+    assert versions(model) == ["bad", "580", "580"]
+
+
+@pytest.mark.parametrize("stage", ["Load", "Failed"])
+def test_promise_9_a_deleted_rollout_opens_again_with_its_node_in_flight_and_can_be_undone(stage):
+    model = fleet_of(3, maxUnavailable=2, canary={})
+    model.bad.add("bad")
+    model.change_driver("bad")
+    while stage_of(model.hosts["default0"]) != stage:
+        pass_time(model, 1)
+    delete(model, ROLLOUT, "default-1")
+    pass_time(model, 60)
+    assert (model.rollout.status.phase, model.rollout.status.failed) == (Phase.HALTED, 1)
+    assert versions(model) == ["bad", "580", "580"]
+
+    undone(model, model.rollout.name)
+    pass_time(model)
+    assert (versions(model), any(map(stage_of, model.hosts.values()))) == (["580"] * 3, False)
+
+
+def test_a_canary_that_was_in_flight_at_a_restore_is_still_the_canary():
+    model = fleet_of(3, canary={"soak": "30m"})
+    model.change_driver("595")
+    run_until(model, model.hosts["default0"], "Load")
+    restore(model)
+    pass_time(model)
+    assert versions(model) == ["595", "580", "580"]
+    assert (model.run(hours=1), model.rollout.status.progress) == (Phase.COMPLETE, "3/3")
+
+
 def test_promise_9_a_halt_is_in_its_verdict_before_anyone_can_see_it():
     def check():
         assert not model.rollout.status.halt or verdicts(model) == {"bad": "Failed"}
