@@ -64,6 +64,8 @@ class _Fleet:
         self._templates: dict[str, Obj] = {}
         self._rollouts: dict[str, _Rollout] = {}
         self._had: dict[str, set[str]] = defaultdict(set)
+        self._had_first: dict[str, set[str]] = defaultdict(set)
+        """By name, for a node that is yet to be seen. Its first version can be newer than its driver pod's."""
         self._verdicts: dict[str, _Verdict] = {}
         self._in_flight_since: dict[str, float] = {}
         self._noted: dict[str, float] = {}
@@ -78,9 +80,12 @@ class _Fleet:
             self._follow_policy(version)
         elif version.kind == "GPURollout":
             self._follow_rollout(version)
+        elif version.kind == "Pod" and (name := version.obj["spec"].get("nodeName", "")) not in self._nodes:
+            self._had_first[name].add(_identity(version.obj))
 
     def _follow_node(self, node: Version) -> None:
         self._nodes[node.name] = node
+        self._had[node.uid] |= self._had_first.pop(node.name, set())
         if STAGE in node.labels:
             self._in_flight_since.setdefault(node.uid, node.seen)
             for rollout in self._rollouts.values():

@@ -20,7 +20,7 @@ def breaches(facts: Sequence[Fact], record: Record) -> Iterator[Breach]:
             text = f"{objects.key(version.obj)} got {eviction.grace} s of its grace period of {_grace(version.obj)} s"
             yield Breach(3, node_of(version.obj), text)
         if version.kind == "Node" and _is_reopened_though_wanted(scene, version):
-            for pod in _stopping_on(scene, version.name):
+            for pod in _stopping_on(scene, version.name, facts):
                 yield Breach(3, version.name, f"{version.name} was opened to new work while {pod} was stopping")
     for fact in facts:
         if fact.kind == "reboot" and fact.subject:  # A pod asked for it, so it was not the user's own doing.
@@ -42,11 +42,13 @@ def _is_closed(node: Version) -> bool:
     return bool(node.obj["spec"].get("unschedulable")) or any(taints)
 
 
-def _stopping_on(scene: Scene, node: str) -> Iterator[str]:
+def _stopping_on(scene: Scene, node: str, facts: Sequence[Fact]) -> Iterator[str]:
+    """A pod with a claim outlives its processes until the DRA plugin is back, and for that the node has to be open."""
+    stopped = {fact.subject for fact in facts if fact.kind == "workload-stopped" and fact.at < scene.now}
     for uid in scene.evicted:
         pod = scene.pods[uid]
         is_there = node_of(pod.obj) == node and not pod.deleted and not has_finished(pod.obj)
-        if is_there and _has_grace_left(scene, pod.obj, scene.now):
+        if is_there and pod.name not in stopped and _has_grace_left(scene, pod.obj, scene.now):
             yield objects.key(pod.obj)
 
 

@@ -331,6 +331,14 @@ def test_a_node_takes_no_new_work_while_a_pod_stops(meanwhile):
     assert story.verdict() == ["a was opened to new work while ml/train was stopping"] * (meanwhile == "nothing")
 
 
+def test_a_pod_whose_processes_have_ended_no_longer_keeps_its_node_closed():
+    story = stopping_slowly()
+    ended = Fact("workload-stopped", "a", "train", at=story.now)
+    story.now += 1
+    story.gpuguard_sets("a", taints=[])
+    assert (len(story.verdict()), story.verdict(ended)) == (1, [])
+
+
 def test_the_policy_caps_a_grace_period():
     story = stopping_slowly(EVICT | {"drain": {"waitTimeout": "10m"}})
     story.now += 600

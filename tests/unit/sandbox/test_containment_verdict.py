@@ -60,6 +60,7 @@ def test_a_held_driver_on_a_node_that_was_not_taken(phase, name):
     "story",
     [
         [rollout("Halted"), driver("580", "old")],
+        [driver("595", "listed late"), node("listed late"), rollout("Paused"), driver("595", "listed late")],
         [rollout("Progressing"), node("old", {STAGE: "Load"}), node("old"), rollout("Paused"), driver("595", "old")],
         [*PROVEN, node("new"), driver("595", "new"), rollout("Halted"), driver("595", "new")],
         [rollout("Halted"), node("old", {"unmanaged": "true"}), driver("595", "old")],
@@ -71,7 +72,16 @@ def test_a_held_driver_on_a_node_that_was_not_taken(phase, name):
         [rollout("Halted"), driver("595", "old", env=[{"name": "EARLIER", "value": "settings"}])],
         [rollout("Paused", vendor="amd"), node("new", {MODULE: "595"})],
     ],
-    ids=["pinned", "taken", "had it", "no policy", "vendor's upgrader", "same version", "AMD has no other"],
+    ids=[
+        "pinned",
+        "had it from the start",
+        "taken",
+        "had it",
+        "no policy",
+        "vendor's upgrader",
+        "same version",
+        "AMD has no other",
+    ],
 )
 def test_what_is_no_breach(story):
     assert verdict(*story) == []
