@@ -97,6 +97,8 @@ class Rollouts:
         unchecked = [node for node in choice.start if node.name not in asked]
         if not unchecked:
             return await reboots.start_checks(self._context, fleet, rollout, choice.start)
+        if not asked:
+            self._notices.spare_the_untold(fleet, rollout)
         if not asked and not await self._gatekeeper.is_open(fleet, rollout):
             return True
         if not await self._preflight.passes(fleet, rollout, unchecked):
@@ -152,7 +154,7 @@ class Rollouts:
         now = self._context.clock()
         yield self._preflight.next_expiry()
         yield self._gatekeeper.next_expiry()
-        yield now if self._more_notices else None
+        yield now + notices.PAUSE_SECONDS if self._more_notices else None
         for rollout in fleet.active:
             yield deadlines.next_change(fleet, rollout, now)
             yield now + waiting.LOOK_AGAIN_SECONDS if rollout.status.waiting else None

@@ -90,6 +90,8 @@ class Snapshot:
         """By kind and key, the jobs that have the note of a move."""
         self.watched_since: float = 0
         """When the controller that keeps it began to lead."""
+        self.notices_begun: dict[str, float] = {}
+        """By node, when that controller last began the notice of a pod there."""
         self._assignments = kueue.Index()
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._slices: dict[str, dict[str, Obj]] = defaultdict(dict)
@@ -175,6 +177,10 @@ class Snapshot:
         self.stand_ins[name] = before is not None
         self._drop_view(name)
         return not before
+
+    def begin_notice(self, name: str, now: float) -> None:
+        self.notices_begun[name] = int(now)  # Whole seconds, like a deadline, which a notice on time must not put off.
+        self._updates += 1
 
     def take_back(self, name: str) -> None:
         self.stand_ins.pop(name, None)

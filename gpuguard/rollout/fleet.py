@@ -193,7 +193,7 @@ class Fleet:
             policy.drain,
             deadline=min((objects.seconds(deadline.at) or NEVER) if deadline else NEVER, cut_off),
             fenced_since=node.fenced_since or NEVER,
-            watched_since=self.snapshot.watched_since,
+            last_told=max(self.snapshot.watched_since, self.snapshot.notices_begun.get(node.name, 0)),
             is_taken=node.name in self.slots,
             is_being_emptied=node.in_flight,
             cut_off=cut_off,

@@ -53,8 +53,9 @@ async def start(cluster, values=None, **overrides):
     return await run(cluster, await cluster.install(values, controller=False), **overrides)
 
 
-async def run(cluster, gpuguard, **overrides):
-    client, clock = await gpuguard.client("controller"), Clock(cluster.skips)
+async def run(cluster, gpuguard, *, api_server=None, **overrides):
+    kubeconfig = await cluster.kubeconfig_for("gpuguard-controller", gpuguard.namespace, api_server)
+    client, clock = await cluster.client_from(kubeconfig), Clock(cluster.skips)
     clock.context = Context.create(client, settings_of(gpuguard, **overrides), gpuguard.namespace, clock)
     task, test = asyncio.create_task(run_controller(clock.context)), asyncio.current_task()
     task.add_done_callback(lambda _: task.cancelled() or test.cancel())

@@ -37,8 +37,8 @@ class Terms(NamedTuple):
     rules: Drain
     deadline: float = NEVER
     fenced_since: float = NEVER
-    watched_since: float = 0
-    """When this controller began to lead. It has told every pod of its deadline since."""
+    last_told: float = 0
+    """No pod's notice began later than this."""
     is_taken: bool = False
     """Whether the node has a slot."""
     is_being_emptied: bool = False
@@ -205,8 +205,8 @@ def _after_its_notice(workload: Workload, terms: Terms) -> float:
     times = [terms.deadline, workload.ranks.last_placed + notice if workload.ranks else 0]
     times.append(min(workload.wishes.needed_until, terms.extendable_to))  # Its owner may have asked for more.
     for pod in workload.pods:
-        # A pod that came while no controller ran was told late. Its team can edit the annotation, so that has a cap.
-        after_notice = min(pod.notice or NEVER, terms.watched_since + notice)
+        # A pod that was told late has a time of its own. Its team can edit the annotation, so that has a cap.
+        after_notice = min(pod.notice or NEVER, terms.last_told + notice)
         times += [pod.placed + notice, after_notice]
     return math.ceil(min(max(times), terms.cut_off))
 

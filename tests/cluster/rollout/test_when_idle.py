@@ -73,3 +73,45 @@ async def test_promise_3_jobs_get_notice_of_a_deadline_and_replicas_move_at_once
     assert sim.host("gpu-1").workloads == (objects.name(job),)
     clock.skip(2 * 86400 + 120)
     await driving.rollout(cluster, "Complete")
+
+
+async def waited_for(cluster, sim, api_server=None, **job):
+    """A job on the only node, with two days until its deadline and one of notice."""
+    await sim.add_nodes(1)
+    await sim.install_nvidia(OLD)
+    (pod,) = await sim.run_jobs(["gpu-1"], gpus=8, owner="Job", **job)
+    clock = await driving.run(cluster, await cluster.install(controller=False), api_server=api_server)
+    await driving.policy(cluster, strategy="Auto", deadline="2d", drain={"notice": "1d"})
+    await sim.nvidia.set_driver(version=NEW)
+    await driving.rollout(cluster, check=lambda status: status["deadline"])
+    return pod, clock
+
+
+async def told_until(cluster, pod):
+    found = await cluster.client.get(resources.PODS, objects.name(pod), "jobs")
+    return objects.seconds(objects.annotations(found)[NOTICE])
+
+
+async def test_promise_3_a_job_that_may_be_evicted_only_after_its_deadline_still_gets_its_notice(cluster, sim, referee):
+    pod, clock = await waited_for(cluster, sim, owner_spec={"backoffLimit": 0})
+    clock.skip(86400 + 60)
+    await driving.rollout(cluster, check=lambda status: status["deadline"]["announced"])
+    clock.skip(3 * 86400)
+    await driving.rollout(cluster, "Blocked", says="drain.evictOwnerless")
+
+    consented_at = int(clock())
+    await driving.edit_policy(cluster, drain={"evictOwnerless": True})
+    assert await eventually(lambda: told_until(cluster, pod)) >= consented_at + 86400
+    await driving.rollout(cluster, "Waiting")
+    assert sim.host("gpu-1").workloads == (objects.name(pod),)
+    clock.skip(86400 + 60)
+    await driving.rollout(cluster, "Complete")
+
+
+async def test_promise_3_a_notice_that_could_not_be_written_is_written_again(cluster, sim, referee, proxy):
+    pod, clock = await waited_for(cluster, sim, proxy.url)
+    await eventually(lambda: driving.events(cluster, "WaitedFor"))
+    failures = proxy.inject(500, "PATCH", f"/pods/{objects.name(pod)}", times=2)
+    clock.skip(86400 + 60)
+    assert await eventually(lambda: told_until(cluster, pod)) > clock() + 86000
+    assert not failures.left
