@@ -99,9 +99,19 @@ class _Follower:
             each if each.soaked or each.node in taken else self._watched(each) for each in self._canaries.values()
         )
         rollout = rollout.with_status(in_flight=slots, canaries=tuple(filter(None, watched)), canary_jobs=self._jobs)
+        self._note_failed_visits()
         if self._failure and not toolkit_records.has_failed(rollout):
             return Rollout(rollout.obj, rollout.spec.but(failure=self._failure), rollout.status)
         return rollout
+
+    def _note_failed_visits(self) -> None:
+        """A driver's visit may have brought the toolkit along. Taking that driver back must not set it free."""
+        for name, (_, slot) in self._fleet.slots.items() if not toolkit_records.is_return(self._rollout) else ():
+            node = self._node(name, slot.uid) if slot.failed else None
+            if node and node.ready and not node.driver_trouble and toolkit_records.is_updated(node, self._toolkit):
+                is_ours = self._fleet.policy_of(node) is self._policy
+                if is_ours and (trouble := self._trouble(node, gpus=0)):
+                    self._note_failure(name, trouble)
 
     def _moved(self, slot: Slot) -> Slot | None:
         """None once the node needs its slot no more."""

@@ -446,6 +446,20 @@ def test_a_drain_brings_no_toolkit_that_came_after_its_approval(later):
     assert state(model).commands == (f"gpuguard rollout approve {FIRST}",)
 
 
+@pytest.mark.parametrize(("bad", "toolkits"), [(NEW, [OLD] * 3), ("595", [NEW] * 3)], ids=["toolkit", "driver"])
+def test_promise_9_a_toolkit_that_failed_a_drivers_visit_goes_no_further_when_the_driver_is_taken_back(bad, toolkits):
+    model = changed()
+    model.bad.add(bad)
+    model.change_driver("595")
+    model.pass_minutes(40)
+    assert model.rollout.status.phase == Phase.HALTED
+
+    model.change_driver("580")
+    model.pass_minutes(40)
+    assert (model.rollout.status.phase, model.versions()) == (Phase.COMPLETE, toolkits)
+    assert state(model).phase == (Phase.HALTED if bad == NEW else Phase.COMPLETE)
+
+
 def test_a_toolkit_change_neither_lifts_a_drivers_halt_nor_opens_a_rollout_for_it():
     model = ToolkitModel()
     model.bad.add("595")
