@@ -50,6 +50,6 @@ class AmdModel(Model):
         """It loads only the Module's version, so an earlier one does not come back from a reboot."""
         wanted, boot = objects.labels(host.obj)[VERSION], host.obj["status"]["nodeInfo"]["bootID"]
         loaded = self.module_of(host) if wanted else None
-        loaded = wanted if wanted == self.module else loaded
+        loaded = wanted if wanted == self.module and wanted not in self.bad else loaded
         self.snapshot.put(builders.loaded_module(host.name, loaded and f"amd:os-{loaded}", bootId=boot, **IDENTITY))
         self.patch(host, {"metadata": {"labels": {READY: "" if loaded else None}}})

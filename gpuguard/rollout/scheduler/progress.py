@@ -76,6 +76,7 @@ class _Ledger:
             slot = slot.but(stage=Stage.FAILED, message=message)
         elif found and found.attempt >= slot.attempt:
             slot = slot.but(
+                inherited=slot.inherited and not (found.failed and self._was_trying_our_driver(slot, node)),
                 stage=found.stage,
                 since=objects.timestamp(found.since),
                 message=found.reason if found.failed else message or found.reason,
@@ -130,6 +131,11 @@ class _Ledger:
             updated=updated,
             seconds_per_node=round(seconds / updated) if self._durations else status.seconds_per_node,
         )
+
+    def _was_trying_our_driver(self, slot: Slot, node: NodeView) -> bool:
+        """KMM can load only the newest driver, so a node that was taken for an earlier one may get it unapproved."""
+        is_at_risk = not slot.failed and slot.stage in STAGES and STAGES[slot.stage].risks_new_driver
+        return is_at_risk and self._stands_still and changes.is_met_on(node, self._rollout.spec)
 
     def _count_as_lost(self, slot: Slot) -> None:
         """Node repair deletes a node that a driver has killed, sooner than any stage times out."""

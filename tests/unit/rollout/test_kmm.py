@@ -180,3 +180,18 @@ def test_kmm_is_woken_when_a_cordon_comes_and_goes_during_load():
         marks.append(host.obj["metadata"]["labels"][names.WAKE])
 
     assert marks[0] != marks[1] != marks[2]
+
+
+def test_promise_9_an_unapproved_driver_that_fails_on_a_node_that_had_to_load_it_has_failed():
+    model = AmdModel()
+    first, second = model.add_node("a0"), model.add_node("a1")
+    model.add_policy({"approval": "Manual", "reboot": "Always", "imageCheck": False})
+    model.bad.add("bad")
+    model.change_module("595")
+    model.reconcile()
+    model.snapshot.put(builders.patched(model.rollout.obj, {"spec": {"approved": True}}))
+    run_until(model, first, "Reboot")
+    model.change_module("bad")
+
+    assert (model.run(hours=1), stage_of(first), model.module_of(second)) == ("Halted", "Failed", "580")
+    assert (model.rollout.spec.to_version, model.rollout.status.halt[:9]) == ("bad", "a0 failed")
