@@ -95,7 +95,7 @@ def described(fleet: Fleet, rollout: Rollout, found: expedite.Preview, *, early:
         )
     gates = schedule.gates_of(fleet, rollout)
     if found.in_the_way:
-        yield "As things stand it cannot finish by then, and expediting changes none of this:"
+        yield "It can be hurried, but as things stand it cannot finish by then:"
         yield from ("  - " + reason for reason in found.in_the_way)
     elif gates:
         yield "It can finish by then only if its gates are open."

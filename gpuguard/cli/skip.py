@@ -15,6 +15,9 @@ async def hand_over(context: Context, name: str) -> None:
     """The rollouts are written first, so that a run that is cut short can be repeated."""
     fleet = Fleet(context.snapshot)
     rollouts = [rollout for rollout, slot in fleet.visitors.get(name, ()) if slot.failed]
+    if not rollouts and name in fleet.slots:
+        refusal = f"{name} is in flight, and can be skipped only once it has failed. To see what it waits for, run"
+        common.fail(messages.offer(refusal, f"gpuguard why {name}"))
     if not rollouts:
         refusal = f"no rollout has a failed node named {name}. To keep rollouts away from a node, run"
         common.fail(messages.offer(refusal, "kubectl label node NODE gpuguard.io/skip=true"))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpuguard.api import durations, spec
-from gpuguard.api.record import Rollout
+from gpuguard.api.record import Rollout, Stage
 from gpuguard.basics import objects
 from gpuguard.explain import waits
 from gpuguard.explain.bills import Finish
@@ -51,6 +51,9 @@ def remaining(fleet: Fleet, rollout: Rollout, now: float) -> int | None:
     working = [slot for slot in status.in_flight if not slot.failed]
     to_come = max(status.total - status.updated - len(status.in_flight) - status.blocked_count - status.ahead, 0)
     if guide is None or not (working or to_come):
+        return None
+    nodes = (fleet.snapshot.node(slot.node) for slot in working if slot.stage != Stage.REBOOT)
+    if any(node and not node.ready for node in nodes):  # Nobody knows when it will be back.
         return None
     per_node, width = guide.status.seconds_per_node, lanes(fleet, rollout)
     spent = (now - (objects.seconds(slot.started_at) or now) for slot in working)

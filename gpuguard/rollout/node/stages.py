@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpuguard.api import names
 from gpuguard.api.record import Rollout, Slot, Stage
 from gpuguard.api.stage_table import STAGES
-from gpuguard.basics import messages
+from gpuguard.basics import messages, objects
 from gpuguard.cluster import kueue
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.rollout import drivers
@@ -140,7 +140,10 @@ def _within_timeout(visit: Visit, step: Step) -> Step:
         return step
     cause = _unfinished(step)
     if not visit.node.ready and visit.journal.stage != Stage.REBOOT:  # What the stage awaits is only a symptom.
-        cause = messages.see(NOT_READY, f"kubectl describe node {visit.node.name}")
+        limit = (
+            f", and its stage times out at {objects.timestamp(visit.deadline)}" if visit.now < visit.deadline else ""
+        )
+        cause = messages.see(NOT_READY + limit, f"kubectl describe node {visit.node.name}")
     if visit.now < visit.deadline:
         return Wait(cause, min(step.until or visit.deadline, visit.deadline)) if isinstance(step, Wait) else step
     reason = f"{visit.journal.stage} timed out: " + cause

@@ -212,7 +212,9 @@ def test_a_node_that_dies_while_its_driver_loads_is_not_blamed_on_the_driver_and
     model.reconcile()
     dead = model.snapshot.node("n0")
     waiting = stages.decide(fleet(model), dead, for_node(fleet(model), dead, model.now, 0), model.now)
-    assert waiting.reason.startswith("the node is not ready")
+    assert waiting.reason.startswith(
+        f"the node is not ready, and its stage times out at {objects.timestamp(waiting.until)}"
+    )
     assert model.run() == "Halted"
 
     why = node_report.why(Inspection(fleet(model), model.now), model.snapshot.node("n0"), Evidence())
@@ -242,3 +244,14 @@ def test_a_policy_is_not_ready_while_a_node_is_in_flight_for_a_rollout_that_is_g
 
     assert (state.conditions[0].type, state.conditions[0].status) == ("Ready", "False")
     assert "n0" in state.message
+
+
+def test_no_time_is_promised_while_a_node_in_flight_is_down():
+    def seconds_left():
+        return status.build(Inspection(Fleet(model.snapshot), model.now)).rollouts[0].seconds_remaining
+
+    model = fleet_of(3, {})
+    run_until(model, model.hosts["n1"], Stage.LOAD)
+    assert seconds_left()
+    model.set_ready(model.hosts["n1"], False)
+    assert seconds_left() is None
