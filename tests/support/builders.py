@@ -109,7 +109,8 @@ def asking(resource, amount=1):
 
 
 def job(name, node, gpus=1, started=0, **metadata):
-    return pod(name, node, started, metadata=metadata, spec={"containers": asking("nvidia.com/gpu", gpus)})
+    containers = asking("nvidia.com/gpu", gpus) if gpus else [{"name": "main"}]
+    return pod(name, node, started, metadata=metadata, spec={"containers": containers})
 
 
 def task(kind, node, finished):

@@ -52,7 +52,8 @@ def visible(devices):
         ({}, {"extendedResourceClaimStatus": {"resourceClaimName": "nv"}}, True),
         ({"resourceClaims": [{"name": "c", "resourceClaimName": "unreadable"}]}, {}, True),
         ({"resourceClaims": [{"name": "c", "resourceClaimName": "nic"}]}, {}, False),
-        ({"containers": asking("nvidia.com/gpu", 0)}, {}, False),
+        ({"containers": asking("nvidia.com/gpu", 0)}, {}, True),  # The driver manager would evict it.
+        ({"containers": asking("amd.com/gpu", 0)}, {}, False),
         ({"containers": asking("nvidia.com/hostdev")}, {}, False),
         (visible("void"), {}, False),
         (GPU, {"phase": "Succeeded"}, False),

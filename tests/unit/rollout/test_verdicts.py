@@ -128,7 +128,7 @@ def test_promise_9_losing_one_object_lifts_no_failure(kind):
     delete(model, kind, next(iter(model.snapshot.resources[kind])))
     pass_time(model)
     assert (verdicts(model), versions(model).count("bad"), joining(model)) == ({"bad": "Failed"}, 1, "580")
-    assert phases(model) in ({"default-1": Phase.HALTED}, {"default-2": Phase.AWAITING_APPROVAL})
+    assert list(phases(model).values()) == [Phase.HALTED]
 
 
 @pytest.mark.parametrize("state", ["failed", "unapproved"])
