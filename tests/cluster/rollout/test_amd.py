@@ -86,3 +86,23 @@ async def test_a_node_unloaded_when_the_window_closes_is_brought_back_and_reboot
     clock.skip(23 * 3600)
     await driving.rollout(cluster, "Complete", says="1 node updated")
     assert (sim.host("amd-1").driver, sim.host("amd-1").reboots) == (AMD_NEW, 1)
+
+
+async def test_promise_9_a_driver_that_a_node_had_to_load_unapproved_halts_when_it_fails(cluster, sim, referee):
+    nodes = await sim.add_nodes(2, vendor="amd")
+    await sim.install_amd(AMD_OLD)
+    clock = await driving.start(cluster)
+    await driving.policy(cluster, approval="Manual")
+    await sim.amd.set_driver(version=AMD_NEW)
+    await driving.rollout(cluster, "AwaitingApproval")
+    with sim.hold("boot") as boot:
+        await driving.cli(cluster, "rollout", "approve")
+        node = await boot.reached()
+        await sim.amd.set_driver(version="30.40.bad")
+        await driving.rollout(cluster, "AwaitingApproval", "default-2")
+    await driving.rollout(cluster, check=lambda status: status["inFlight"][0]["stage"] == "Load")
+    clock.skip(3600)
+    await driving.rollout(cluster, "Halted", "default-2", says=f"{node} failed")
+
+    await driving.cli(cluster, "rollout", "undo")
+    await sim.until(lambda: all(sim.host(name).gpu_works for name in nodes))

@@ -84,3 +84,18 @@ async def test_an_undo_holds_when_gitops_writes_the_driver_back(cluster, sim, re
     assert "default-1 undone again" in await driving.cli(cluster, "rollout", "undo")
     await driving.rollout(cluster, "Superseded", "default-3")
     assert (await asked_for(cluster))[0] == OLD
+
+
+async def test_promise_9_deleting_a_rollout_starts_no_second_canary(cluster, sim, referee):
+    await sim.add_nodes(3)
+    await sim.install_nvidia(OLD)
+    clock = await driving.start(cluster)
+    await driving.policy(cluster, maxUnavailable=2, canary={})
+    await sim.nvidia.set_driver(version=BAD)
+    await driving.stage(cluster, "gpu-1", "Load")
+    await sim.until(lambda: sim.pods("gpu-1", "nvidia-driver"))
+    await cluster.client.delete(resources.ROLLOUTS, "default-1")
+    await driving.rollout(cluster, check=lambda status: status["inFlight"])
+    clock.skip(3600)
+    await driving.rollout(cluster, "Halted", says="canary gpu-1 failed")
+    assert driving.drivers(sim, ["gpu-2", "gpu-3"]) == [OLD, OLD]

@@ -4,6 +4,7 @@ import json
 
 from gpuguard.kube import resources
 from tests.support import driving, eventually
+from tests.support.driving import NEW, OLD
 from tests.support.observing import delete, operand_uids, running
 
 TOOLKIT, PLUGIN, FIRST = "nvidia-container-toolkit-daemonset", "nvidia-device-plugin-daemonset", "default-toolkit-1"
@@ -103,3 +104,19 @@ async def test_a_stopped_refresh_is_reported_and_an_uninstall_lets_no_held_toolk
     assert (await cluster.client.get(resources.DAEMON_SETS, TOOLKIT, "gpu-operator"))["spec"]["updateStrategy"] == {
         "type": "OnDelete"
     }
+
+
+async def test_promise_9_undoing_a_driver_takes_back_the_toolkit_that_failed_its_visit(cluster, sim, referee):
+    await sim.add_nodes(2)
+    await sim.install_nvidia(OLD)
+    clock = await driving.start(cluster)
+    await driving.policy(cluster)
+    await sim.nvidia.patch({"driver": {"version": NEW}, "toolkit": {"version": "v2.missing"}})
+    await driving.rollout(cluster, check=lambda status: "ErrImagePull" in status["inFlight"][0]["message"])
+    clock.skip(3600)
+    await driving.rollout(cluster, "Halted", FIRST, says="gpu-1 failed")
+
+    await driving.cli(cluster, "rollout", "undo", "default-1")
+    await driving.rollout(cluster, "Complete", "default-2")
+    await driving.rollout(cluster, "Halted", FIRST)
+    assert not any("missing" in pod["spec"]["containers"][0]["image"] for pod in sim.pods(prefix=TOOLKIT))
