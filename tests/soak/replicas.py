@@ -9,8 +9,6 @@ import time
 import traceback
 from unittest import mock
 
-import uvloop
-
 from gpuguard.api.settings import Settings
 from gpuguard.controller import main
 from gpuguard.kube import errors, resources
@@ -36,7 +34,7 @@ class Thread(logging.Handler):
         self._settings, self._kubeconfig = Settings.model_validate_json(gpuguard.settings_json), kubeconfig
         self._lines, self._killed, self._awake = [], False, threading.Event()
         self._awake.set()
-        self._loop = uvloop.new_event_loop()
+        self._loop = asyncio.new_event_loop()  # As in production: only the webhook runs on uvloop.
         self._life = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, daemon=True)
 
