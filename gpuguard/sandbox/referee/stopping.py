@@ -11,6 +11,7 @@ from gpuguard.sandbox.sim import Fact
 from gpuguard.sandbox.sim.objects import has_finished
 
 _AT_WORK = ("Progressing", "Waiting", "Blocked")
+_STOPPED = ("workload-stopped", "workload-found-stopped")
 
 
 def breaches(facts: Sequence[Fact], record: Record) -> Iterator[Breach]:
@@ -44,7 +45,7 @@ def _is_closed(node: Version) -> bool:
 
 def _stopping_on(scene: Scene, node: str, facts: Sequence[Fact]) -> Iterator[str]:
     """A pod with a claim outlives its processes until the DRA plugin is back, and for that the node has to be open."""
-    stopped = {fact.subject for fact in facts if fact.kind == "workload-stopped" and fact.at < scene.now}
+    stopped = {fact.subject for fact in facts if fact.kind in _STOPPED and fact.at < scene.now}
     for uid in scene.evicted:
         pod = scene.pods[uid]
         is_there = node_of(pod.obj) == node and not pod.deleted and not has_finished(pod.obj)

@@ -146,6 +146,8 @@ class Pod:
                 await self.host.world.activity.sleep(min(saving, grace))
             if self.role == "workload":
                 self.host.record("workload-stopped", self.name)
+        elif self.role == "workload":
+            self.host.record("workload-found-stopped", self.name)  # A power cut may have ended it.
         self.stopping_gracefully = True
         await activity.cancel(self._running)
         if self._has_claims and self._has_started:  # Only the plugin that prepared a device can release it.

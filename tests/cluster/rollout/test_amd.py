@@ -1,6 +1,7 @@
 """AMD's stages."""
 
 from gpuguard.kube import resources
+from gpuguard.sandbox.sim.jobs import STOP_SECONDS
 from tests.support import driving
 from tests.support.driving import AMD_NEW, AMD_OLD, NEW, OLD
 
@@ -45,6 +46,22 @@ async def test_a_node_that_lost_its_old_driver_to_a_power_cut_does_not_wait_for_
 
     await driving.rollout(cluster, "Complete")
 
+    await sim.until(lambda: sim.host("amd-1").driver == AMD_NEW and sim.host("amd-1").workloads)
+
+
+async def test_a_power_cut_in_mid_drain_leaves_no_claim_holder_to_wait_for(cluster, sim, referee):
+    await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD, dra=True)
+    await sim.run_jobs(claim=True, spec={"terminationGracePeriodSeconds": 3600}, annotations={STOP_SECONDS: "3600"})
+    await driving.start(cluster)
+    await driving.policy(cluster)
+    await sim.amd.set_driver(version=AMD_NEW)
+    await sim.until(lambda: any(pod.deleted and pod.role == "workload" for pod in sim.host("amd-1").pods.values()))
+
+    await sim.host("amd-1").power_off()
+    await sim.host("amd-1").power_on()
+
+    await driving.rollout(cluster, "Complete")
     await sim.until(lambda: sim.host("amd-1").driver == AMD_NEW and sim.host("amd-1").workloads)
 
 
