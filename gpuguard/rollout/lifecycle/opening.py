@@ -230,6 +230,9 @@ def _described(fleet: Fleet, policy: Policy, owner: Obj, found: list[Need], spec
     known = (each for each in reversed(policy.status.history) if each.owner == spec.owner)
     earlier = next((each for each in known if need.runs in each.targets.values()), None)
     previous = earlier.settings if earlier else None
+    if previous and old and need.daemon:
+        by_version = vendor.settings_for(owner | {"spec": previous}, old)
+        previous = _as_they_ran(previous, by_version, need.daemon.template_at(need.revision))
     if previous is None and old not in ("", new) and (by_version := vendor.settings_for(owner, old)):
         previous = diff.mask(diff.merged(vendor.driver_settings(owner), by_version))
     return spec.but(
@@ -241,3 +244,11 @@ def _described(fleet: Fleet, policy: Policy, owner: Obj, found: list[Need], spec
         previous_settings=previous,
         previous_operator=earlier.operator if earlier else "",
     )
+
+
+def _as_they_ran(noted: Obj, by_version: Obj, template: Obj) -> Obj:
+    """Settings that were noted while the operator lagged ask for a later driver than that of the template."""
+    corrected = diff.merged(noted, by_version)
+    images = " ".join(container.get("image", "") for container in template["spec"]["containers"])
+    is_ahead = any(change.old and str(change.old) not in images for change in diff.between(noted, corrected))
+    return corrected if is_ahead else noted

@@ -13,7 +13,7 @@ from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import containment, undo
 from tests.support import builders
 from tests.support.fleets import DRIVER, TOOLKIT
-from tests.support.model import AS_ADMITTED
+from tests.support.model import AS_ADMITTED, Model
 from tests.support.toolkit_model import NEW, OLD, ToolkitModel
 from tests.unit.rollout.test_pins import edit, fleet_of, halted, joining, pass_time, record, recreated, versions
 from tests.unit.rollout.test_verdicts import delete, delete_node, phases, restore, rewrite_driver, undone, verdicts
@@ -281,3 +281,20 @@ def test_a_later_pools_toolkit_waits_for_a_pool_whose_nodes_left_without_trying_
     model.join("fresh")
     model.pass_minutes(10)
     assert model.versions()[-2:] == [NEW, NEW]
+
+
+@pytest.mark.parametrize("tries", [["595"], ["595", "600"]], ids=" then ".join)
+def test_an_undo_goes_back_to_what_ran_though_the_operator_was_behind_when_the_policy_came(tries):
+    model = Model()
+    model.add_node("a")
+    owners = model.snapshot.resources["ClusterPolicy"]
+    model.snapshot.put(builders.patched(owners["cluster-policy"], {"spec": {"driver": {"version": "595"}}}))
+    model.add_policy({"approval": "Manual"})
+    pass_time(model, 2)
+    for version in tries:
+        model.change_driver(version)
+        pass_time(model, 2)
+
+    patch = undo.settings_patch(model.rollout, owners["cluster-policy"], model.snapshot)
+
+    assert patch == {"driver": {"version": "580"}}
