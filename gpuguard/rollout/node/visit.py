@@ -104,7 +104,9 @@ class Visit:
 
     @property
     def rebooted(self) -> bool:
-        return self.node.boot_id != (self.instructions.slot or self.journal).boot_id
+        """In the journal's attempt. The slot of a later one may have been made after the reboot."""
+        slot = self.instructions.slot
+        return self.node.boot_id != (slot if slot and slot.attempt <= self.journal.attempt else self.journal).boot_id
 
     @property
     def may_be_rebooting(self) -> bool:

@@ -87,6 +87,8 @@ class _Ledger:
                 self._passed_over.append(
                     Waiting(node=slot.node, reason=found.reason or GIVEN_BACK, kind=kind, kept_by=found.kept_by)
                 )
+        elif found:  # The earlier attempt has a task to see through first.
+            slot = slot.but(message=message)
         if slot.inherited and found and slot.stage != Stage.RELEASE and not self._stands_still:
             slot = _renewed(self._fleet, self._rollout, slot, node, found.stopped, self._now)
             self._restarted.append(node)

@@ -10,11 +10,13 @@ from gpuguard.rollout import in_memory
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import stop_reasons, undo
 from gpuguard.rollout.node import instructions, stages
+from gpuguard.rollout.scheduler import progress
 from gpuguard.rollout.scheduler.budget import Budget
 from gpuguard.rollout.state.steps import Delete, Wait, Write
 from tests.support import builders
 from tests.support.jobs import hold_in_evict
 from tests.support.model import Job, rolling, run_until, stage_of
+from tests.unit.rollout.test_pins import pass_time
 
 
 def next_step(model, host, awake_since=0):
@@ -224,3 +226,33 @@ def test_each_node_in_flight_learns_of_a_standstill_that_began_while_the_others_
     model.snapshot.unsettled["op/driver"] = "it keeps changing"
 
     assert "it keeps changing" in stop_reasons.find(fleet, rollout).reason
+
+
+@pytest.mark.parametrize("version", ["580", "600"], ids=["back", "onward"])
+@pytest.mark.parametrize("away", [0, 1, 5], ids="away-{}-minutes".format)
+@pytest.mark.parametrize("stage", ["Reboot", "Load"])
+def test_promise_6_a_visit_follows_a_change_made_while_the_controller_was_away(stage, away, version, monkeypatch):
+    model, [host] = rolling(1, reboot="Always")
+    run_until(model, host, stage)
+    for _ in range(away):
+        model.tick()
+    model.change_driver(version)
+    with monkeypatch.context() as held_up:  # The records get ahead of the node, as when its writes meet conflicts.
+        held_up.setattr(model, "_advance_node", lambda fleet, host: True)
+        model.reconcile()
+
+    pass_time(model, 15)
+
+    assert (model.version_of(host), stage_of(host), model.rollout.status.phase) == (version, None, "Complete")
+
+
+def test_promise_8_a_new_attempt_says_what_the_earlier_one_is_still_waiting_for():
+    model, [host] = rolling(1, reboot="Always")
+    run_until(model, host, "Reboot")
+    model.change_driver("600")
+    pass_time(model, 1)
+    reason = next_step(model, host).reason
+
+    rollout = progress.follow(Fleet(model.snapshot), model.rollout, {host.name: reason}, set(), model.now)
+
+    assert [(slot.attempt, slot.message) for slot in rollout.status.in_flight] == [(2, reason)]
