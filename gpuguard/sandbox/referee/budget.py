@@ -14,6 +14,7 @@ from gpuguard.sandbox.referee.record import (
     Breach,
     Record,
     Version,
+    cordon_is_wanted,
     is_claimed,
 )
 from gpuguard.sandbox.sim.objects import is_ready
@@ -95,6 +96,8 @@ def breaches(record: Record) -> Iterator[Breach]:
     fleet = Fleet()
     for version in record.versions:
         taken = version.kind == "Node" and record.by_gpuguard(version) and _is_out(version)
+        if taken and STAGE not in version.labels and cordon_is_wanted(version):
+            taken = False  # It only lifted its fence from under someone's cordon.
         needs_a_slot = taken and fleet.is_in_service(version.name)
         had_a_stage = version.name in fleet.nodes and STAGE in fleet.nodes[version.name].labels
         fleet.advance(version)

@@ -79,6 +79,12 @@ def is_claimed(node: Version) -> bool:
     )
 
 
+def cordon_is_wanted(node: Version) -> bool:
+    """Whether someone else relies on the cordon by now, whoever made it."""
+    others = set(node.obj.get(CORDONED_BY, ())) - {"gpuguard", "driver-manager"}
+    return bool(node.obj["spec"].get("unschedulable") and (others or is_claimed(node)))
+
+
 class Write(NamedTuple):
     """A request of gpuguard's that the API server's audit log shows to have succeeded."""
 

@@ -13,6 +13,7 @@ from gpuguard.sandbox.referee.record import (
     Breach,
     Record,
     Version,
+    cordon_is_wanted,
     is_claimed,
 )
 
@@ -57,7 +58,7 @@ def breaches(record: Record) -> Iterator[Breach]:
                 visit.before.pop(_CORDON, None)  # Admission saw that its owner lifted it.
             if not _in_flight(new):
                 del flights[new.uid]
-                if _cordon_is_wanted(old) or (_CORDON in after and is_claimed(old)):
+                if cordon_is_wanted(old) or (_CORDON in after and is_claimed(old)):
                     visit.before[_CORDON] = "on"
                     visit.theirs.discard((_CORDON, None))
                 for difference in visit.differences(after) if record.by_gpuguard(new) else ():
@@ -82,12 +83,6 @@ def unfinished(record: Record) -> Iterator[Breach]:
         ours = (f"label {STAGE}", f"annotation {JOURNAL}", "annotation gpuguard.io/fence", *_OWN_TAINTS)
         if not node.deleted and (left := [key for key in _marks(node) if key.startswith(ours)]):
             yield Breach(6, node.name, f"{node.name} still has the {' and the '.join(left)}")
-
-
-def _cordon_is_wanted(node: Version) -> bool:
-    """Whether someone else relies on the cordon by now, whoever made it."""
-    others = set(node.obj.get(CORDONED_BY, ())) - {"gpuguard", "driver-manager"}
-    return bool(node.obj["spec"].get("unschedulable") and (others or is_claimed(node)))
 
 
 def _journal(node: Version) -> str | None:

@@ -5,7 +5,17 @@ import json
 import pytest
 
 from gpuguard.sandbox.referee import budget, hosts, restoration
-from gpuguard.sandbox.referee.record import FENCE_TAINT, FENCED, JOURNAL, SKIP, STAGE, Record, Version, Write
+from gpuguard.sandbox.referee.record import (
+    CORDONED_BY,
+    FENCE_TAINT,
+    FENCED,
+    JOURNAL,
+    SKIP,
+    STAGE,
+    Record,
+    Version,
+    Write,
+)
 from gpuguard.sandbox.sim import Fact
 
 UPGRADE_TAINT = {"key": "amd-gpu-driver-upgrade", "effect": "NoSchedule"}
@@ -223,6 +233,17 @@ def test_a_cordon_that_its_owner_lifted_in_flight_must_go(stays):
     story.gpuguard_sets("gpu", unschedulable=stays)
 
     assert len(list(restoration.breaches(story.record()))) == stays
+
+
+@pytest.mark.parametrize(("owner", "count"), [("kubectl", 0), ("gpuguard", 1)])
+def test_a_cordon_that_outlasts_a_fence_is_charged_to_whoever_made_it(owner, count):
+    story = Story({"busy": {}, "fenced": {}})
+    story.gpuguard_sets("busy", "Load", unschedulable=True)
+    story.someone_sets("fenced", annotations={FENCED: "now"}, unschedulable=True)
+    story.gpuguard_sets("fenced", unschedulable=True)
+    story.record().versions[-1].obj[CORDONED_BY] = [owner]
+
+    assert len(list(budget.breaches(story.record()))) == count
 
 
 @pytest.mark.parametrize("is_theirs", [True, False])
