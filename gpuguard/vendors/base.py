@@ -64,6 +64,8 @@ class Module:
     unloaded: bool
     is_configured: bool = False
     """Whether the loader has taken on a version for this node, loaded or not."""
+    configurations: int = 0
+    """It rises each time that the loader changes what it wants for this node."""
     barred_by: tuple[str, ...] = ()
     """The keys of the taints under which the loader passes the node over."""
     tolerates_cordon: bool = False

@@ -203,9 +203,10 @@ class ModuleDriver(NodeDriver):
         """Have a label follow the taints that bar the node, as Kubernetes' do for a while after a reboot.
 
         KMM before v2.4.0 looks at a node again only when a label changes or the last taint goes, and ours stays.
+        The label follows KMM's own changes too, because KMM may have seen a taint that came and went between our looks.
         """
-        barred_by = " ".join(self.module.barred_by)
-        mark = f"{zlib.crc32(barred_by.encode()):08x}"
+        state = " ".join([*self.module.barred_by, str(self.module.configurations)])
+        mark = f"{zlib.crc32(state.encode()):08x}"
         return None if self.node.labels.get(names.WAKE) == mark else Write(visit.edit.waking(mark).patch())
 
     @property

@@ -68,9 +68,7 @@ def evict(visit: Visit) -> Step:
     stopping = [pod for pod in node_drain.leaving if pod.terminating]
     grace_ends = _end_of_grace(visit, stopping)
     if visit.instructions.stop_reason:
-        if (
-            visit.instructions.slot and now < grace_ends
-        ):  # The rollout may go on by then, and these pods are lost either way.
+        if now < grace_ends:  # The rollout may go on by then, and these pods are lost either way.
             return Wait(f"waiting for {drain.listed(stopping)} to stop", grace_ends)
         return visit.give_back(visit.instructions.stop_reason)
     if step := _step_to_spare_jobs(visit):

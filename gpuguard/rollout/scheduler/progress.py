@@ -75,8 +75,9 @@ class _Ledger:
         if found is None and node.in_flight:
             slot = slot.but(stage=Stage.FAILED, message=message)
         elif found and found.attempt >= slot.attempt:
+            is_still_inherited = slot.inherited and not (found.failed and self._was_trying_our_driver(slot, node))
             slot = slot.but(
-                inherited=slot.inherited and not (found.failed and self._was_trying_our_driver(slot, node)),
+                inherited=is_still_inherited or (found.failed and self._was_left_unrepaired(slot, node)),
                 stage=found.stage,
                 since=objects.timestamp(found.since),
                 message=found.reason if found.failed else message or found.reason,
@@ -138,6 +139,11 @@ class _Ledger:
         """KMM can load only the newest driver, so a node that was taken for an earlier one may get it unapproved."""
         is_at_risk = not slot.failed and slot.stage in STAGES and STAGES[slot.stage].risks_new_driver
         return is_at_risk and self._stands_still and changes.is_met_on(node, self._rollout.spec)
+
+    def _was_left_unrepaired(self, slot: Slot, node: NodeView) -> bool:
+        """A node that is given back to a driver that had failed on it fails again, which says nothing of ours."""
+        was_called_off = slot.attempt > 1 and slot.given_back and not self._rollout.why_passed_over(slot.node)
+        return was_called_off and not changes.is_met_on(node, self._rollout.spec)
 
     def _count_as_lost(self, slot: Slot) -> None:
         """Node repair deletes a node that a driver has killed, sooner than any stage times out."""

@@ -45,6 +45,7 @@ def module(node: Obj, config: Obj, resources: Resources) -> Module | None:
         loaded_image=objects.dig(entry, "config", "containerImage") if this_boot else None,
         unloaded=not ready and entry is None,
         is_configured=configured is not None,
+        configurations=objects.dig(report, "metadata", "generation", default=0),
         barred_by=_untolerated(node, declared.get("tolerations", []), resources, identity),
         # A node's entry keeps the tolerations that the Module had while their versions still matched.
         tolerates_cordon=_tolerates_cordon(declared) and _tolerates_cordon(configured or declared),

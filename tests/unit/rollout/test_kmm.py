@@ -195,3 +195,19 @@ def test_promise_9_an_unapproved_driver_that_fails_on_a_node_that_had_to_load_it
 
     assert (model.run(hours=1), stage_of(first), model.module_of(second)) == ("Halted", "Failed", "580")
     assert (model.rollout.spec.to_version, model.rollout.status.halt[:9]) == ("bad", "a0 failed")
+
+
+def test_kmm_is_woken_when_it_has_dropped_the_node_over_a_taint_that_we_never_saw():
+    model, marks = AmdModel(), []
+    host = model.add_node("n1")
+    model.add_policy({"imageCheck": False, "reboot": "Never"})
+    model.change_module("595")
+    run_until(model, host, "Load")
+
+    for generation in (2, 4):
+        report = model.snapshot.resources[amd.NODE_MODULES.kind]["n1"]
+        model.snapshot.put(builders.patched(report, {"metadata": {"generation": generation}}))
+        model.reconcile()
+        marks.append(host.obj["metadata"]["labels"][names.WAKE])
+
+    assert marks[0] != marks[1]

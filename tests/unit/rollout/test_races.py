@@ -256,3 +256,27 @@ def test_promise_8_a_new_attempt_says_what_the_earlier_one_is_still_waiting_for(
     rollout = progress.follow(Fleet(model.snapshot), model.rollout, {host.name: reason}, set(), model.now)
 
     assert [(slot.attempt, slot.message) for slot in rollout.status.in_flight] == [(2, reason)]
+
+
+@pytest.mark.parametrize("minutes", [1, 90])
+def test_a_pause_in_a_repair_does_not_blame_the_remedy_for_the_driver_that_had_failed(minutes):
+    model, [host] = rolling(1)
+    model.bad.add("595")
+    assert model.run(hours=2) == "Halted"
+    model.change_driver("600")
+
+    def interrupt_once_begun():
+        if stage_of(host) == "Evict":
+            raise InterruptedError
+
+    model.on_write = interrupt_once_begun
+    with pytest.raises(InterruptedError):
+        pass_time(model, 2)
+    model.on_write = lambda: None
+    model.add_policy({"paused": True})
+    pass_time(model, minutes)
+    assert (model.version_of(host), stage_of(host) in ("Load", "Failed")) == ("595", True)
+    model.add_policy({})
+    pass_time(model, 90)
+
+    assert (model.version_of(host), stage_of(host), model.rollout.status.phase) == ("600", None, "Complete")

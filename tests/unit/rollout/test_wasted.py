@@ -7,6 +7,7 @@ from gpuguard.rollout.fleet import Fleet
 from tests.support import builders
 from tests.support.jobs import SERVING, done, hold_in_evict, pass_time, run, skip, stop_slowly
 from tests.support.model import rolling, stage_of
+from tests.unit.rollout.test_races import next_step
 
 SLOW = {"spec": {"terminationGracePeriodSeconds": 1800}}
 
@@ -96,3 +97,15 @@ def test_no_job_is_evicted_for_a_reboot_that_the_window_would_not_wait_for(hour,
     run(model, hosts, patch=SLOW)
     skip(model, hour)
     assert (model.rollout.status.phase, model.evictions) == (phase, evictions)
+
+
+def test_promise_3_a_node_whose_record_is_lost_stays_closed_until_its_pod_has_stopped():
+    model, [host] = rolling(1)
+    job = run(model, [host], gpus=1, patch=SLOW)
+    stop_slowly(model)
+    model.reconcile()
+    model.snapshot.update(model.rollout.obj, None)
+    assert next_step(model, host).reason.endswith("to stop")
+
+    model.finish(job)
+    assert "Standing down" in next_step(model, host).note
