@@ -30,6 +30,8 @@ async def crash_plugin(run, host):
     async def mend():
         host.corrupt_images -= images
 
+    if host.vendor == "amd" and run.scenario.amd_dra:  # It now needs no slot, which the Node does not show under DRA.
+        run.referee.excuse(4, host.name, f"{host.name} was taken out, which made")
     host.corrupt_images |= images
     for pod in filter(_is_a_plugin, run.sim.pods(host.name)):
         with contextlib.suppress(errors.NotFound):
