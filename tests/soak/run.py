@@ -176,8 +176,9 @@ class Run:
 
     async def _at_rest(self):
         active = await self._active()
+        phases = {each["metadata"]["name"]: each.get("status", {}).get("phase") for each in active}
         for rollout in active:
-            verdict.assert_explained(self, rollout)
+            verdict.assert_explained(self, rollout, phases)
         rolling = {rollout["spec"]["vendor"] for rollout in active}
         for name in self.unfinished_nodes():
             assert self.sim.host(name).vendor in rolling or name in self.obstacles, f"no rollout is seeing to {name}"

@@ -8,13 +8,21 @@ from tests.soak.breakdowns import has_gpus
 _NODE = r"(?:gpu|amd)-\d+"
 
 
-def assert_explained(run, rollout):
-    """A rollout that is not over must be held up by a fault, and by nothing else, and must name it."""
+def assert_explained(run, rollout, phases):
+    """A rollout that is not over must be held up by a fault, and by nothing else, and must name it.
+
+    `phases` are those of all the open rollouts, by name.
+    """
     status = rollout.get("status", {})
     phase, message, slots = status.get("phase"), status.get("message", ""), status.get("inFlight", [])
     if phase in ENDED:
         return
     said = f"{rollout['metadata']['name']} is {phase}: {message}"
+    if rollout["spec"].get("type") == "Toolkit" and (
+        behind := re.search(r"driver of (\S+), which has halted", message)
+    ):
+        assert phases.get(behind[1]) == "Halted", f"that is not so: {said}"  # That rollout has to name the fault.
+        return
     named = re.search(_NODE, message)
     assert named, f"no node is named: {said}"
     for slot in slots:
