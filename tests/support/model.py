@@ -291,7 +291,8 @@ class ModelPass:
 
     async def move_nodes(self):
         fleet, model = self.fleet(), self.model
-        hosts = filter(None, map(model.hosts.get, fleet.slots))
+        in_flight = dict.fromkeys([*fleet.slots, *(node.name for node in fleet.nodes if node.in_flight)])
+        hosts = filter(None, map(model.hosts.get, in_flight))
         return Report(ended={host.name for host in hosts if not model._advance_node(fleet, host)})
 
     async def fence(self, fleet, wanted):

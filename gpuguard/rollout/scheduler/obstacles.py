@@ -1,6 +1,6 @@
 """What keeps a node from starting, whatever room the budget has."""
 
-from gpuguard.api.record import Rollout
+from gpuguard.api.record import Rollout, Stage
 from gpuguard.api.spec import PolicySpec
 from gpuguard.basics import at_hand, messages, objects, words
 from gpuguard.cluster import platforms
@@ -30,8 +30,7 @@ def on_the_node(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     look = f"kubectl describe node {node.name}"
     if reason := sharing.obstacle(fleet, rollout, node):
         return reason
-    is_known = sharing.others(fleet, rollout, node) or ((found := journal.peek(node)) and found.failed)
-    if node.in_flight and not is_known:
+    if node.in_flight and not (sharing.others(fleet, rollout, node) or _cannot_come_back(node)):
         return messages.run("it has a journal from no known rollout", f"gpuguard why {node.name}")
     if not node.ready:
         return messages.run("it is not ready", look)
@@ -67,6 +66,12 @@ def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None
     """The kernel module image that the node is to get, unless it is known to exist."""
     wanted = (driver.unproven_image(rollout, fleet.spec_of(rollout)) for driver in drivers.on_node(node))
     return next(filter(None, wanted), None)
+
+
+def _cannot_come_back(node: NodeView) -> bool:
+    """Whether a node in flight has failed, or has lost the driver that it came back to. It may be taken anew."""
+    found = journal.peek(node)
+    return found is not None and (found.failed or (found.stage == Stage.VERIFY and node.driver_trouble is not None))
 
 
 def _hook_may_have_refused(policy: PolicySpec, reason: str) -> bool:

@@ -14,7 +14,7 @@ from gpuguard.rollout import in_memory
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import opening, stop_reasons, undo
 from tests.support import builders
-from tests.support.amd_model import AmdModel
+from tests.support.amd_model import IDENTITY, READY, AmdModel
 from tests.support.fleets import DRIVER
 from tests.support.model import run_until, stage_of
 from tests.unit.rollout.test_pins import edit, fleet_of, halted, joining, pass_time, record, recreated, versions
@@ -191,6 +191,32 @@ def test_promise_9_a_deleted_rollout_opens_again_with_its_node_in_flight_and_can
     undone(model, model.rollout.name)
     pass_time(model)
     assert (versions(model), any(map(stage_of, model.hosts.values()))) == (["580"] * 3, False)
+
+
+def test_a_node_that_loses_its_old_module_on_its_way_back_from_a_restore_gets_the_new_one_at_once():
+    model = AmdModel()
+    host = model.add_node("n1")
+    model.add_policy({"imageCheck": False, "reboot": "Never"})
+    model.change_module("595")
+
+    def stop_before_the_unload():
+        if stage_of(host) == "Unload":
+            raise InterruptedError
+
+    model.on_write = stop_before_the_unload
+    with pytest.raises(InterruptedError):
+        pass_time(model)
+    restore(model)
+
+    def unload_as_under_a_cordon():
+        if stage_of(host) == "Verify" and model.module_of(host) == "580":
+            model.snapshot.put(builders.loaded_module(host.name, None, **IDENTITY))
+            model.patch(host, {"metadata": {"labels": {READY: None}}})
+
+    model.on_write = unload_as_under_a_cordon
+    pass_time(model, 2)
+
+    assert (model.rollout.status.phase, model.module_of(host), stage_of(host)) == (Phase.COMPLETE, "595", None)
 
 
 def test_a_canary_that_was_in_flight_at_a_restore_is_still_the_canary():
