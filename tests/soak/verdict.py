@@ -46,7 +46,9 @@ def assert_explained(run, rollout, phases):
     if "did not leave within" in message and has_a_spoilt_drain(run, status):
         return
     if budget := re.search(r"maxUnavailable of (\d+)", message):
-        assert sum(_is_out(run, name) for name in run.sim.world.hosts) >= int(budget[1]), f"there is room: {said}"
+        room = int(budget[1]) - sum(_is_out(run, name) for name in run.sim.world.hosts)
+        together = re.search(r"(\d+) nodes must go together", message)
+        assert room < (int(together[1]) if together else 1), f"there is room: {said}"
     assert named[0] in run.obstacles or _stage(run.sim, named[0]) == "Failed", f"that node is no obstacle: {said}"
     assert _is_so(run, named[0], message), f"that is not so: {said}"
 

@@ -107,9 +107,10 @@ class Budget:
         # Nodes in flight first: one that is only out may be waiting for them, to be repaired in its turn.
         ordered = sorted(out, key=lambda name: name not in self._taken[limit])
         users = words.some([f"{name} ({out[name]})" for name in ordered], 1)
-        return messages.offer(
-            f"the {scope} is used up by {users}. More start once that is back. To allow more, run", edit
-        )
+        lack = f"the {scope} is used up by {users}"
+        if len(out) < allowed:
+            lack = f"{wanted} nodes must go together, and part of {lack}"
+        return messages.offer(f"{lack}. More start once that is back. To allow more, run", edit)
 
 
 def sharing_nodes(fleet: Fleet, policy: str) -> list[str]:

@@ -199,6 +199,15 @@ def test_promise_8_a_node_that_is_out_is_told_to_wait_for_the_one_in_flight_and_
     assert "used up by n1 (it is in stage Evict) and 1 more" in Budget(fleet).refusal([model.snapshot.node("n0")])
 
 
+def test_promise_8_a_budget_that_is_only_too_small_for_a_group_is_not_called_used_up():
+    model, (down, *_) = rolling(3, maxUnavailable=2)
+    model.set_ready(down, False)
+
+    refusal = Budget(Fleet(model.snapshot)).refusal([model.snapshot.node("n1"), model.snapshot.node("n2")])
+
+    assert refusal.startswith("2 nodes must go together, and part of the maxUnavailable of 2 is used up by n0 (")
+
+
 def test_promise_4_a_node_that_goes_down_during_the_dry_runs_takes_the_room_of_the_one_chosen(monkeypatch):
     model, hosts = rolling(2)
 
