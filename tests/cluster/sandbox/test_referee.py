@@ -243,10 +243,11 @@ async def test_what_the_job_controller_makes_of_an_eviction_and_a_pod_that_stops
                 await mark(rogue, node, "Evict", True)
                 await evict(rogue, pod)
             await mark(rogue, "gpu-2", None, None)
-        await eventually(failed_for_good)
-        await sim.host("gpu-3").reboot("task", synced=True)
+            await eventually(failed_for_good)
+            await sim.host("gpu-3").reboot("task", synced=True)
 
-        lost, refilled, rebooted = [breach.text for breach in await referee.breaches() if breach.promise == 3]
+            # Still under the hold: the referee dates a write by when it hears of it, which may be after a quick stop.
+            lost, refilled, rebooted = [breach.text for breach in await referee.breaches() if breach.promise == 3]
     assert lost.endswith("was evicted without drain.evictOwnerless, though its Job has no retry left")
     assert refilled.startswith("gpu-2 was opened to new work while jobs/slow-gpu-2")
     assert rebooted.startswith("gpu-3 rebooted under the job jobs/prepare-gpu-3")
