@@ -3,6 +3,7 @@
 It has only what those decisions read: a driver and a validator on each node, jobs, and a scheduler.
 """
 
+import contextlib
 import itertools
 import random
 from dataclasses import dataclass, field
@@ -329,3 +330,16 @@ def run_until(model, host, stage):
             return
         model.tick()
     raise AssertionError(f"{host.name} never waited in {stage}")
+
+
+def interrupt_in(model, host, stage):
+    """Like `run_until`, for a stage in which nothing waits: the pass is cut off at the write that enters it."""
+
+    def interrupt():
+        if stage_of(host) == stage:
+            raise InterruptedError
+
+    before, model.on_write = model.on_write, interrupt
+    with contextlib.suppress(InterruptedError):
+        run_until(model, host, stage)
+    model.on_write = before

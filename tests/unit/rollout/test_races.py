@@ -15,7 +15,7 @@ from gpuguard.rollout.scheduler.budget import Budget
 from gpuguard.rollout.state.steps import Delete, Wait, Write
 from tests.support import builders
 from tests.support.jobs import hold_in_evict
-from tests.support.model import Job, rolling, run_until, stage_of
+from tests.support.model import Job, interrupt_in, rolling, run_until, stage_of
 from tests.unit.rollout.test_pins import pass_time
 
 
@@ -273,15 +273,7 @@ def test_a_pause_in_a_repair_does_not_blame_the_remedy_for_the_driver_that_had_f
     model.bad.add("595")
     assert model.run(hours=2) == "Halted"
     model.change_driver("600")
-
-    def interrupt_once_begun():
-        if stage_of(host) == "Evict":
-            raise InterruptedError
-
-    model.on_write = interrupt_once_begun
-    with pytest.raises(InterruptedError):
-        pass_time(model, 2)
-    model.on_write = lambda: None
+    interrupt_in(model, host, "Evict")
     model.add_policy({"paused": True})
     pass_time(model, minutes)
     assert (model.version_of(host), stage_of(host) in ("Load", "Failed")) == ("595", True)

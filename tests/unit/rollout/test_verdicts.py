@@ -16,7 +16,7 @@ from gpuguard.rollout.lifecycle import opening, stop_reasons, undo
 from tests.support import builders
 from tests.support.amd_model import IDENTITY, READY, AmdModel
 from tests.support.fleets import DRIVER
-from tests.support.model import run_until, stage_of
+from tests.support.model import interrupt_in, run_until, stage_of
 from tests.unit.rollout.test_pins import edit, fleet_of, halted, joining, pass_time, record, recreated, versions
 
 MPS = {"spec": {"template": {"spec": {"nodeSelector": {"nvidia.com/mps.capable": "true"}}}}}
@@ -198,14 +198,7 @@ def test_a_node_that_loses_its_old_module_on_its_way_back_from_a_restore_gets_th
     host = model.add_node("n1")
     model.add_policy({"imageCheck": False, "reboot": "Never"})
     model.change_module("595")
-
-    def stop_before_the_unload():
-        if stage_of(host) == "Unload":
-            raise InterruptedError
-
-    model.on_write = stop_before_the_unload
-    with pytest.raises(InterruptedError):
-        pass_time(model)
+    interrupt_in(model, host, "Unload")
     restore(model)
 
     def unload_as_under_a_cordon():
