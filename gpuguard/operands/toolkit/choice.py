@@ -89,7 +89,8 @@ class Chooser:
             node for node in self._fleet.governed[self._policy.name] if toolkit_records.is_updated(node, self._toolkit)
         )
         taken = {each.node for each in so_far} | {slot.node for slot in self._rollout.status.in_flight}
-        pool = [node for node in (*updated, *behind) if not node.skipped and node.name not in taken]
+        once_each = dict.fromkeys((*updated, *behind))  # A node in a visit can be both.
+        pool = [node for node in once_each if not node.skipped and node.name not in taken]
         pool = canary.eligible(canary_rules(self._fleet, self._rollout), pool)
         if not pool and not so_far:
             cause = "canary.nodeSelector selects none of the policy's nodes"

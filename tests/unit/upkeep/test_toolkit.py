@@ -11,7 +11,7 @@ from gpuguard.operands import toolkit_records
 from gpuguard.rollout.fleet import Fleet
 from tests.support import builders
 from tests.support.fleets import PLUGIN, TOOLKIT
-from tests.support.model import Job
+from tests.support.model import Job, interrupt_in
 from tests.support.toolkit_model import A_DAY, GPU_TEST, NEW, NEWER, OLD, TEST, ToolkitModel
 
 FIRST = "default-toolkit-1"
@@ -431,6 +431,17 @@ def test_a_toolkit_that_changed_with_the_driver_comes_with_its_drain_and_restart
     model.pass_minutes(60)
     assert (model.rollout.status.phase, state(model).phase) == (Phase.COMPLETE, Phase.COMPLETE)
     assert [each for each in model.restarts if each[1] == TOOLKIT] == [(f"n{n}", TOOLKIT, NEW) for n in range(3)]
+
+
+def test_a_node_that_got_its_toolkit_in_a_visit_counts_once_while_the_visit_goes_on():
+    model = changed(1)
+    model.change_driver("595")
+    interrupt_in(model, model.nodes[0], "Verify")
+    model.tick()
+    model._advance_toolkits()
+
+    assert (model.versions(), state(model).phase) == ([NEW], Phase.WAITING)
+    assert state(model).message.startswith("n0: another rollout has it")
 
 
 @pytest.mark.parametrize("later", [60, A_DAY])
