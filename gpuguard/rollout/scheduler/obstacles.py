@@ -10,7 +10,7 @@ from gpuguard.rollout import drivers
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import stop_reasons
 from gpuguard.rollout.scheduler import images, rebootable, sharing
-from gpuguard.rollout.state import cordoned, journal
+from gpuguard.rollout.state import cordoned, health, journal
 
 
 def first(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
@@ -30,8 +30,8 @@ def on_the_node(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     look = f"kubectl describe node {node.name}"
     if reason := sharing.obstacle(fleet, rollout, node):
         return reason
-    if node.in_flight and not (sharing.others(fleet, rollout, node) or _cannot_come_back(node)):
-        return messages.run("it has a journal from no known rollout", f"gpuguard why {node.name}")
+    if node.in_flight and not sharing.others(fleet, rollout, node) and (reason := _unrecorded_visit(node)):
+        return messages.run(reason, f"gpuguard why {node.name}")
     if not node.ready:
         return messages.run("it is not ready", look)
     if activity := node.taken or node.activity:
@@ -68,10 +68,15 @@ def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None
     return next(filter(None, wanted), None)
 
 
-def _cannot_come_back(node: NodeView) -> bool:
-    """Whether a node in flight has failed, or has lost the driver that it came back to. It may be taken anew."""
-    found = journal.peek(node)
-    return found is not None and (found.failed or (found.stage == Stage.VERIFY and node.driver_trouble is not None))
+def _unrecorded_visit(node: NodeView) -> str | None:
+    """A visit that no rollout records has to end first. A node that has failed, or lost its driver, is taken anew."""
+    found, stray = journal.peek(node), "it has a journal from no known rollout"
+    if found is None or found.stage != Stage.VERIFY:
+        return None if found and found.failed else stray
+    if node.driver_trouble:
+        return None
+    trouble = health.trouble(node, found.involved, found.fault)
+    return f"{stray}, and cannot return to service: " + trouble if trouble else stray
 
 
 def _hook_may_have_refused(policy: PolicySpec, reason: str) -> bool:

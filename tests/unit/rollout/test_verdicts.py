@@ -15,7 +15,7 @@ from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import opening, stop_reasons, undo
 from tests.support import builders
 from tests.support.amd_model import IDENTITY, READY, AmdModel
-from tests.support.fleets import DRIVER
+from tests.support.fleets import DRIVER, VALIDATOR
 from tests.support.model import interrupt_in, run_until, stage_of
 from tests.unit.rollout.test_pins import edit, fleet_of, halted, joining, pass_time, record, recreated, versions
 
@@ -210,6 +210,22 @@ def test_a_node_that_loses_its_old_module_on_its_way_back_from_a_restore_gets_th
     pass_time(model, 2)
 
     assert (model.rollout.status.phase, model.module_of(host), stage_of(host)) == (Phase.COMPLETE, "595", None)
+
+
+def test_a_rollout_names_the_fault_that_keeps_a_node_from_coming_back_after_a_restore():
+    model = fleet_of(1)
+    host = model.hosts["default0"]
+    model.change_driver("595")
+    interrupt_in(model, host, "Unload")
+    restore(model)
+    interrupt_in(model, host, "Verify")
+    model.start_pod(host, VALIDATOR, False, 99)
+    pass_time(model, 5)
+
+    status = model.rollout.status
+    assert (status.phase, model.version_of(host), stage_of(host)) == (Phase.BLOCKED, "580", "Verify")
+    assert f"cannot return to service: pod op/{VALIDATOR}" in status.message
+    assert "gpuguard why default0" in status.commands
 
 
 def test_a_canary_that_was_in_flight_at_a_restore_is_still_the_canary():
