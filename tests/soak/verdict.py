@@ -42,6 +42,10 @@ def assert_explained(run, rollout, phases):
         # It comes with that node's drain, so the driver's rollout has to explain the wait.
         assert named[0] in run.unfinished_nodes(), f"that node's driver is not outdated: {said}"
         return
+    if (rollout["spec"].get("type"), phase) == ("Toolkit", "Waiting") and "another rollout has it" in message:
+        assert _stage(run.sim, named[0]), f"that node is not in flight: {said}"
+        assert named[0] in run.victims, f"that node has no reason to stay in flight: {said}"
+        return
     assert phase == "Blocked", said
     if "did not leave within" in message and has_a_spoilt_drain(run, status):
         return
