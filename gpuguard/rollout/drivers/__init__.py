@@ -1,5 +1,6 @@
 """The ways in which a node gets its driver, behind `base.NodeDriver`."""
 
+from gpuguard.api.record import Rollout
 from gpuguard.cluster.nodes import NodeView
 from gpuguard.cluster.pods import Pod
 from gpuguard.rollout.drivers.base import NodeDriver
@@ -11,6 +12,10 @@ KINDS: tuple[type[NodeDriver], ...] = (ModuleDriver, PodDriver)
 
 def on_node(node: NodeView) -> list[NodeDriver]:
     return node.derived(_of)
+
+
+def is_lost_without(node: NodeView, rollout: Rollout) -> bool:
+    return any(driver.is_lost_without(rollout) for driver in on_node(node))
 
 
 def stray_unloader(node: NodeView) -> Pod | None:

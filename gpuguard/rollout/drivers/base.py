@@ -226,6 +226,10 @@ class NodeDriver(ABC):
         """Why it would not come back from a reboot in a visit by these rollouts."""
         return None
 
+    def is_lost_without(self, rollout: Rollout) -> bool:
+        """Whether the old driver has gone and cannot be loaded again, so that only this rollout can bring one."""
+        return False
+
     def unproven_image(self, rollout: Rollout, policy: PolicySpec) -> str | None:
         """An image that has to be known to exist before the old driver goes."""
         return None

@@ -144,6 +144,9 @@ class ModuleDriver(NodeDriver):
             return f"after a reboot, driver {module.requested} would not load again. Roll out {module.target} first"
         return None
 
+    def is_lost_without(self, rollout: Rollout) -> bool:
+        return self._is_changed_by(rollout) and not self.module.ready
+
     def unproven_image(self, rollout: Rollout, policy: PolicySpec) -> str | None:
         is_proven = not policy.image_check or self.module.image in rollout.status.images
         return self.module.image if self._is_changed_by(rollout) and not is_proven else None

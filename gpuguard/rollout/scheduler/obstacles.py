@@ -30,7 +30,7 @@ def on_the_node(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None:
     look = f"kubectl describe node {node.name}"
     if reason := sharing.obstacle(fleet, rollout, node):
         return reason
-    if node.in_flight and not sharing.others(fleet, rollout, node) and (reason := _unrecorded_visit(node)):
+    if node.in_flight and not sharing.others(fleet, rollout, node) and (reason := _unrecorded_visit(rollout, node)):
         return messages.run(reason, f"gpuguard why {node.name}")
     if not node.ready:
         return messages.run("it is not ready", look)
@@ -68,14 +68,14 @@ def unproven_image(fleet: Fleet, rollout: Rollout, node: NodeView) -> str | None
     return next(filter(None, wanted), None)
 
 
-def _unrecorded_visit(node: NodeView) -> str | None:
-    """A visit that no rollout records has to end first. A node that has failed, or lost its driver, is taken anew."""
+def _unrecorded_visit(rollout: Rollout, node: NodeView) -> str | None:
+    """A visit that no rollout records has to end first. A node that cannot come back from it is taken anew."""
     found, stray = journal.peek(node), "it has a journal from no known rollout"
-    if found is None or found.stage != Stage.VERIFY:
-        return None if found and found.failed else stray
-    if node.driver_trouble:
+    if found is None:
+        return stray
+    if found.failed or drivers.is_lost_without(node, rollout):
         return None
-    trouble = health.trouble(node, found.involved, found.fault)
+    trouble = health.trouble(node, found.involved, found.fault) if found.stage == Stage.VERIFY else None
     return f"{stray}, and cannot return to service: " + trouble if trouble else stray
 
 

@@ -6,6 +6,7 @@ from gpuguard.api.record import GIVEN_BACK, Boot, CanaryNode, Phase, Rollout, Sl
 from gpuguard.api.stage_table import STAGES
 from gpuguard.basics import messages, objects, words
 from gpuguard.cluster.nodes import NodeView
+from gpuguard.rollout import drivers
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.lifecycle import canary, changes, stop_reasons, verdicts
 from gpuguard.rollout.scheduler import sharing, withheld
@@ -90,7 +91,8 @@ class _Ledger:
                 )
         elif found:  # The earlier attempt has a task to see through first.
             slot = slot.but(message=message)
-        if slot.inherited and found and slot.stage != Stage.RELEASE and not self._stands_still:
+        starts_over = slot.inherited or self._has_no_way_back(slot, node)
+        if starts_over and found and slot.stage != Stage.RELEASE and not self._stands_still:
             slot = _renewed(self._fleet, self._rollout, slot, node, found.stopped, self._now)
             self._restarted.append(node)
         self._slots[slot.node] = slot
@@ -134,6 +136,11 @@ class _Ledger:
             updated=updated,
             seconds_per_node=round(seconds / updated) if self._durations else status.seconds_per_node,
         )
+
+    def _has_no_way_back(self, slot: Slot, node: NodeView) -> bool:
+        """A node that is being given back can lose its old driver on the way. It starts over once, never in circles."""
+        is_returning = slot.given_back and slot.attempt == 1 and not self._rollout.why_passed_over(slot.node)
+        return is_returning and drivers.is_lost_without(node, self._rollout)
 
     def _was_trying_our_driver(self, slot: Slot, node: NodeView) -> bool:
         """KMM can load only the newest driver, so a node that was taken for an earlier one may get it unapproved."""

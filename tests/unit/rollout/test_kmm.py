@@ -10,11 +10,12 @@ from gpuguard.explain.findings.base import Inspection
 from gpuguard.rollout.fleet import Fleet
 from gpuguard.rollout.node import instructions, stages
 from gpuguard.rollout.scheduler import images
+from gpuguard.rollout.state import journal
 from gpuguard.vendors.amd import names as amd
 from tests.support import builders, fleets
-from tests.support.amd_model import READY, AmdModel
+from tests.support.amd_model import IDENTITY, READY, AmdModel
 from tests.support.fleets import KERNEL, PLUGIN
-from tests.support.model import run_until, stage_of
+from tests.support.model import interrupt_in, run_until, stage_of
 
 OPENSHIFT = "image-registry.openshift-image-registry.svc:5000"
 
@@ -211,3 +212,22 @@ def test_kmm_is_woken_when_it_has_dropped_the_node_over_a_taint_that_we_never_sa
         marks.append(host.obj["metadata"]["labels"][names.WAKE])
 
     assert marks[0] != marks[1]
+
+
+@pytest.mark.parametrize("stage", ["Load", "Verify"])
+def test_a_node_that_loses_its_old_module_while_a_pause_gives_it_back_gets_the_new_one_on_resuming(stage):
+    model, policy = AmdModel(), {"imageCheck": False, "reboot": "Never"}
+    host = model.add_node("n1")
+    model.add_policy(policy)
+    model.change_module("595")
+    interrupt_in(model, host, "Unload")
+    node = model.snapshot.node(host.name)
+    model.patch(host, journal.Edit.begin(node, journal.read(node)).note(stopped=True).patch())  # It has no operands.
+    model.add_policy(policy | {"paused": True})
+    interrupt_in(model, host, stage)
+    model.snapshot.put(builders.loaded_module(host.name, None, **IDENTITY))  # As under someone's cordon.
+    model.patch(host, {"metadata": {"labels": {READY: None}}})
+
+    assert (model.run(hours=0.05), model.module_of(host)) == ("Paused", None)
+    model.add_policy(policy)
+    assert (model.run(hours=0.05), model.module_of(host), stage_of(host)) == ("Complete", "595", None)
