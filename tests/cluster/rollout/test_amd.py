@@ -65,6 +65,26 @@ async def test_a_power_cut_in_mid_drain_leaves_no_claim_holder_to_wait_for(clust
     await sim.until(lambda: sim.host("amd-1").driver == AMD_NEW and sim.host("amd-1").workloads)
 
 
+async def test_a_node_that_a_cordon_unloads_while_a_pause_gives_it_back_gets_the_new_driver(cluster, sim, referee):
+    [node] = await sim.add_nodes(1, vendor="amd")
+    await sim.install_amd(AMD_OLD, reboot=False)
+    await driving.start(cluster)
+    await driving.policy(cluster)
+    with sim.hold("stop", node, "device-plugin") as stopping:
+        await sim.amd.set_driver(version=AMD_NEW)
+        await stopping.reached()
+        await driving.edit_policy(cluster, paused=True)
+        await driving.stage(cluster, node, "Verify")
+        await cluster.client.patch(resources.NODES, node, {"spec": {"unschedulable": True}})
+    await sim.until(lambda: sim.host(node).driver is None)
+    await cluster.client.patch(resources.NODES, node, {"spec": {"unschedulable": None}})
+
+    await driving.edit_policy(cluster, paused=False)
+
+    await driving.rollout(cluster, "Complete")
+    assert (sim.host(node).driver, sim.host(node).gpu_works) == (AMD_NEW, True)
+
+
 async def test_amd_waits_for_the_image_and_stays_clear_of_remediation(cluster, sim, referee):
     nodes = await sim.add_nodes(2, vendor="amd")
     await sim.install_amd(AMD_OLD, reboot=False)
